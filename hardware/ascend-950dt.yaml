@@ -1,0 +1,31 @@
+description: Atlas 850e with Ascend 950DT, 16 a node, 128 a supernode
+extends: families/ascend.yaml
+extrapolated: true
+
+chip:
+  matmul_flops: {value: 432.5 TFLOP/s, kind: datasheet, source: "32 cores x 1650 MHz x 8192 FLOP (hicann/runtime 681ef761, platform_config)"}
+  vector_flops: {value: 27 TFLOP/s, kind: assumed, source: "the 950PR figure of msmodeling, scaled by cores"}
+  cores: {value: 32, kind: datasheet, source: "hicann/runtime 681ef761, platform_config"}
+  precisions: {value: [bf16, fp16, fp8, mxfp8], kind: datasheet, source: "Ascend/msmodeling 84fec853, tensor_cast/device.py"}
+  memory_bytes: {value: 137 GiB, kind: assumed, source: "144 GiB, less the share that a 910B hides"}
+  memory_bandwidth: {value: 4 TB/s, kind: assumed, source: "announced; no measurement was found"}
+  power_w: {value: 1200 W, kind: assumed, source: "no figure was found"}
+
+scale_up:
+  topology: {value: switch, kind: datasheet, source: "Atlas 850e, in cann-recipes-train 956ea346"}
+  devices_per_node: {value: 16, kind: datasheet, source: "Atlas 850e, in cann-recipes-train 956ea346"}
+  domain_devices: {value: 128, kind: datasheet, source: "Atlas 850e, in cann-recipes-train 956ea346"}
+  bandwidth: {value: 400 GB/s, kind: datasheet, source: "Atlas 850e, in cann-recipes-train 956ea346"}
+  efficiency: {value: 0.8, kind: assumed, source: "near what A3 reaches"}
+  all_to_all_efficiency: {value: 0.75, kind: assumed, source: "near what A3 reaches"}
+
+scale_out:
+  bandwidth: {value: 50 GB/s, kind: datasheet, source: "Atlas 850e, in cann-recipes-train 956ea346"}
+
+host:
+  bandwidth: {value: 40 GB/s, kind: assumed, source: "as on A3"}
+  memory_bytes: {value: 1.2 TB, kind: assumed, source: "80% of 1536 GB; Atlas 850e, in cann-recipes-train 956ea346"}
+  storage_bandwidth: {value: 400 Gb/s, kind: assumed, source: "as on A3"}
+
+stack:
+  dispatchers: {value: [alltoall, allgather, hierarchical, deepep], kind: assumed, source: "as on A3"}

@@ -1,0 +1,24 @@
+# Constants that every chip shares.
+format: 1
+
+chip:
+  fp8_speedup: {value: 2, kind: datasheet, source: "8-bit matmul peak over the BF16 peak, on every chip that has one"}
+  tile_rows: {value: 128, kind: assumed, source: "the usual GEMM output tile"}
+  tile_columns: {value: 256, kind: assumed, source: "the usual GEMM output tile"}
+
+kernels:
+  permute_efficiency: {value: 0.5, kind: measured, source: "MooreThreads/SimuMax 4dcaae51, on B200"}
+  unfused_permute_factor: {value: 3.5, kind: fitted, source: "published training runs"}
+
+scale_out:
+  oversubscription: {value: 1, kind: assumed, source: "non-blocking; no published figure was found"}
+  scheduler: {value: round_robin, kind: datasheet, source: "what collective libraries do today (arXiv 2607.26340)"}
+  buffer_bytes: {value: 1 MB, kind: assumed, source: "a few bandwidth-delay products a port"}
+
+host:
+  tuned_share: {value: 0.2, kind: fitted, source: "published training runs"}
+
+stack:
+  straggler_spread: {value: 0.012, kind: fitted, source: "published training runs"}
+  typical_skew: {value: 0.05, kind: fitted, source: "published runs with forced and with real routing"}
+  fragmentation: {value: 0.04, kind: measured, source: "reserved over allocated is 1.03 to 1.09 in 43 B200 runs (MooreThreads/SimuMax 4dcaae51)"}

@@ -1,0 +1,3 @@
+from pangusim.cli import main
+
+main()

@@ -1,0 +1,70 @@
+"""Options and output that the commands share."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pangusim.spec.loading import load_scenario, parse_settings
+from pangusim.spec.scenario import Scenario
+
+ScenarioFile = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A scenario file, YAML or JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a scenario key, such as plan.tp=8. Repeatable."),
+]
+Replan = Annotated[
+    str, typer.Option(metavar="KEYS", help="Plan keys to search although they are given: all, or pp,layout.")
+]
+ReportFile = Annotated[
+    Path | None, typer.Option("--report", metavar="FILE", help="Write a report: HTML, or Markdown for .md.")
+]
+
+
+def read_scenario(path: Path, settings: list[str] | None) -> Scenario:
+    return load_scenario(path, parse_settings(settings or []))
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: Sequence[int] = (0,)
+) -> None:
+    """Columns are right-aligned, but for `text_columns`. Cells are never read as markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(Text(title), justify="left" if index in text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields `advance(done, total)`. The bar goes to stderr, and only to a terminal."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

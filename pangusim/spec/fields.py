@@ -1,0 +1,115 @@
+"""The base of every input class, its field types, and validation that reports all problems at once."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from pangusim.errors import InputError, suggest
+from pangusim.spec import units
+from pangusim.spec.documents import Document, KeyPath
+
+MAX_DIMENSION = 2**24
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_section(cls, data: Any) -> Any:
+        """A heading with nothing under it is an empty section."""
+        return {} if data is None else data
+
+
+def _pick(value: object, names: tuple[str, ...]) -> str:
+    name = str(value).strip().lower().replace("-", "_")
+    if name not in names:
+        raise ValueError(f"{str(value)[:40]!r} is not known; {suggest(name, names)}")
+    return name
+
+
+def choice(literal: Any) -> BeforeValidator:
+    """Accept a Literal's names in any letter case."""
+    return BeforeValidator(lambda value: _pick(value, get_args(literal)))
+
+
+def pick_several(value: object, names: tuple[str, ...]) -> tuple[str, ...]:
+    """A set of names, from a list or from text, in the order of `names`."""
+    if isinstance(value, str):
+        value = [] if value.strip().lower() == "none" else re.findall(r"[^\s,;+]+", value)
+    if not isinstance(value, list | tuple | None):
+        raise ValueError(f"must be a list, such as [{names[0]}]")
+    picked = {_pick(item, names) for item in value or ()}
+    return tuple(name for name in names if name in picked)
+
+
+def choices(literal: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value: pick_several(value, get_args(literal)))
+
+
+Size = Annotated[int, BeforeValidator(units.parse_size), Field(ge=1, le=MAX_DIMENSION)]
+Count = Annotated[int, BeforeValidator(units.parse_size), Field(ge=0, le=MAX_DIMENSION)]
+Amount = Annotated[float, BeforeValidator(units.parse_amount), Field(gt=0)]
+Factor = Annotated[float, BeforeValidator(units.parse_number), Field(ge=1e-6, le=1e6)]
+NonNegative = Annotated[float, BeforeValidator(units.parse_number), Field(ge=0, le=1e6)]
+Share = Annotated[float, BeforeValidator(units.parse_number), Field(ge=0, le=1)]
+Efficiency = Annotated[float, BeforeValidator(units.parse_number), Field(ge=1e-3, le=1)]
+Bytes = Annotated[float, BeforeValidator(units.parse_bytes), Field(ge=0)]
+BytesPerSecond = Annotated[float, BeforeValidator(units.parse_bandwidth), Field(ge=1)]
+FlopsPerSecond = Annotated[float, BeforeValidator(units.parse_flops), Field(ge=1)]
+Seconds = Annotated[float, BeforeValidator(units.parse_seconds), Field(ge=0)]
+Watts = Annotated[float, BeforeValidator(units.parse_watts), Field(ge=0)]
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def _nested(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_nested, get_args(annotation))), None)
+
+
+def _keys_at(spec: type[BaseModel], path: KeyPath) -> list[str]:
+    for part in path:
+        if part in spec.model_fields:
+            spec = _nested(spec.model_fields[str(part)].annotation) or spec
+    return list(spec.model_fields)
+
+
+def _explain(spec: type[BaseModel], error: Mapping[str, Any]) -> str:
+    kind, limits, found = error["type"], error.get("ctx", {}), str(error["input"])[:40]
+    if kind == "extra_forbidden":
+        return f"unknown key; {suggest(error['loc'][-1], _keys_at(spec, error['loc'][:-1]))}"
+    if kind == "missing":
+        example = getattr(_field_at(spec, error["loc"]), "examples", None)
+        return "is missing; add it" + (f", such as {error['loc'][-1]}: {example[0]}" if example else "")
+    if kind == "value_error":
+        return str(limits["error"])
+    if kind == "greater_than_equal":
+        return f"{found} is too small; use {limits['ge']:g} or more"
+    if kind == "less_than_equal":
+        return f"{found} is over the limit; use at most {limits['le']:,.0f}"
+    if kind in ("model_type", "dict_type"):
+        return f"must hold keys, not {found!r}; use {', '.join(_keys_at(spec, error['loc']))}"
+    if kind.startswith("bool"):
+        return f"{found!r} is not a switch; use true or false"
+    return f"{error['msg']}, not {found!r}"
+
+
+def _field_at(spec: type[BaseModel], path: KeyPath) -> object:
+    found = spec.model_fields.get(str(path[0]))
+    nested = _nested(found.annotation) if found else None
+    return _field_at(nested, path[1:]) if nested and path[1:] else found
+
+
+def validate(spec: type[S], data: object, document: Document | None = None, at: KeyPath = ()) -> S:
+    """Build `spec` from `data`, which sits at the key `at` of `document`."""
+    try:
+        return spec.model_validate(data)
+    except ValidationError as failure:
+        where = (document or Document(data)).where
+        raise InputError(
+            *(where((*at, *error["loc"])) + _explain(spec, error) for error in failure.errors())
+        ) from None

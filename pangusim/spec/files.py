@@ -1,0 +1,73 @@
+"""Reading files as people save them, and writing files whole or not at all."""
+
+import codecs
+import os
+from pathlib import Path
+
+from pangusim.errors import InputError
+
+MAX_TEXT_BYTES = 4 * 2**20
+PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def shipped(name: str) -> Path:
+    """A file or folder that ships with the package: inside a wheel, or beside it in a checkout."""
+    packaged = PACKAGE / "data" / name
+    return packaged if packaged.exists() else PACKAGE.parent / name
+
+
+def is_file(path: Path) -> bool:
+    """Like `Path.is_file`, but a name that the system refuses is simply not a file."""
+    return os.path.isfile(path)
+
+
+def read_bytes(path: str | Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(max_bytes + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path}: cannot be read ({cause}); check the path") from None
+    if len(raw) > max_bytes:
+        raise InputError(f"{path}: over the limit of {max_bytes // 2**20} MiB; is this the right file?")
+    return raw
+
+
+def _encodings(raw: bytes) -> list[str]:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return ["utf-32"]
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-16"]
+    head = raw[:400]
+    if head.count(0) * 4 > len(head):  # UTF-16 without a mark: ASCII leaves every other byte zero
+        return ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
+    return ["utf-8-sig", "gb18030", "cp1252"]
+
+
+def read_text(path: str | Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Text in UTF-8, UTF-16, GBK or Windows-1252, with plain newlines and spaces."""
+    raw = read_bytes(path, max_bytes)
+    for encoding in _encodings(raw):
+        try:
+            text = raw.decode(encoding)
+        except UnicodeError:
+            continue
+        if "\0" not in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+            return text.replace("\ufeff", "").replace("\u00a0", " ").rstrip("\x1a")
+    raise InputError(f"{path}: is not a text file; save it as UTF-8")
+
+
+def write_file(path: str | Path, content: str | bytes) -> None:
+    """Write through a temporary file, so that a failure leaves the old content in place."""
+    target = Path(path)
+    temporary = target.parent / f".{target.name}.{os.getpid()}.tmp"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror}); choose another path") from None

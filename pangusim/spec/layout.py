@@ -1,0 +1,37 @@
+"""Megatron's layout string: `E` embedding, `t` layer, `m` MTP body, `L` head, `|` ends a stage."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+MAX_LAYOUT_LENGTH = 20_000
+_EXAMPLE = "write it like Et*3|(tt|)*14tmL"
+
+
+def parse_layout(layout: str) -> tuple[str, ...]:
+    """The stages, with repeats expanded. Raises ValueError with the cause."""
+    text = re.sub(r"[,\s]", "", layout)
+    for pattern in (r"\(([^()]+)\)\*(\d+)", r"([EtmL|])\*(\d+)"):
+        grown = sum(len(body) * int(count[:9]) for body, count in re.findall(pattern, text))
+        if max(grown, len(text)) > MAX_LAYOUT_LENGTH:
+            raise ValueError(f"repeats expand past the limit of {MAX_LAYOUT_LENGTH:,} symbols; {_EXAMPLE}")
+        text = re.sub(pattern, lambda match: match[1] * int(match[2][:9]), text)
+    if stray := re.search(r"[^EtmL|]", text):
+        raise ValueError(f"{stray[0]!r} has no meaning here (brackets do not nest); {_EXAMPLE}")
+    if not re.fullmatch(r"E[t|]*(m[m|]*)?L", text):
+        raise ValueError(f"needs one E first, then every t, then any m, and one L last; {_EXAMPLE}")
+    return tuple(text.split("|"))
+
+
+def check_syntax(layout: object) -> str | None:
+    if layout is None:
+        return None
+    parse_layout(str(layout))
+    return str(layout)
+
+
+def format_layout(stages: Sequence[str]) -> str:
+    """A short string that `parse_layout` and Megatron read back as these stages."""
+    short = [re.sub(r"t{4,}", lambda run: f"t*{len(run[0])}", stage) for stage in stages]
+    runs = [(stage, len(list(group))) for stage, group in groupby(short[:-1])]
+    return "".join(f"({stage}|)*{n}" if n > 2 else f"{stage}|" * n for stage, n in runs) + short[-1]

@@ -1,0 +1,119 @@
+"""From a file or a mapping, with `--set` changes, to a validated scenario."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import Field
+
+from pangusim.errors import InputError
+from pangusim.spec.documents import Document, parse_document, read_document, strict
+from pangusim.spec.fields import validate
+from pangusim.spec.files import is_file
+from pangusim.spec.model_sources import load_model
+from pangusim.spec.profiles import load_profile, profile_names
+from pangusim.spec.rules import given_key_problems
+from pangusim.spec.scenario import Job, Scenario
+
+T = TypeVar("T")
+_PATH_KEYS = ("model", "cluster.hardware", "routing.loads")
+
+
+class _ScenarioFile(Job):
+    model: Any = Field(examples=["deepseek-v3"])
+
+
+def parse_value(text: str, option: str) -> Any:
+    """A value from the command line, read as in a file."""
+    return strict(parse_document(text, option))
+
+
+def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
+    """`key=value` arguments as changes for `load_scenario`."""
+    changes = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {setting}: expected key=value, such as --set plan.tp=8")
+        changes[key.strip()] = parse_value(text, f"--set {key}")
+    return changes
+
+
+def apply_changes(document: Document, changes: Mapping[str, Any]) -> Document:
+    """Set dotted keys. None removes a key, and a path is taken from the working folder."""
+    data, lines = dict(document.data), dict(document.lines)
+    for key, value in changes.items():
+        *sections, name = path = tuple(key.split("."))
+        if key in _PATH_KEYS and isinstance(value, str) and _is_local_path(value):
+            value = str(Path(value).resolve())
+        if sections == ["model"] and isinstance(named := data.get("model"), str):
+            data["model"] = load_model(named, document, ("model",)).model_dump(exclude_defaults=True)
+        level = data
+        for section in sections:
+            inner = level.get(section) or {}
+            if not isinstance(inner, Mapping):
+                raise InputError(f"{key}: {section} holds one value, not keys; set {section} itself")
+            level[section] = dict(inner)
+            level = level[section]
+        if value is None and name in level:
+            del level[name]
+        else:
+            level[name] = value
+        lines[path] = 0  # the file's line no longer says this
+    return dataclasses.replace(document, data=data, lines=lines)
+
+
+def _is_local_path(value: str) -> bool:
+    return value not in profile_names() and (is_file(Path(value)) or is_file(Path(value) / "config.json"))
+
+
+def _resolve(document: Document) -> Scenario:
+    problems = list(document.problems)
+
+    def attempt(read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except InputError as error:
+            problems.extend(error.problems)
+            return None
+
+    data = document.data
+    job = attempt(lambda: validate(_ScenarioFile, data, document))
+    model = attempt(lambda: load_model(data["model"], document, ("model",))) if "model" in data else None
+    name = data["cluster"].get("hardware") if isinstance(data.get("cluster"), Mapping) else None
+    where = document.where(("cluster", "hardware"))
+    profile = attempt(lambda: load_profile(name, document.folder, where)) if isinstance(name, str) else None
+    if problems or job is None or model is None or profile is None:
+        raise InputError(*problems)
+
+    shipped = str(name).strip().lower() in profile_names()
+    cluster = job.cluster.model_copy(update={"hardware": profile.path.stem if shipped else str(profile.path)})
+    routing = job.routing
+    if routing.loads is not None:
+        loads, where = document.folder / routing.loads, document.where(("routing", "loads"))
+        if not is_file(loads):
+            raise InputError(f"{where}{loads} is not a file; check the path")
+        routing = routing.model_copy(update={"loads": str(loads.resolve())})
+    scenario = Scenario(
+        **dict(job) | {"model": model, "cluster": cluster, "routing": routing},
+        hardware=cluster.adjust(profile.hardware),
+    )
+    if broken := given_key_problems(scenario):
+        raise InputError(*(document.where(tuple(key.split("."))) + text for key, text in broken))
+    return scenario
+
+
+def load_scenario(
+    source: str | Path | Mapping[str, Any] | Scenario, changes: Mapping[str, Any] | None = None
+) -> Scenario:
+    """Read a YAML or JSON file, or a mapping, and set the dotted keys in `changes`.
+
+    Raises InputError with every problem found.
+    """
+    if isinstance(source, Scenario):
+        source = source.to_dict()
+    if not isinstance(source, str | Path | Mapping):
+        raise InputError(f"a scenario is a file's path or a mapping, not {type(source).__name__}")
+    document = Document(source) if isinstance(source, Mapping) else read_document(source)
+    return _resolve(apply_changes(document, changes or {}))

@@ -1,0 +1,112 @@
+"""Profile files: `extends` chains, and the kind and source of each constant."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pangusim.errors import InputError, suggest
+from pangusim.spec.documents import Document, KeyPath, read_document
+from pangusim.spec.fields import validate
+from pangusim.spec.files import is_file, shipped
+from pangusim.spec.hardware import Hardware, Provenance
+
+MAX_CHAIN = 16
+
+
+@dataclass(frozen=True)
+class Constant:
+    key: str
+    written: Any
+    """The value as the file has it, with its unit."""
+    provenance: Provenance
+    file: Path
+
+
+@dataclass(frozen=True)
+class Profile:
+    hardware: Hardware
+    constants: Mapping[str, Constant]
+    path: Path
+
+
+@cache
+def profile_names() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in shipped("hardware").glob("*.yaml")))
+
+
+def find_profile(name: str, folder: Path, where: str = "") -> Path:
+    if name.strip().lower() in profile_names():
+        return shipped("hardware") / f"{name.strip().lower()}.yaml"
+    # Shipped families are found from anywhere, so that a copied profile still loads.
+    for path in (folder / name, shipped("hardware") / name):
+        if is_file(path):
+            return path.resolve()
+    raise InputError(f"{where}{name!r} is neither a profile nor a file; {suggest(name, profile_names())}")
+
+
+@dataclass(frozen=True)
+class _Merged(Document):
+    """Several files as one. A message about a key points into the last file that sets it."""
+
+    chain: tuple[Document, ...] = ()
+
+    def where(self, path: KeyPath) -> str:
+        return next((d for d in self.chain if path[:2] in d.lines), self.chain[0]).where(path)
+
+
+def _chain(path: Path) -> tuple[Document, ...]:
+    chain = [read_document(path)]
+    while (base := chain[-1].data.get("extends")) is not None:
+        where = chain[-1].where(("extends",))
+        if len(chain) > MAX_CHAIN:
+            raise InputError(f"{where}profiles extend each other in a circle; extend a shipped one")
+        chain.append(read_document(find_profile(str(base), chain[-1].folder, where)))
+    return tuple(chain)
+
+
+def _constant(document: Document, path: KeyPath, entry: object) -> Constant:
+    key, file = ".".join(map(str, path)), Path(document.name)
+    if not isinstance(entry, dict):
+        return Constant(key, entry, Provenance(), file)
+    if "value" not in entry:
+        raise InputError(f"{document.where(path)}has no value; write {{value: ..., kind: ..., source: ...}}")
+    origin = {name: text for name, text in entry.items() if name != "value"}
+    return Constant(key, entry["value"], validate(Provenance, origin, document, path), file)
+
+
+def read_profile(path: Path) -> Profile:
+    chain = _chain(path)
+    data: dict[str, Any] = {}
+    constants: dict[str, Constant] = {}
+    problems = [problem for document in chain for problem in document.problems]
+    for document in reversed(chain):
+        for section, entries in document.data.items():
+            if isinstance(entries, dict) and isinstance(data.setdefault(section, {}), dict):
+                for name, entry in entries.items():
+                    try:
+                        constant = _constant(document, (section, name), entry)
+                    except InputError as error:
+                        problems += error.problems
+                        continue
+                    constants[constant.key], data[section][name] = constant, constant.written
+            elif section != "extends" and entries is not None:
+                data[section] = entries
+    data["name"] = chain[0].data.get("name", path.stem)
+    try:
+        hardware = validate(Hardware, data, _Merged(data, chain=chain))
+    except InputError as error:
+        raise InputError(*problems, *error.problems) from None
+    if problems:
+        raise InputError(*problems)
+    return Profile(hardware, constants, path)
+
+
+_read_shipped = cache(read_profile)
+
+
+def load_profile(name: str, folder: Path = Path(), where: str = "") -> Profile:
+    """A shipped profile by name, or the user's own by path."""
+    path = find_profile(name, folder, where)
+    return _read_shipped(path) if path.parent == shipped("hardware") else read_profile(path)

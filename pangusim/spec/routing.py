@@ -1,0 +1,39 @@
+"""How tokens spread over experts, and the settings of dynamic placement."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from pangusim.spec.fields import Count, Factor, NonNegative, Size, Spec
+from pangusim.spec.units import parse_number
+
+MAX_ZIPF_EXPONENT = 10
+
+
+def _parse_skew(value: object) -> str | float:
+    name = str(value).strip().lower()
+    if name in ("none", "typical"):
+        return name
+    try:
+        if 0 <= (exponent := parse_number(value)) <= MAX_ZIPF_EXPONENT:
+            return exponent
+    except ValueError:
+        pass
+    raise ValueError(f"{name[:40]!r} is not a skew; use none, typical or a Zipf exponent such as 0.3")
+
+
+class Rebalance(Spec):
+    """Used where `plan.placement` is dynamic."""
+
+    interval_steps: Size = 50
+    window_steps: Size = 10
+    threshold: NonNegative = 0.08
+    spare_slots: Count = 0
+    """Replica slots on each device."""
+
+
+class Routing(Spec):
+    skew: Annotated[Literal["none", "typical"] | float, BeforeValidator(_parse_skew)] = "typical"
+    loads: str | None = None
+    capacity_factor: Factor | None = None
+    rebalance: Rebalance = Rebalance()

@@ -1,0 +1,385 @@
+"""What makes a plan valid, written once for a single plan and for the planner's columns of plans."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from math import gcd, isqrt
+from typing import Any
+
+import numpy as np
+
+from pangusim.spec.layout import parse_layout
+from pangusim.spec.plan import DUALPIPES, V_SHAPED, stage_count
+from pangusim.spec.scenario import Scenario
+
+MAX_MICRO_BATCHES = 16384
+MAX_ACTIONS = 2**21  # micro-batches times stages
+
+
+@dataclass(frozen=True)
+class PlanView:
+    """Plans under one scenario. A field is one value, or a NumPy column of values that broadcasts.
+
+    Rules therefore use `&`, `|` and comparisons, never `and`, `or` or `~`.
+    """
+
+    scenario: Scenario
+    tp: Any = 1
+    cp: Any = 1
+    ulysses: Any = 1
+    ep: Any = 1
+    etp: Any = 1
+    micro_batch: Any = 1
+    sequence_parallel: Any = True
+    dispatcher: Any = "alltoall"
+    placement: Any = "static"
+    zero: Any = 1
+    pp: Any = 1
+    vpp: int = 1
+    schedule: str = "1f1b"
+    overlap: tuple[str, ...] = ()
+    recompute: Mapping[str, Any] | None = None
+    swap: Mapping[str, Any] | None = None
+
+    @classmethod
+    def of(cls, scenario: Scenario) -> "PlanView":
+        plan = scenario.plan
+        values = {key: value for key, value in plan if key not in ("layout", "recompute_layers")}
+        values |= {"recompute": dict.fromkeys(plan.recomputed, True), "swap": dict.fromkeys(plan.swap, True)}
+        return cls(scenario, **values)
+
+    def recomputes(self, option: str) -> Any:
+        """Whether a module, or `full`, is named in `plan.recompute`."""
+        return (self.recompute or {}).get(option, False)
+
+    def swaps(self, option: str) -> Any:
+        return (self.swap or {}).get(option, False)
+
+    @property
+    def devices(self) -> int:
+        return self.scenario.cluster.devices
+
+    @property
+    def dp(self) -> Any:
+        return np.maximum(self.devices // (self.tp * self.cp * self.pp), 1)
+
+    @property
+    def micro_batches(self) -> Any:
+        return self.scenario.training.global_batch // (self.dp * self.micro_batch)
+
+
+@dataclass(frozen=True)
+class Rule:
+    key: str
+    """The dotted key to change."""
+    reads: str
+    """The plan keys that decide the rule, separated by spaces."""
+    reason: str
+    """A few words, under which the planner counts rejected plans."""
+    broken: Callable[[PlanView], Any]
+    remedy: Callable[[PlanView], str]
+    """For one plan: its numbers, and a value that would work."""
+
+
+def divisors(n: int) -> list[int]:
+    low = [d for d in range(1, isqrt(n) + 1) if n % d == 0]
+    return sorted({*low, *(n // d for d in low)})
+
+
+def _near(value: int, options: Iterable[int]) -> str:
+    nearest = sorted(sorted(options, key=lambda option: abs(option - value))[:2])
+    return " or ".join(map(str, nearest))
+
+
+def _multiples(value: int, step: int) -> str:
+    below = value // step * step
+    return f"{below} or {below + step}" if below else str(step)
+
+
+def _heads(v: PlanView) -> int:
+    return v.scenario.model.num_attention_heads
+
+
+def _seq(v: PlanView) -> int:
+    return v.scenario.training.seq_len
+
+
+def _batch(v: PlanView) -> int:
+    return v.scenario.training.global_batch
+
+
+def _experts(v: PlanView) -> int:
+    return v.scenario.model.n_routed_experts if v.scenario.model.is_moe else 1
+
+
+def _expert_width(v: PlanView) -> int:
+    return (v.scenario.model.moe_intermediate_size or 1) if v.scenario.model.is_moe else 1
+
+
+def _sequence_parts(v: PlanView) -> Any:
+    """A causal ring gives each rank two pieces, and sequence parallelism cuts them again."""
+    return v.cp * np.lcm(np.where(v.cp > v.ulysses, 2, 1), np.where(v.sequence_parallel, v.tp, 1))
+
+
+def _fewest_micro_batches(v: PlanView) -> Any:
+    return 2 * v.pp if v.schedule in DUALPIPES else 1
+
+
+def _micro_batch_step(v: PlanView) -> Any:
+    return 2 if v.schedule == "dualpipe" else 1
+
+
+RULES = (
+    Rule(
+        "training.precision",
+        "",
+        "the chip lacks this precision",
+        lambda v: v.scenario.training.precision not in v.scenario.hardware.chip.precisions,
+        lambda v: (
+            f"{v.scenario.hardware.name} has no {v.scenario.training.precision}; "
+            f"use {' or '.join(v.scenario.hardware.chip.precisions)}"
+        ),
+    ),
+    Rule(
+        "plan.tp",
+        "tp",
+        "tp does not divide the attention heads",
+        lambda v: (
+            (_heads(v) % v.tp != 0)
+            | (v.scenario.model.kv_heads % v.tp != 0) & (v.tp % v.scenario.model.kv_heads != 0)
+        ),
+        lambda v: (
+            f"{_heads(v)} heads and {v.scenario.model.kv_heads} KV heads over tp {v.tp}; "
+            f"use {_near(v.tp, divisors(gcd(v.scenario.model.kv_heads, v.devices)))}"
+        ),
+    ),
+    Rule(
+        "plan.ulysses",
+        "cp ulysses",
+        "ulysses does not divide cp",
+        lambda v: v.cp % v.ulysses != 0,
+        lambda v: f"cp is {v.cp}; use ulysses {_near(v.ulysses, divisors(v.cp))}",
+    ),
+    Rule(
+        "plan.ulysses",
+        "tp ulysses",
+        "ulysses does not divide a rank's attention heads",
+        lambda v: (_heads(v) % v.tp == 0) & (_heads(v) % (v.tp * v.ulysses) != 0),
+        lambda v: (
+            f"a rank has {_heads(v) // v.tp}; "
+            f"use ulysses {_near(v.ulysses, divisors(gcd(_heads(v) // v.tp, v.cp)))}"
+        ),
+    ),
+    Rule(
+        "training.seq_len",
+        "tp cp ulysses sequence_parallel",
+        "the sequence does not divide over cp and tp",
+        lambda v: _seq(v) % _sequence_parts(v) != 0,
+        lambda v: (
+            f"{_seq(v)} tokens in {_sequence_parts(v)} parts; "
+            f"use {_multiples(_seq(v), _sequence_parts(v))}, or other plan.cp and plan.tp"
+        ),
+    ),
+    Rule(
+        "plan.ep",
+        "ep",
+        "ep does not divide the experts",
+        lambda v: _experts(v) % v.ep != 0,
+        lambda v: (
+            f"{v.scenario.model.n_routed_experts} experts over ep {v.ep}; "
+            f"use {_near(v.ep, divisors(gcd(_experts(v), v.devices)))}"
+        ),
+    ),
+    Rule(
+        "plan.etp",
+        "etp",
+        "etp does not divide the expert width",
+        lambda v: _expert_width(v) % v.etp != 0,
+        lambda v: f"etp is {v.etp}; use {_near(v.etp, divisors(gcd(_expert_width(v), v.devices)))}",
+    ),
+    Rule(
+        "plan.dispatcher",
+        "dispatcher",
+        "the hardware profile does not list this dispatcher",
+        lambda v: np.isin(v.dispatcher, v.scenario.hardware.stack.dispatchers, invert=True),
+        lambda v: (
+            f"{v.scenario.hardware.name} has no {v.dispatcher}; "
+            f"use {' or '.join(v.scenario.hardware.stack.dispatchers)}"
+        ),
+    ),
+    Rule(
+        "cluster.devices",
+        "tp cp pp",
+        "tp x cp x pp does not divide the devices",
+        lambda v: v.devices % (v.tp * v.cp * v.pp) != 0,
+        lambda v: (
+            f"plan.tp {v.tp} x plan.cp {v.cp} x plan.pp {v.pp} is {v.tp * v.cp * v.pp}; "
+            f"use {_multiples(v.devices, v.tp * v.cp * v.pp)} devices, or sizes that divide {v.devices}"
+        ),
+    ),
+    Rule(
+        "cluster.devices",
+        "etp ep pp",
+        "etp x ep x pp does not divide the devices",
+        lambda v: (v.devices % (v.etp * v.ep * v.pp) != 0) & (v.etp * v.ep > 1),
+        lambda v: (
+            f"plan.etp {v.etp} x plan.ep {v.ep} x plan.pp {v.pp} is {v.etp * v.ep * v.pp}; "
+            f"use {_multiples(v.devices, v.etp * v.ep * v.pp)} devices, or sizes that divide {v.devices}"
+        ),
+    ),
+    Rule(
+        "training.global_batch",
+        "tp cp pp micro_batch",
+        "dp x micro_batch does not divide the global batch",
+        lambda v: (v.devices % (v.tp * v.cp * v.pp) == 0) & (_batch(v) % (v.dp * v.micro_batch) != 0),
+        lambda v: (
+            f"{_batch(v)} sequences over dp {v.dp} x plan.micro_batch {v.micro_batch}; "
+            f"use {_multiples(_batch(v), v.dp * v.micro_batch)}"
+        ),
+    ),
+    Rule(
+        "training.global_batch",
+        "tp cp pp vpp micro_batch",
+        "more micro-batches than can be simulated",
+        lambda v: (v.micro_batches > MAX_MICRO_BATCHES) | (v.micro_batches * v.pp * v.vpp > MAX_ACTIONS),
+        lambda v: (
+            f"{v.micro_batches} is over the limit; use a global batch of at most "
+            f"{min(MAX_MICRO_BATCHES, MAX_ACTIONS // (v.pp * v.vpp)) * v.dp * v.micro_batch}"
+        ),
+    ),
+    Rule(
+        "plan.vpp",
+        "vpp schedule",
+        "only 1f1b takes vpp",
+        lambda v: (
+            v.schedule != "1f1b" and v.vpp not in (1, 2 if v.schedule in (*V_SHAPED, *DUALPIPES) else 1)
+        ),
+        lambda v: f"{v.schedule} fixes its own chunks; use vpp 1",
+    ),
+    Rule(
+        "plan.pp",
+        "pp vpp schedule",
+        "the schedule needs a pipeline",
+        lambda v: (v.pp == 1) & (v.vpp > 1 or v.schedule in (*V_SHAPED, *DUALPIPES)),
+        lambda v: "use pp 2 or more, or schedule 1f1b with vpp 1",
+    ),
+    Rule(
+        "plan.pp",
+        "pp schedule",
+        "dualpipe needs an even pp",
+        lambda v: (v.pp > 1) & (v.pp % 2 == 1) & (v.schedule == "dualpipe"),
+        lambda v: f"use {v.pp - 1} or {v.pp + 1}, or schedule dualpipe_v",
+    ),
+    Rule(
+        "training.global_batch",
+        "tp cp pp vpp micro_batch schedule",
+        "the micro-batch count does not suit the schedule",
+        lambda v: (
+            (v.micro_batches > 0)
+            & (
+                (v.micro_batches < (v.pp if v.vpp > 1 and v.schedule == "1f1b" else _fewest_micro_batches(v)))
+                | (v.micro_batches % _micro_batch_step(v) != 0)
+            )
+        ),
+        lambda v: (
+            f"{v.micro_batches} is too few, or odd under dualpipe; use a global batch of "
+            f"{max(2 * v.pp, v.micro_batches + 1) * v.dp * v.micro_batch}, or a smaller plan.pp"
+        ),
+    ),
+    Rule(
+        "plan.overlap",
+        "pp vpp schedule overlap",
+        "this schedule cannot pair a forward with a backward",
+        lambda v: (
+            ("ep" in v.overlap and v.schedule not in DUALPIPES)
+            & ((v.schedule != "1f1b") | (v.pp > 1) & (v.vpp == 1))
+        ),
+        lambda v: "ep overlap needs 1f1b with plan.vpp 2 or more, or a DualPipe schedule; or remove ep",
+    ),
+)
+
+
+def unusable_options(scenario: Scenario) -> dict[str, str]:
+    """Options that this model cannot use, with what it lacks."""
+    model = scenario.model
+    needs = [
+        ("mla_kv mla_up_proj", model.is_mla, "MLA"),
+        ("moe moe_act permute probs expert_input ep dynamic", model.is_moe, "experts"),
+        ("shared_experts", model.is_moe and model.shared_width > 0, "shared experts"),
+        ("mlp", any(layer.feed_forward == "dense" for layer in model.layers), "dense layers"),
+    ]
+    return {option: part for options, present, part in needs if not present for option in options.split()}
+
+
+def _option_problems(scenario: Scenario) -> list[tuple[str, str]]:
+    plan, lacking = scenario.plan, unusable_options(scenario)
+    named = {
+        "recompute": plan.recomputed,
+        "swap": plan.swap,
+        "overlap": plan.overlap,
+        "placement": (plan.placement,),
+    }
+    problems = [
+        (f"plan.{key}", f"{option} cannot apply to a model without {lacking[option]}; remove it")
+        for key, options in named.items()
+        for option in options
+        if option in lacking
+    ]
+    if not scenario.model.is_moe:
+        problems += [
+            (f"routing.{key}", "cannot apply to a model without experts; remove it")
+            for key in ("loads", "capacity_factor")
+            if getattr(scenario.routing, key) is not None
+        ]
+    return problems
+
+
+def _layout_problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
+    plan, model, problems = scenario.plan, scenario.model, []
+    shaped = {"pp", "vpp", "schedule"} <= known
+    if plan.layout is not None:
+        stages = parse_layout(plan.layout)
+        for symbol, wanted, what in (
+            ("t", model.num_hidden_layers, "layers"),
+            ("m", model.num_nextn_predict_layers, "MTP layers"),
+        ):
+            if (found := "".join(stages).count(symbol)) != wanted:
+                problems.append(f"holds {found} {what} ({symbol}) and the model has {wanted}")
+        if shaped and len(stages) != plan.stages:
+            problems.append(f"has {len(stages)} stages and pp, vpp and the schedule make {plan.stages}")
+    found_problems = [("plan.layout", f"{text}; correct it, or leave it out") for text in problems]
+    most = model.num_hidden_layers + model.num_nextn_predict_layers + 2
+    if shaped and plan.layout is None and stage_count(plan.schedule, plan.pp, plan.vpp) > most:
+        text = f"{plan.stages} stages for {model.num_hidden_layers} layers; keep pp x vpp at most {most}"
+        found_problems.append(("plan.pp", text))
+    if "pp" in known and isinstance(plan.recompute_layers, tuple) and len(plan.recompute_layers) != plan.pp:
+        text = (
+            f"has {len(plan.recompute_layers)} entries; give one number, or {plan.pp} (one a pipeline rank)"
+        )
+        found_problems.append(("plan.recompute_layers", text))
+    return found_problems
+
+
+def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
+    """(key, message) for each rule that the scenario's plan breaks and the `known` keys decide."""
+    view = PlanView.of(scenario)
+    return [
+        (rule.key, f"{rule.reason}: {rule.remedy(view)}")
+        for rule in rules
+        if set(rule.reads.split()) <= known and rule.broken(view)
+    ]
+
+
+def _problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
+    return (
+        broken_rules(RULES, scenario, known) + _option_problems(scenario) + _layout_problems(scenario, known)
+    )
+
+
+def given_key_problems(scenario: Scenario) -> list[tuple[str, str]]:
+    """What is wrong whatever values the plan's other keys take."""
+    return _problems(scenario, set(scenario.plan.given()))
+
+
+def plan_problems(scenario: Scenario) -> list[tuple[str, str]]:
+    """What is wrong once the keys left out take their defaults."""
+    return _problems(scenario, set(type(scenario.plan).model_fields))
