@@ -1,0 +1,1 @@
+"""The scale-out fabric: the time and the queues of one exchange."""

@@ -1,0 +1,45 @@
+"""How unevenly ECMP's hash loads a leaf's uplinks."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+QP_THRESHOLD_BYTES = 512 * 2**10
+"""The least that HCCL gives one queue pair (datasheet: the default of HCCL_MULTI_QP_THRESHOLD)."""
+
+_TABLE_QPS = np.unique(np.round(2 ** np.arange(0, 14.1, 0.25)))
+
+
+def _expected_most(qps: int, uplinks: float) -> float:
+    """The mean of the largest of 2 x `uplinks` binomial counts (up and down), taken as independent."""
+    mean = qps / uplinks
+    reach = 8 * mean**0.5 + 30
+    counts = np.arange(max(0, int(mean - reach)), min(qps, int(mean + reach)) + 1)
+    log_steps = np.log((qps - counts[:-1]) / (counts[1:] * (uplinks - 1)))
+    log_mass = np.concatenate(([0], np.cumsum(log_steps)))
+    below = np.cumsum(np.exp(log_mass - log_mass.max()))
+    return max(1.0, float(counts[0] + np.sum(1 - (below / below[-1]) ** (2 * uplinks))))
+
+
+@lru_cache(maxsize=64)
+def _table(uplinks: float) -> Floats:
+    return np.array([_expected_most(int(qps), uplinks) for qps in _TABLE_QPS])
+
+
+def busiest_uplink_share(queue_pairs: ArrayLike, uplinks: float) -> Floats:
+    """The expected share of a leaf's equal queue pairs that hash to its busiest uplink or downlink."""
+    qps = np.maximum(np.asarray(queue_pairs, dtype=np.float64), 1)
+    if uplinks <= 1:
+        return np.ones_like(qps)
+    tabled = np.minimum(qps, _TABLE_QPS[-1])
+    excess = np.interp(tabled, _TABLE_QPS, _table(uplinks)) - tabled / uplinks
+    # Past the table the counts are normal, so the excess over the mean grows as a square root.
+    return np.asarray(1 / uplinks + excess * np.sqrt(qps / tabled) / qps)
+
+
+def ecmp_slowdown(connections: int, uplinks: int, qps: int) -> float:
+    """The expected time of line-rate connections out of one leaf, over their time on free links."""
+    return max(1.0, connections * float(busiest_uplink_share(connections * qps, uplinks)))
