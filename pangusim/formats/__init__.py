@@ -1,0 +1,1 @@
+"""Other programs' files: launch scripts, training logs, MindFormers YAML and benchmark output."""

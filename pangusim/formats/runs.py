@@ -1,0 +1,144 @@
+"""Measured runs: one JSON object a line, as in the shipped `runs.jsonl`."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from pangusim.errors import InputError
+from pangusim.spec.documents import Document
+from pangusim.spec.fields import Factor, Spec, validate
+from pangusim.spec.files import is_file
+from pangusim.spec.loading import load_scenario
+from pangusim.spec.measurements import MeasuredRun
+from pangusim.spec.scenario import Scenario
+from pangusim.spec.units import parse_number, parse_seconds
+
+MAX_RUNS = 10_000
+
+
+def _seconds(value: object) -> float:
+    """Seconds, unless a unit is written."""
+    return parse_seconds(value) if str(value).strip()[-1:].isalpha() else parse_number(value)
+
+
+Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else str(value))]
+
+
+class _Measured(Spec):
+    step_time_s: Annotated[float, BeforeValidator(_seconds), Field(ge=1e-6, le=1e6)] = Field(examples=[17.2])
+    peak_memory_gib: Factor | None = None
+
+
+class _Peer(_Measured):
+    name: Text = ""
+
+
+class _Run(Spec):
+    scenario: Any = Field(examples=["my-run.yaml"])
+    measured: _Measured = Field(examples=["{step_time_s: 17.2}"])
+    id: Text = ""
+    set: Text = ""
+    family: Text = ""
+    scored: bool = True
+    source: Text = ""
+    note: Text = ""
+    peer: _Peer | None = None
+    model_name: Text = ""
+    framework: Text = ""
+    assumed: Any = None
+
+
+def set_of(scenario: Scenario) -> str:
+    """The group of published runs that this one is most like."""
+    chip = "ascend" if scenario.hardware.stack.framework == "mindspeed" else "gpu"
+    return f"{chip}-{'moe' if scenario.model.is_moe else 'dense'}"
+
+
+def _anchored(section: Any, folder: Path) -> Any:
+    """An inline scenario, with the files that it names found beside the runs file."""
+    if not isinstance(section, dict):
+        return section
+
+    def anchor(key: str, value: Any) -> Any:
+        if key in ("model", "hardware", "loads") and isinstance(value, str):
+            path = folder / value
+            return str(path) if is_file(path) or is_file(path / "config.json") else value
+        return _anchored(value, folder) if key in ("cluster", "routing") else value
+
+    return {key: anchor(key, value) for key, value in section.items()}
+
+
+def build_run(data: object, path: Path, line: int, changes: Mapping[str, Any]) -> MeasuredRun:
+    """The run that this line of the file holds."""
+    run = validate(_Run, data, Document(data, f"{path}:{line}"))
+    in_file = isinstance(run.scenario, str)
+    source = path.parent / run.scenario if in_file else _anchored(run.scenario, path.parent)
+    try:
+        scenario = load_scenario(source, changes)
+    except InputError as error:
+        raise InputError(*(f"{path}:{line}: scenario: {problem}" for problem in error.problems)) from None
+    name = run.id or f"{Path(run.scenario).stem if in_file else path.stem}-{line}"
+    return MeasuredRun(
+        id=name,
+        scenario=scenario,
+        step_time_s=run.measured.step_time_s,
+        peak_memory_gib=run.measured.peak_memory_gib,
+        set=run.set or set_of(scenario),
+        family=run.family or name,
+        scored=run.scored,
+        source=run.source or str(path),
+        note=run.note,
+        peer_name=run.peer.name if run.peer else None,
+        peer_step_time_s=run.peer.step_time_s if run.peer else None,
+    )
+
+
+def gather_runs(path: Path, readers: Iterable[Callable[[], MeasuredRun]]) -> list[MeasuredRun]:
+    """Every run, or the problems of all of them."""
+    pending = list(readers)
+    if not 0 < len(pending) <= MAX_RUNS:
+        raise InputError(f"{path}: holds {len(pending):,} runs; give from 1 to {MAX_RUNS:,}")
+    runs, problems = [], list[str]()
+    for read in pending:
+        try:
+            runs.append(read())
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*problems)
+    return runs
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    seen: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in seen:
+            raise ValueError(f"{key} is repeated")
+        seen[key] = value
+    return seen
+
+
+def _decode(text: str, place: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise InputError(f"{place}: not valid JSON ({cause}); write one whole run on each line") from None
+
+
+def read_runs(text: str, path: Path, changes: Mapping[str, Any]) -> list[MeasuredRun]:
+    """JSON lines; or one JSON run or list of runs, whose messages count runs in place of lines."""
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()[:1] not in ("", "#")]
+    if lines and (lines[0][1].strip() == "{" or lines[0][1].lstrip().startswith("[")):
+        whole = _decode(text, str(path))
+        runs = enumerate(whole if isinstance(whole, list) else [whole], 1)
+        return gather_runs(path, (partial(build_run, run, path, n, changes) for n, run in runs))
+
+    def read(number: int, line: str) -> MeasuredRun:
+        return build_run(_decode(line, f"{path}:{number}"), path, number, changes)
+
+    return gather_runs(path, (partial(read, *line) for line in lines))
