@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
-from pangusim.spec.fields import Count, Factor, NonNegative, Size, Spec
+from pangusim.spec.fields import Count, Factor, NonNegative, Share, Size, Spec
 from pangusim.spec.units import parse_number
 
 MAX_ZIPF_EXPONENT = 10
@@ -28,12 +28,17 @@ class Rebalance(Spec):
     interval_steps: Size = 50
     window_steps: Size = 10
     threshold: NonNegative = 0.08
-    spare_slots: Count = 0
+    """A layer moves when that would remove more than this share of its imbalance with experts in order."""
+    spare_slots: Annotated[Count, Field(le=64)] = 0
     """Replica slots on each device."""
 
 
 class Routing(Spec):
     skew: Annotated[Literal["none", "typical"] | float, BeforeValidator(_parse_skew)] = "typical"
     loads: str | None = None
+    """A file of measured loads, in place of `skew`."""
+    drift: Share = 1e-4
+    """How fast hot experts change: their order keeps a correlation of exp(-drift x steps)."""
+    seed: Count = 0
     capacity_factor: Factor | None = None
     rebalance: Rebalance = Rebalance()

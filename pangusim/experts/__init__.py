@@ -1,0 +1,1 @@
+"""Expert loads, their placement on devices, and the imbalance that remains."""

@@ -1,0 +1,111 @@
+"""Dynamic placement, replayed: forecast, place greedily, move where it pays, and score on later load."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pangusim.experts.arrays import Floats, Indices, block_means, device_loads
+from pangusim.experts.greedy import greedy_placement
+from pangusim.spec.routing import Rebalance
+
+SIMULATED_ROUNDS = 9
+_GAUSS_POINTS = 0.5 + np.array([-1, 1]) / np.sqrt(12)
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """What each rebalancing knows, and what follows it. Loads are over their layer's mean."""
+
+    forecasts: Floats
+    """[rounds, layers, experts]"""
+    later: Sequence[Floats]
+    """For each round, [samples, layers, experts]."""
+    steps_apart: float
+
+
+@dataclass(frozen=True)
+class Replay:
+    in_order: Floats
+    """Device load over the mean [samples, layers, devices], had nothing moved."""
+    placed: Floats
+    moved_share: float
+    """The share of slots that take a new expert, for each step. The first placement is not counted."""
+    unmoved_share: float
+    """The share of layers, over all rounds, that were still in order."""
+
+
+def sampled_steps(policy: Rebalance) -> Floats:
+    """[rounds, 4]: two steps that stand for each window, then two for the interval after it."""
+    window = -(policy.window_steps - 1) * _GAUSS_POINTS
+    interval = 1 + (policy.interval_steps - 1) * _GAUSS_POINTS
+    steps: Floats = policy.interval_steps * np.arange(SIMULATED_ROUNDS)[:, None] + np.append(window, interval)
+    return steps
+
+
+def sampled_rounds(loads: Floats, policy: Rebalance) -> Rounds:
+    """From loads [rounds, 4, layers, experts] at `sampled_steps`."""
+    return Rounds(loads[:, :2].mean(axis=1), list(loads[:, 2:]), policy.interval_steps)
+
+
+def recorded_rounds(loads: Floats, steps: Indices, policy: Rebalance) -> Rounds:
+    """From two or more records [steps, layers, experts]. The first round waits for a full window."""
+    first = min(int(np.searchsorted(steps, steps[0] + policy.window_steps)) - 1, len(steps) // 2 - 1)
+    starts = [first]
+    while (due := int(np.searchsorted(steps, steps[starts[-1]] + policy.interval_steps))) < len(steps) - 1:
+        starts.append(due)
+    oldest = np.searchsorted(steps, steps[starts] - policy.window_steps, side="right")
+    forecasts = np.stack([loads[old : now + 1].mean(axis=0) for old, now in zip(oldest, starts, strict=True)])
+    later = np.split(loads, np.array(starts) + 1)[1:]
+    return Rounds(forecasts, later, float(steps[-1] - steps[first]) / max(len(starts) - 1, 1))
+
+
+def _scattered(devices: int, layers: int) -> Indices:
+    """A device order for each layer. Without it, the hottest experts would share the first node."""
+    golden = np.argsort(np.argsort(np.arange(devices) * (np.sqrt(5) - 1) / 2 % 1))
+    order: Indices = np.argsort((golden + golden[np.arange(layers) % devices, None]) % devices, axis=1)
+    return order
+
+
+def _proposals(forecasts: Floats, devices: int, slots: int, blocks: int) -> Indices:
+    """[rounds, layers, devices, slots], with every expert inside its own block of devices."""
+    rounds, layers, experts = forecasts.shape
+    local = greedy_placement(forecasts.reshape(-1, experts // blocks), devices // blocks, slots)
+    local = local.reshape(rounds, layers, blocks, devices // blocks, slots)
+    order = _scattered(devices // blocks, layers)[None, :, None, :, None]
+    placed = np.take_along_axis(local, order, axis=3) + experts // blocks * np.arange(blocks)[:, None, None]
+    return placed.reshape(rounds, layers, devices, slots)
+
+
+def _moved_share(held: Indices, experts: int) -> float:
+    """Summed over the rounds of `held` [rounds, layers, devices, slots]."""
+    before, after = held[:-1], held[1:]
+    owner = experts * np.arange(after[..., 0].size).reshape(*after.shape[:-1], 1)
+    return float(np.isin(after + owner, before + owner, invert=True).sum() / held[0].size)
+
+
+def replay(rounds: Rounds, devices: int, slots: int, threshold: float, blocks: int = 1) -> Replay:
+    """`slots` is for one device. Experts start in order, and never leave their one of `blocks`."""
+    _, layers, experts = rounds.forecasts.shape
+    proposals = _proposals(rounds.forecasts, devices, slots, blocks)
+    current = np.zeros_like(proposals[0])
+    has_moved = np.zeros((layers, 1), dtype=bool)
+    placed, held, unmoved = [], [], []
+
+    def under_current(loads: Floats) -> Floats:
+        moved = device_loads(loads, current) * devices / experts
+        return np.where(has_moved, moved, block_means(loads, devices))
+
+    for forecast, proposal, later in zip(rounds.forecasts, proposals, rounds.later, strict=True):
+        promised = device_loads(forecast, proposal).max(axis=1) * devices / experts
+        gain = under_current(forecast).max(axis=1) - promised
+        moves = gain > threshold * (block_means(forecast, devices).max(axis=1) - 1) + 1e-9
+        current = np.where(moves[:, None, None], proposal, current)
+        has_moved = has_moved | moves[:, None]
+        placed.append(under_current(later))
+        held.append(current)
+        unmoved.append(~has_moved)
+    steps = max(len(held) - 1, 1) * rounds.steps_apart
+    in_order = block_means(np.concatenate(rounds.later), devices)
+    moved_share = _moved_share(np.stack(held), experts) / steps
+    return Replay(in_order, np.concatenate(placed), moved_share, float(np.mean(unmoved)))

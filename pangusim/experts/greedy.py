@@ -1,0 +1,50 @@
+"""Greedy placement of many layers at once: replicate the hottest experts, then pack heaviest first."""
+
+import numpy as np
+
+from pangusim.experts.arrays import Floats, Indices
+
+
+def replicate(loads: Floats, slots: int, most: int | None = None) -> Indices:
+    """Replicas of each expert [layers, experts]: each spare slot goes to the highest load a replica."""
+    rows = np.arange(len(loads))
+    counts = np.ones(loads.shape, dtype=np.intp)
+    per_replica = loads.copy()
+    for _ in range(slots - loads.shape[1]):
+        hottest = rows, per_replica.argmax(axis=1)
+        counts[hottest] += 1
+        per_replica[hottest] = np.where(counts[hottest] == most, -1.0, loads[hottest] / counts[hottest])
+    return counts
+
+
+def pack(weights: Floats, bins: int) -> Indices:
+    """Items [layers, bins, items / bins]: heaviest first, each to the lightest bin that has room."""
+    layers, items = weights.shape
+    order = np.argsort(-weights, axis=1, kind="stable")
+    room = items // bins
+    if room == 1 or bins == 1:
+        return order.reshape(layers, bins, room)
+    totals, filled = np.zeros((layers, bins)), np.zeros(layers * bins, dtype=np.intp)
+    flat_totals, first_bin = totals.reshape(-1), np.arange(layers) * bins
+    closes = np.append(np.zeros(room - 1), np.inf)
+    packed = np.empty((layers * bins, room), dtype=np.intp)
+    for item, weight in zip(order.T, np.take_along_axis(weights, order, axis=1).T, strict=True):
+        lightest = first_bin + totals.argmin(axis=1)
+        slot = filled[lightest]
+        packed[lightest, slot] = item
+        filled[lightest] = slot + 1
+        flat_totals[lightest] += weight + closes[slot]
+    return packed.reshape(layers, bins, room)
+
+
+def pack_replicas(loads: Floats, counts: Indices, devices: int) -> Indices:
+    """The expert in each slot [layers, devices, slots], given the replicas of each."""
+    layers, experts = loads.shape
+    expert_of = np.repeat(np.tile(np.arange(experts), layers), counts.ravel()).reshape(layers, -1)
+    packed = pack(np.take_along_axis(loads / counts, expert_of, axis=1), devices)
+    return expert_of[np.arange(layers)[:, None, None], packed]
+
+
+def greedy_placement(loads: Floats, devices: int, slots: int) -> Indices:
+    """Loads [layers, experts] -> the expert in each slot [layers, devices, slots]."""
+    return pack_replicas(loads, replicate(loads, devices * slots), devices)

@@ -1,0 +1,171 @@
+"""Measured expert loads, from NumPy, JSON and CSV files."""
+
+import io
+import json
+import math
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from pangusim.errors import InputError
+from pangusim.experts.arrays import Floats, Indices
+from pangusim.experts.load_tables import MAX_STEP, MAX_VALUES, table_counts
+from pangusim.spec.files import read_bytes, read_text
+from pangusim.spec.model import MAX_EXPERTS, MAX_LAYERS
+from pangusim.spec.tables import MAX_TABLE_BYTES, parse_table
+
+MAX_FILE_BYTES = 8 * MAX_VALUES + 2**20
+REPLAYED_VALUES = 2**22
+_COUNT_KEYS = ("logical_count", "counts", "loads")
+_STEP_KEYS = ("steps", "step", "iteration", "iterations")
+_SHAPES = "give [layers, experts] or [steps, layers, experts]"
+_DAMAGE = (
+    *(ValueError, TypeError, EOFError, OSError, RuntimeError, OverflowError, SyntaxError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+)
+
+
+@dataclass(frozen=True)
+class Loads:
+    counts: Floats
+    """[steps, layers, experts]. A file without a step axis has one step. No row is all zero."""
+    steps: Indices
+    """The training step of each record, rising."""
+    layers: Indices
+    """The number that each layer has in the file."""
+
+    def latest(self) -> "Loads":
+        """As many of the last records as can be replayed quickly."""
+        kept = max(REPLAYED_VALUES // self.counts[0].size, 2)
+        return Loads(self.counts[-kept:], self.steps[-kept:], self.layers)
+
+
+def read_loads(path: str | Path) -> Loads:
+    """The format is told from the content. Layers and steps without any load are left out."""
+    name, raw = str(path), read_bytes(path, MAX_FILE_BYTES)
+    if raw.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+        return _from_arrays(name, _numpy_arrays(name, raw))
+    if raw.startswith(b"\x80"):
+        raise InputError(f"{name}: is a pickle, which is never loaded; save the counts with numpy.save")
+    text = read_text(path, MAX_TABLE_BYTES)
+    if text.lstrip().startswith(("{", "[")):
+        return _from_arrays(name, _json_arrays(name, text))
+    return _checked(name, *table_counts(parse_table(text, name)))
+
+
+def _numpy_arrays(name: str, raw: bytes) -> dict[str, Any]:
+    try:
+        if raw.startswith(b"\x93"):
+            return {"counts": _npy(name, io.BytesIO(raw))}
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            members = {m.removesuffix(".npy"): m for m in archive.namelist() if m.endswith(".npy")}
+            if not members:
+                raise InputError(
+                    f"{name}: holds no NumPy array (PyTorch and Excel files are not read); "
+                    "save the counts with numpy.save, or as CSV"
+                )
+            keys = filter(None, _chosen_keys(name, members))
+            return {key: _npy(name, archive.open(members[key])) for key in keys}
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        raise InputError(f"{name}: is a damaged NumPy file ({str(error)[:80]}); save it again") from None
+
+
+def _npy(name: str, file: IO[bytes]) -> Any:
+    """The header is checked first, since it alone decides how much memory is taken."""
+    npy = np.lib.format
+    with warnings.catch_warnings(action="ignore"):
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        if dtype.kind not in "iuf":
+            raise InputError(f"{name}: holds {dtype} values, not numbers; save an array of counts")
+        if math.prod(map(abs, shape)) > MAX_VALUES:
+            raise InputError(f"{name}: over the limit of {MAX_VALUES:,} counts; keep fewer steps")
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
+
+
+def _json_arrays(name: str, text: str) -> dict[str, Any]:
+    def unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise InputError(f"{name}: the key {key[:40]!r} is repeated; keep one")
+            found[key] = value
+        return found
+
+    try:
+        data = json.loads(text, object_pairs_hook=unrepeated, parse_int=float)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{name}:{error.lineno}: is not valid JSON ({error.msg}); correct it") from None
+    except RecursionError:
+        raise InputError(f"{name}: is nested too deeply; {_SHAPES}") from None
+    return data if isinstance(data, dict) else {"counts": data}
+
+
+def _chosen_keys(name: str, arrays: Mapping[str, Any]) -> tuple[str, str | None]:
+    """The keys of the counts and of their step numbers."""
+    steps = next((key for key in arrays if key.lower() in _STEP_KEYS), None)
+    counts = [key for key in arrays if key.lower() in _COUNT_KEYS] or [key for key in arrays if key != steps]
+    if len(counts) != 1:
+        found = ", ".join(arrays)[:80] or "nothing"
+        raise InputError(f"{name}: holds {found}; name exactly one of them {' or '.join(_COUNT_KEYS)}")
+    return counts[0], steps
+
+
+def _numbers(name: str, key: str, value: Any) -> Floats:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError(f"{name}: the rows of {key[:40]} differ in length; {_SHAPES}") from None
+    if array.dtype.kind not in "iuf":
+        raise InputError(f"{name}: {key[:40]} holds something other than numbers; give lists of numbers")
+    with np.errstate(all="ignore"):
+        return array.astype(float)
+
+
+def _from_arrays(name: str, arrays: Mapping[str, Any]) -> Loads:
+    counts_key, steps_key = _chosen_keys(name, arrays)
+    counts = _numbers(name, counts_key, arrays[counts_key])
+    if not 1 <= counts.ndim <= 3 or not counts.size:
+        raise InputError(f"{name}: has the shape {list(counts.shape)}; {_SHAPES}, summed over ranks")
+    steps = np.arange(len(counts) if counts.ndim == 3 else 1)
+    if steps_key and counts.ndim == 3:
+        given = _numbers(name, steps_key, arrays[steps_key])
+        whole = given.shape == steps.shape and ((abs(given) <= MAX_STEP) & (given == given.round())).all()
+        if not whole or (np.diff(given) <= 0).any():
+            raise InputError(f"{name}: {steps_key} must hold {len(steps)} rising whole numbers, one a record")
+        steps = given.astype(np.intp)
+    counts = counts.reshape(len(steps), -1, counts.shape[-1])
+    return _checked(name, counts, steps, np.arange(counts.shape[1]))
+
+
+def _checked(name: str, counts: Floats, steps: Indices, layers: Indices) -> Loads:
+    if len(layers) > MAX_LAYERS or counts.shape[2] > MAX_EXPERTS:
+        raise InputError(
+            f"{name}: {len(layers):,} layers of {counts.shape[2]:,} experts is over the limit of "
+            f"{MAX_LAYERS:,} layers of {MAX_EXPERTS:,}; {_SHAPES}"
+        )
+    if (bad := ~((counts >= 0) & (counts < 1e30))).any():
+        step, layer, expert = np.unravel_index(bad.argmax(), bad.shape)
+        at = f"step {steps[step]}, " * (len(steps) > 1) + f"layer {layers[layer]}, expert {expert}"
+        raise InputError(f"{name}: {at}: {counts[step, layer, expert]:g} is not a count; use 0 or more")
+    loaded = counts.sum(axis=2) > 1e-30
+    if not loaded.any():
+        raise InputError(f"{name}: every count is zero; record the loads while the model runs")
+    kept = np.ix_(loaded.any(axis=1), loaded.any(axis=0))
+    steps, layers = steps[kept[0][:, 0]], layers[kept[1][0]]
+    if not loaded[kept].all():
+        step, layer = np.argwhere(~loaded[kept])[0]
+        raise InputError(
+            f"{name}: layer {layers[layer]} has no load at step {steps[step]}; fill in or remove that step"
+        )
+    return Loads(counts[kept], steps, layers)

@@ -1,0 +1,187 @@
+"""CSV as people save it: any common delimiter, a title above the header, blank rows, decimal commas."""
+
+import csv
+import io
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from pangusim.errors import InputError
+from pangusim.spec.files import read_text
+
+MAX_TABLE_BYTES = 64 * 2**20
+MAX_PROBLEMS = 20
+_DELIMITERS = "\t;,| "
+_SNIFFED_ROWS = 60
+_GROUPED = {
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{others} '\u2019\u202f]\d{{3}})+(?:[{mark}]\d*)?")
+    for mark, others in (".,", ",.")
+}
+_PLAIN = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
+
+
+class Row(NamedTuple):
+    line: int
+    cells: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells are stripped text, and every row is as wide as the header."""
+
+    path: str
+    header: Row
+    """The first row of the table. In a file without a header, this is data."""
+    rows: tuple[Row, ...]
+    delimiter: str
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(map(column_name, self.header.cells))
+
+    def column(self, *names: str) -> int | None:
+        """The column with the first of `names` that is there, whatever its case and punctuation."""
+        for name in map(column_name, names):
+            if self.names.count(name) > 1:
+                raise InputError(f"{self.where(self.header)}the column {name!r} is repeated; keep one")
+            if name in self.names:
+                return self.names.index(name)
+        return None
+
+    def where(self, row: Row, column: int | None = None) -> str:
+        """The start of a message."""
+        place = "" if column is None else f"column {self.header.cells[column][:40] or column + 1}: "
+        return f"{self.path}:{row.line}: {place}"
+
+    @cached_property
+    def decimal_mark(self) -> str | None:
+        """What the cells show it to be. None where a cell such as 1,234 could be read either way."""
+        cells = (cell for row in (self.header, *self.rows) for cell in row.cells)
+        for cell in cells:
+            if "," in cell or "." in cell:
+                marks = [mark for mark in ".," if _number(cell, mark) is not None]
+                if len(marks) == 1:
+                    return marks[0]
+        return None if self.delimiter == ";" else "."
+
+    def number(self, row: Row, column: int) -> float:
+        """A finite number, or an InputError that names the cell."""
+        cell = row.cells[column]
+        if cell.isascii() and cell.isdigit() and len(cell) < 300:
+            return float(cell)
+        readings = {_number(cell, mark) for mark in self.decimal_mark or ".,"}
+        value = readings.pop()
+        if readings:
+            problem = f"{cell[:40]!r} could have a decimal mark or a thousands mark; save plain numbers"
+        elif value is None:
+            problem = f"{repr(cell[:40]) if cell else 'an empty cell'} is not a number; write it like 1250.5"
+        else:
+            return value
+        raise InputError(self.where(row, column) + problem)
+
+
+def column_name(title: str) -> str:
+    """`Duration (us)` and `duration_us` are the same column."""
+    return re.sub(r"[\W_]+", "_", title.lower()).strip("_")
+
+
+def is_number(cell: str) -> bool:
+    return any(_number(cell, mark) is not None for mark in ".,")
+
+
+def refuse(problems: Sequence[str]) -> None:
+    """Raise the first few of `problems`, if there are any."""
+    if problems:
+        more = [f"and {len(problems) - MAX_PROBLEMS:,} more"] * (len(problems) > MAX_PROBLEMS)
+        raise InputError(*problems[:MAX_PROBLEMS], *more)
+
+
+def read_table(path: str | Path, max_bytes: int = MAX_TABLE_BYTES) -> Table:
+    return parse_table(read_text(path, max_bytes), str(path))
+
+
+def parse_table(text: str, path: str) -> Table:
+    delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate))
+    try:
+        rows = list(_rows(text, delimiter))
+    except csv.Error as error:
+        raise InputError(f"{path}:{error}; check the quotation marks, or save it again as CSV") from None
+    if not rows:
+        raise InputError(f"{path}: has no rows; give a CSV table")
+    header, *body = _without_margin(_without_title(rows))
+    width = len(header.cells)
+    body = [row for row in body if row.cells != header.cells or all(map(is_number, row.cells[1:]))]
+    refuse(
+        [
+            f"{path}:{row.line}: has {len(row.cells)} cells, but line {header.line} has {width}; "
+            f"remove the extra ones, or quote any cell that holds {delimiter!r}"
+            for row in body
+            if len(row.cells) > width
+        ]
+    )
+    padded = (Row(row.line, row.cells + ("",) * (width - len(row.cells))) for row in body)
+    return Table(path, header, tuple(padded), delimiter)
+
+
+def _number(cell: str, mark: str) -> float | None:
+    if _GROUPED[mark].fullmatch(cell):
+        cell = re.sub(rf"[^\d{mark}+-]", "", cell)
+    elif mark == "," and "." in cell:
+        return None
+    cell = cell.replace(mark, ".")
+    return float(cell) if _PLAIN.fullmatch(cell) and math.isfinite(float(cell)) else None
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    """Rows without their empty last cells. Blank rows, comments and Excel's `sep=` line are left out."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for record in reader:
+            cells = [cell.strip() for cell in record]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells and not cells[0].startswith(("# ", "sep=")):
+                yield Row(line, tuple(cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(f"{line}: {error}") from None
+
+
+def _fit(text: str, delimiter: str) -> float:
+    """The share of the first rows that `delimiter` splits into the same number of cells."""
+    try:
+        widths = [len(row.cells) for row in islice(_rows(text[: 2**20], delimiter), _SNIFFED_ROWS)]
+    except csv.Error:
+        return 0.0
+    split = [width for width in widths if width > 1]
+    if not split:
+        return 0.0
+    # Rows with empty last cells are ragged, so being split at all counts for more than being split evenly.
+    share = (len(split) + 0.1 * max(Counter(split).values())) / len(widths)
+    return share * {",": 0.7, "|": 0.6, " ": 0.2}.get(delimiter, 1.0)
+
+
+def _without_title(rows: list[Row]) -> list[Row]:
+    """A title has text in it, and fills few of the columns that the rows below it fill."""
+    filled = [sum(map(bool, row.cells)) for row in rows[:_SNIFFED_ROWS]]
+    usual = sorted(filled)[len(filled) * 3 // 4]
+    for start, (row, count) in enumerate(zip(rows, filled, strict=False)):
+        if count >= usual or count > max(usual / 2, 2) or all(map(is_number, row.cells)):
+            return rows[start:]
+        if count == usual - 1 and not row.cells[0] and len(row.cells) == len(rows[start + 1].cells):
+            return rows[start:]  # a header with an empty corner
+    return rows
+
+
+def _without_margin(rows: list[Row]) -> list[Row]:
+    margin = 0
+    while not any(row.cells[margin] for row in rows):
+        margin += 1
+    return [Row(row.line, row.cells[margin:]) for row in rows] if margin else rows
