@@ -1,17 +1,52 @@
 """The shape of a model. Key names follow DeepSeek's Hugging Face config."""
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pangusim.spec.fields import Count, Size, Spec, choice
 
 MAX_LAYERS = 2048
 MAX_EXPERTS = 16384
 
-Mixer = Literal["full", "sliding", "none"]
+Mixer = Literal[
+    "full",
+    "sliding",
+    "chunked",
+    "sparse",
+    "sparse_reuse",
+    "gated_delta",
+    "kimi_delta",
+    "lightning",
+    "mamba",
+    "uncompressed",
+    "compressed_sparse",
+    "heavily_compressed",
+    "none",
+]
 FeedForward = Literal["dense", "moe", "none"]
+Sinks = Literal["none", "sliding", "all"]
+
+_INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+_LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512}
+_GROUPED_OUTPUT = {"q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8, "sliding_window": 128}
+_STATE = {"linear_num_value_heads": 32, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+_KEYED_STATE = _STATE | {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
+MIXER_KEYS: Mapping[Mixer, Mapping[str, int]] = {
+    "sliding": {"sliding_window": 4096},
+    "chunked": {"attention_chunk_size": 8192},
+    "sparse": _LATENT | _INDEXER,
+    "sparse_reuse": _LATENT | _INDEXER,
+    "gated_delta": _KEYED_STATE,
+    "kimi_delta": _STATE,
+    "mamba": _KEYED_STATE,
+    "uncompressed": _GROUPED_OUTPUT,
+    "compressed_sparse": _GROUPED_OUTPUT | _INDEXER,
+    "heavily_compressed": _GROUPED_OUTPUT,
+}
+"""The keys that each kind of layer needs, with a usual value."""
 
 
 class Layer(NamedTuple):
@@ -28,21 +63,48 @@ class Model(Spec):
     tie_word_embeddings: bool = False
     gated_mlp: bool = True
     sandwich_norm: bool = False
+    norm_bias: bool = False
+    mlp_bias: bool = False
+    """Biases in the dense blocks and the shared experts."""
+    lm_head_bias: bool = False
+    hc_mult: Annotated[Size, Field(le=64)] = 1
+    """Copies of the residual stream, which hyper-connections mix around every block (DeepSeek-V4)."""
     num_nextn_predict_layers: Annotated[Count, Field(le=16)] = 0
 
     num_attention_heads: Size = Field(examples=[128])
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     qk_norm: bool = False
+    qk_norm_across_heads: bool = False
+    """`qk_norm` spans the whole projection, with a weight for every column, and not each head."""
     qkv_bias: bool = False
     attention_out_bias: bool = False
+    attention_output_gate: bool = False
+    attention_sinks: Annotated[Sinks, choice(Sinks)] = "none"
+    """The layers whose softmax has a learnt extra logit for each head."""
     sliding_window: Size | None = None
+    swa_num_key_value_heads: Size | None = None
+    """The KV heads of sliding layers, where they differ."""
+    attention_chunk_size: Size | None = None
 
     q_lora_rank: Size | None = None
     kv_lora_rank: Size | None = None
     qk_nope_head_dim: Count | None = None
     qk_rope_head_dim: Count | None = None
     v_head_dim: Size | None = None
+
+    index_n_heads: Size | None = None
+    index_head_dim: Size | None = None
+    index_topk: Size | None = None
+    o_lora_rank: Size | None = None
+    o_groups: Size | None = None
+
+    # For Mamba-2, the key heads are its groups and the key size is its state size.
+    linear_num_key_heads: Size | None = None
+    linear_num_value_heads: Size | None = None
+    linear_key_head_dim: Size | None = None
+    linear_value_head_dim: Size | None = None
+    linear_conv_kernel_dim: Size | None = None
 
     n_routed_experts: Annotated[Count, Field(le=MAX_EXPERTS)] = 0
     num_experts_per_tok: Count = 0
@@ -51,6 +113,11 @@ class Model(Spec):
     shared_expert_intermediate_size: Count | None = None
     """The total width of the shared experts, where it is not a multiple of the routed width."""
     shared_expert_gate: bool = False
+    moe_latent_size: Size | None = None
+    """Tokens are projected down to this width before they travel to the routed experts."""
+    expert_bias: bool = False
+    router_bias: bool = False
+    """The router has one more trained value for each expert: a bias, or Pangu Pro's scale."""
     first_k_dense_replace: Count = 0
     n_group: Size = 1
     topk_group: Size | None = None
@@ -93,7 +160,8 @@ class Model(Spec):
         """The decoder layers, without MTP, whose body is a layer like the last."""
         count = self.num_hidden_layers
         dense = self.first_k_dense_replace if self.n_routed_experts else count
-        mixers = self.layer_types or ("sliding" if self.sliding_window else "full",) * count
+        uniform: Mixer = "sparse" if self.index_topk else "sliding" if self.sliding_window else "full"
+        mixers = self.layer_types or (uniform,) * count
         blocks = self.feed_forward_types or tuple("dense" if i < dense else "moe" for i in range(count))
         return tuple(Layer(*pair) for pair in zip(mixers, blocks, strict=True))
 
@@ -101,31 +169,53 @@ class Model(Spec):
     def moe_layers(self) -> int:
         return sum(layer.feed_forward == "moe" for layer in self.layers)
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """A copy whose layers follow from its own keys, not from this model's cache."""
+        copy = super().model_copy(update=update, deep=deep)
+        for cached in ("layers", "moe_layers"):
+            vars(copy).pop(cached, None)
+        return copy
+
+    @field_validator("topk_group")
+    @classmethod
+    def _all_groups_is_no_limit(cls, groups: int | None, info: ValidationInfo) -> int | None:
+        return None if groups == info.data.get("n_group") else groups
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key in ("layer_types", "feed_forward_types"):
             if (given := getattr(self, key)) is not None and len(given) != self.num_hidden_layers:
                 raise ValueError(f"{key} has {len(given)} entries; give {self.num_hidden_layers}")
-        if problems := self._attention_problems() + self._feed_forward_problems():
+        if problems := self._mixer_problems() + self._attention_problems() + self._feed_forward_problems():
             raise ValueError("; and ".join(problems))
         return self
+
+    def _mixer_problems(self) -> list[str]:
+        problems = [
+            f"{mixer} layers need {key} (such as {usual})"
+            for mixer in dict.fromkeys(layer.mixer for layer in self.layers)
+            for key, usual in MIXER_KEYS.get(mixer, {}).items()
+            if getattr(self, key) is None
+        ]
+        if Layer("none", "none") in self.layers:
+            problems.append("a layer has neither a mixer nor a feed-forward block: remove it")
+        return problems
 
     def _attention_problems(self) -> list[str]:
         heads, problems = self.num_attention_heads, []
         if self.is_mla:
             usual = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
             return [f"MLA needs {k} (such as {v})" for k, v in usual.items() if getattr(self, k) is None]
-        if self.q_lora_rank:
+        if self.q_lora_rank and not self.o_lora_rank:
             problems.append("q_lora_rank is for MLA: add kv_lora_rank (such as 512) or remove it")
         if self.head_dim is None and self.hidden_size % heads:
             problems.append(
                 f"hidden_size {self.hidden_size} does not divide into {heads} num_attention_heads: "
                 "give head_dim (such as 128)"
             )
-        if heads % self.kv_heads:
-            problems.append(f"num_key_value_heads must divide the {heads} attention heads (such as {heads})")
-        if not self.sliding_window and any(layer.mixer == "sliding" for layer in self.layers):
-            problems.append("sliding layers need sliding_window (such as 4096)")
+        for key in ("num_key_value_heads", "swa_num_key_value_heads", "o_groups"):
+            if heads % (getattr(self, key) or 1):
+                problems.append(f"{key} must divide the {heads} attention heads (such as {heads})")
         return problems
 
     def _feed_forward_problems(self) -> list[str]:

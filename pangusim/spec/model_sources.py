@@ -1,4 +1,4 @@
-"""Where a model comes from: a preset, a file or a mapping."""
+"""Where a model comes from: a preset, a file, a folder or a mapping."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,11 +7,53 @@ from pangusim.errors import InputError, suggest
 from pangusim.spec.documents import Document, KeyPath, read_document, strict
 from pangusim.spec.fields import validate
 from pangusim.spec.files import is_file, shipped
+from pangusim.spec.huggingface import from_config
 from pangusim.spec.model import Model
+
+CONFIG_FILE = "config.json"
+_APPROXIMATED = {
+    ("sparse", "sparse_reuse"): (
+        "sparse attention (DSA) is approximated: the indexer and the chosen keys are timed as dense "
+        "attention kernels, without the cost of gathering keys"
+    ),
+    ("mamba",): "Mamba-2 layers are approximated: the scan is timed as a chunked linear attention",
+    ("kimi_delta",): "Kimi delta attention is approximated: its core is timed as a gated delta net's",
+    ("uncompressed", "compressed_sparse", "heavily_compressed"): (
+        "DeepSeek-V4 is approximated: compressed and sparse attention are timed as dense attention kernels, "
+        "hash routing as learnt routing, and pipeline stages pass one residual stream, not hc_mult"
+    ),
+}
 
 
 def preset_names() -> list[str]:
     return sorted(path.stem for path in shipped("models").glob("*.yaml"))
+
+
+def _with_caveats(model: Model) -> Model:
+    mixers = {layer.mixer for layer in model.layers}
+    caveats = [text for kinds, text in _APPROXIMATED.items() if mixers.intersection(kinds)]
+    return model.model_copy(update={"caveats": tuple(dict.fromkeys([*model.caveats, *caveats]))})
+
+
+def _from_mapping(data: Mapping[str, object], document: Document, at: KeyPath) -> Model:
+    if "model_type" in data:
+        return _with_caveats(from_config(data, document, at))
+    if "architectures" in data:
+        raise InputError(f"{document.where((*at, 'model_type'))}is missing; add it, such as llama")
+    return _with_caveats(validate(Model, data, document, at))
+
+
+def _find(name: str, document: Document, at: KeyPath) -> Path:
+    if name.lower() in preset_names():
+        return shipped("models") / f"{name.lower()}.yaml"
+    path = document.folder / name
+    for candidate in (path, path / CONFIG_FILE):
+        if is_file(candidate):
+            return candidate
+    raise InputError(
+        f"{document.where(at)}{name[:200]!r} is not a preset, a file or a folder with a {CONFIG_FILE}; "
+        + suggest(name, preset_names())
+    )
 
 
 def load_model(source: object, document: Document | None = None, at: KeyPath = ()) -> Model:
@@ -20,14 +62,6 @@ def load_model(source: object, document: Document | None = None, at: KeyPath = (
     if isinstance(source, Model):
         return source
     if isinstance(source, Mapping):
-        return validate(Model, source, document, at)
-    name = str(source).strip()
-    path = document.folder / Path(name)
-    if name.lower() in preset_names():
-        path = shipped("models") / f"{name.lower()}.yaml"
-    if not is_file(path):
-        raise InputError(
-            f"{document.where(at)}{name!r} is neither a preset nor a file; {suggest(name, preset_names())}"
-        )
-    file = read_document(path)
-    return load_model(strict(file), file)
+        return _from_mapping(source, document, at)
+    file = read_document(_find(str(source).strip(), document, at))
+    return _from_mapping(strict(file), file, ())

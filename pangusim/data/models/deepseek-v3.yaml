@@ -1,10 +1,12 @@
+# Shapes from the published config.json of deepseek-ai/DeepSeek-V3.
 name: deepseek-v3
 num_hidden_layers: 61
 hidden_size: 7168
+vocab_size: 129280
 intermediate_size: 18432
+num_nextn_predict_layers: 1
 num_attention_heads: 128
 num_key_value_heads: 128
-vocab_size: 129280
 q_lora_rank: 1536
 kv_lora_rank: 512
 qk_nope_head_dim: 128
@@ -17,4 +19,3 @@ n_shared_experts: 1
 first_k_dense_replace: 3
 n_group: 8
 topk_group: 4
-num_nextn_predict_layers: 1

@@ -1,11 +1,13 @@
+# Shapes from the published config.json of openPangu-Ultra-MoE-718B (paper: arXiv 2505.04519).
 name: pangu-ultra-moe-718b
 num_hidden_layers: 61
 hidden_size: 7680
+vocab_size: 153600
 intermediate_size: 18432
+sandwich_norm: true
+num_nextn_predict_layers: 1
 num_attention_heads: 128
 num_key_value_heads: 128
-vocab_size: 153600
-sandwich_norm: true
 q_lora_rank: 1536
 kv_lora_rank: 512
 qk_nope_head_dim: 128
@@ -16,4 +18,3 @@ num_experts_per_tok: 8
 moe_intermediate_size: 2048
 n_shared_experts: 1
 first_k_dense_replace: 3
-num_nextn_predict_layers: 1

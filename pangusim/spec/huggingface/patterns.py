@@ -1,0 +1,198 @@
+"""Which block each layer has, from the many ways in which configs say so."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
+
+from pangusim.errors import suggest
+from pangusim.spec.fields import Count, Size, Spec
+from pangusim.spec.model import MAX_LAYERS, FeedForward, Layer, Mixer
+
+T = TypeVar("T")
+Names = tuple[str, ...]
+Numbers = tuple[Count, ...]
+
+
+class PatternError(ValueError):
+    def __init__(self, key: str, cause: str) -> None:
+        super().__init__(key, cause)
+        self.key, self.cause = key, cause
+
+
+class Pattern(Spec):
+    """The keys that place blocks in layers, or switch them off."""
+
+    num_hidden_layers: Annotated[Size, Field(le=MAX_LAYERS)] = Field(examples=[61])
+
+    layer_types: Names | None = None
+    hybrid_override_pattern: str | None = None
+    attn_type_list: Numbers | None = None
+    hybrid_layer_pattern: Numbers | None = None
+    compress_ratios: Numbers | None = None
+    kda_layers: Numbers | None = None
+    no_rope_layers: Numbers | None = None
+    no_rope_layer_interval: Size | None = None
+    full_attention_interval: Size | None = None
+    sliding_window_pattern: Count | str | None = None
+    max_window_layers: Count | None = None
+    indexer_types: Names | None = None
+    index_topk_pattern: Names | str | None = None
+    index_topk_freq: Size = 1
+    index_skip_topk_offset: Count = 2
+
+    sliding_window: Count | None = None
+    use_sliding_window: bool = True
+    max_position_embeddings: Count | None = None
+    attention_chunk_size: Size | None = None
+    index_topk: Size | None = None
+
+    n_routed_experts: Count = 0
+    mlp_layer_types: Names | None = None
+    moe_layers: Numbers | None = None
+    moe_layer_freq: Numbers | Size = 1
+    first_k_dense_replace: Count = 0
+    moe_layer_end_index: Annotated[int, Field(ge=-1)] = -1
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: Numbers = ()
+
+    use_mtp: bool = True
+    use_mixed_mlp_moe: bool = True
+
+    # These come from the table of families.
+    linear: Mixer = "gated_delta"
+    windowed: Mixer = "sliding"
+    one_block_layers: bool = False
+    swa_key_value_factor: Size = 1
+
+    @property
+    def local(self) -> Mixer:
+        """The mixer of a sliding layer: full, if the window is off or spans the whole context."""
+        window, context = self.sliding_window, self.max_position_embeddings
+        on = self.use_sliding_window and window and (not context or window < context)
+        return self.windowed if on or self.windowed != "sliding" else "full"
+
+    @property
+    def chunked(self) -> Mixer:
+        return "chunked" if self.attention_chunk_size else "full"
+
+    def listed(self, key: str, meanings: Mapping[Any, T], spare: int = 0) -> list[T]:
+        """Translate a key that has an entry a layer, and perhaps `spare` more."""
+        entries, count = getattr(self, key), self.num_hidden_layers
+        if not count <= len(entries) <= count + spare:
+            raise PatternError(key, f"has {len(entries)} entries; give one for each of the {count} layers")
+        known = {str(name).lower(): meaning for name, meaning in meanings.items()}
+        names = [str(entry).strip().lower() for entry in entries[:count]]
+        for name in names:
+            if name not in known:
+                raise PatternError(
+                    key, f"layers of type {name[:40]!r} are unsupported; {suggest(name, known)}"
+                )
+        return [known[name] for name in names]
+
+    def every(self, period: int, other: Mixer) -> list[Mixer]:
+        """Full attention in the last layer of each period."""
+        return [other if (i + 1) % period else "full" for i in range(self.num_hidden_layers)]
+
+
+def _mixer_names(p: Pattern) -> Mapping[str, Mixer]:
+    return {
+        "full_attention": "full",
+        "attention": "full",
+        "sliding_attention": p.local,
+        "chunked_attention": p.chunked,
+        "linear_attention": p.linear,
+        "mamba": "mamba",
+        "indexed_attention": "sparse",
+        "deepseek_sparse_attention": "sparse",
+        "compressed_sparse_attention": "compressed_sparse",
+        "heavily_compressed_attention": "heavily_compressed",
+    }
+
+
+def _sliding_pattern(p: Pattern) -> list[Mixer]:
+    """A period, or one period spelt out in local and global layers (LLLG)."""
+    period = p.sliding_window_pattern
+    if isinstance(period, int):
+        return p.every(period, p.local)
+    letters = str(period).upper()
+    if set(letters) - set("LG"):
+        raise PatternError("sliding_window_pattern", "is not a pattern; write it like 4 or LLLG")
+    return [p.local if letters[i % len(letters)] == "L" else "full" for i in range(p.num_hidden_layers)]
+
+
+_REUSE: Mapping[str, Mixer] = {"full": "sparse", "f": "sparse", "shared": "sparse_reuse", "s": "sparse_reuse"}
+_MIXER_RULES: Mapping[str, Callable[[Pattern], Sequence[Mixer]]] = {
+    "indexer_types": lambda p: p.listed("indexer_types", _REUSE),
+    "index_topk_pattern": lambda p: p.listed("index_topk_pattern", _REUSE),
+    "layer_types": lambda p: p.listed("layer_types", _mixer_names(p)),
+    "attn_type_list": lambda p: p.listed("attn_type_list", {0: p.linear, 1: "full"}),
+    "hybrid_layer_pattern": lambda p: p.listed("hybrid_layer_pattern", {0: "full", 1: p.local}),
+    "compress_ratios": lambda p: p.listed(
+        "compress_ratios",
+        {0: "uncompressed", 4: "compressed_sparse", 128: "heavily_compressed"},
+        spare=16,  # MTP layers have entries too
+    ),
+    "kda_layers": lambda p: [
+        p.linear if i + 1 in (p.kda_layers or ()) else "full" for i in range(p.num_hidden_layers)
+    ],
+    "no_rope_layers": lambda p: p.listed("no_rope_layers", {0: "full", 1: p.chunked}),
+    "no_rope_layer_interval": lambda p: p.every(p.no_rope_layer_interval or 1, p.chunked),
+    "full_attention_interval": lambda p: p.every(p.full_attention_interval or 1, p.linear),
+    "sliding_window_pattern": _sliding_pattern,
+    "index_topk": lambda p: [
+        "sparse_reuse" if max(i - p.index_skip_topk_offset + 1, 0) % p.index_topk_freq else "sparse"
+        for i in range(p.num_hidden_layers)
+    ],
+    "num_hidden_layers": lambda p: [
+        p.local if i >= (p.max_window_layers or 0) else "full" for i in range(p.num_hidden_layers)
+    ],
+}
+"""The first rule whose key the config has decides."""
+
+
+def _feed_forwards(p: Pattern) -> list[FeedForward]:
+    count, frequency = p.num_hidden_layers, p.moe_layer_freq
+    if p.n_routed_experts <= 1:
+        return ["dense"] * count
+    if p.mlp_layer_types:
+        return p.listed(
+            "mlp_layer_types", {"dense": "dense", "sparse": "moe", "moe": "moe", "hash_moe": "moe"}
+        )
+    if not isinstance(frequency, int):
+        return p.listed("moe_layer_freq", {0: "dense", 1: "moe"})
+    last = count if p.moe_layer_end_index < 0 else p.moe_layer_end_index
+    # DeepSeek's period starts with an MoE layer; Qwen's, Llama 4's and ERNIE's end with one.
+    periodic = {
+        i
+        for i in range(p.first_k_dense_replace, min(last + 1, count))
+        if i % frequency == 0 and (i + 1) % p.decoder_sparse_step == 0
+    }
+    moe = (periodic if p.moe_layers is None else set(p.moe_layers)) - set(p.mlp_only_layers)
+    return ["moe" if i in moe else "dense" for i in range(count)]
+
+
+_ONE_BLOCK = {
+    name: layer
+    for names, layer in [
+        ("M mamba linear_attention", Layer("mamba", "none")),
+        ("* attention full_attention", Layer("full", "none")),
+        ("E moe", Layer("none", "moe")),
+        ("- mlp", Layer("none", "dense")),
+    ]
+    for name in names.split()
+}
+
+
+def layers_of(p: Pattern) -> list[Layer]:
+    """Raises PatternError."""
+    if p.layer_types and p.one_block_layers:
+        return p.listed("layer_types", _ONE_BLOCK)
+    if p.hybrid_override_pattern:
+        return p.listed("hybrid_override_pattern", _ONE_BLOCK)
+    if p.one_block_layers or (
+        p.linear != "gated_delta" and not (p.layer_types or p.attn_type_list or p.kda_layers)
+    ):
+        raise PatternError("layer_types", "is missing; list the type of each layer of this hybrid model")
+    mixers = next(rule(p) for key, rule in _MIXER_RULES.items() if getattr(p, key))
+    return [Layer(*pair) for pair in zip(mixers, _feed_forwards(p), strict=True)]

@@ -1,0 +1,201 @@
+"""From a Hugging Face config to a Model."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pangusim.errors import InputError
+from pangusim.spec.documents import Document, KeyPath
+from pangusim.spec.fields import validate
+from pangusim.spec.huggingface.families import FAMILIES, OWN_TYPE, PLAIN, UNSUPPORTED, Family
+from pangusim.spec.huggingface.patterns import Pattern, PatternError, layers_of
+from pangusim.spec.model import MIXER_KEYS, Layer, Model
+
+_WRAPPERS = ("thinker_config", "text_config", "llm_config", "language_config")
+_TOWERS = ("vision_config", "audio_config")
+_FROM_PATTERN = ("name", "layer_types", "feed_forward_types", "first_k_dense_replace", "caveats")
+_ONE_LAYER = {"num_hidden_layers": 1, "intermediate_size": 1, "head_dim": 1}
+_EXPERT_KEYS = re.compile(r"expert|^moe_|rout|^n_group|topk_group")
+_STRUCTURAL = re.compile(
+    r"mamba|ssm|linear_|conv|expert|moe|lora|latent|index_|compress|layer_|_layers|share"
+)
+_HARMLESS = re.compile(r"eps|loss|coef|dtype|jitter|drop|scal|token_i|norm_topk|renormal")
+
+
+@dataclass(frozen=True)
+class _Config(Document):
+    """A config's text model under flat names. Messages use the config's own name for each key."""
+
+    source: Document = field(default_factory=lambda: Document(None))
+    at: KeyPath = ()
+    paths: Mapping[str, KeyPath] = field(default_factory=dict)
+    family: Family = PLAIN
+
+    def spelling(self, key: str) -> str | None:
+        """The name under which the config has this key; one with a value wins over a null."""
+        given = [name for name in self.family.spellings(key) if name in self.data]
+        return min(given, key=lambda name: self.data[name] is None, default=None)
+
+    def values(self, keys: Iterable[str]) -> dict[str, Any]:
+        found = {
+            key: self.data[name] if (name := self.spelling(key)) else self.family.defaults.get(key)
+            for key in keys
+        }
+        return {key: value for key, value in found.items() if value is not None}
+
+    def where(self, path: KeyPath) -> str:
+        name = self.spelling(str(path[0])) if path else None
+        return self.source.where((*self.at, *(self.paths[name] if name else path[:1])))
+
+
+def _family_name(model_type: object) -> str:
+    return str(model_type).strip().lower().replace("-", "_").removesuffix("_text")
+
+
+def _unwrap(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, KeyPath], list[str]]:
+    """The text model's values, where each sits, and the model types from the innermost outwards."""
+    levels: list[tuple[KeyPath, Mapping[str, Any]]] = [((), config)]
+    for wrapper in _WRAPPERS:
+        path, level = levels[-1]
+        if isinstance(level.get(wrapper), Mapping):
+            levels.append(((*path, wrapper), level[wrapper]))
+    found: dict[str, tuple[KeyPath, Any]] = {}
+    for path, level in levels:
+        outer = level is not levels[-1][1]
+        for key, value in level.items():
+            if not outer or key in ("tie_word_embeddings", "vocab_size", *_TOWERS):
+                found[str(key)] = (*path, key), value
+            if not outer and isinstance(value, Mapping):
+                found |= {f"{key}.{inner}": ((*path, key, inner), item) for inner, item in value.items()}
+    types = [_family_name(level["model_type"]) for _, level in reversed(levels) if level.get("model_type")]
+    return {key: value for key, (_, value) in found.items()}, {k: p for k, (p, _) in found.items()}, types
+
+
+def _same_in_every_layer(config: _Config, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Hunyuan writes a list, with an entry a layer, where others write a number."""
+    lists = {key: value for key, value in values.items() if isinstance(value, list) and value}
+    if varying := [key for key, value in lists.items() if value.count(value[0]) < len(value)]:
+        cause = "differs from layer to layer, which is unsupported; give one value for all layers"
+        raise InputError(*(config.where((key,)) + cause for key in varying))
+    return {**values, **{key: value[0] for key, value in lists.items()}}
+
+
+def _pattern(config: _Config) -> Pattern:
+    values = config.values(Pattern.model_fields)
+    values |= _same_in_every_layer(config, config.values(["n_routed_experts", "first_k_dense_replace"]))
+    listed = values.get("layer_types") or values.get("hybrid_override_pattern")
+    if isinstance(listed, list | str):
+        values.setdefault("num_hidden_layers", len(listed))
+    return validate(Pattern, values, config)
+
+
+def _layer_keys(layers: list[Layer]) -> dict[str, Any]:
+    """Lists are given only where layers differ, so that the depth of a uniform model can be changed."""
+    mixers, blocks = [layer.mixer for layer in layers], [layer.feed_forward for layer in layers]
+    keys: dict[str, Any] = {}
+    if set(mixers) not in ({"full"}, {"sliding"}, {"sparse"}):
+        keys["layer_types"] = mixers
+    dense = blocks.count("dense")
+    if blocks != ["dense"] * dense + ["moe"] * (len(blocks) - dense):
+        keys["feed_forward_types"] = blocks
+    elif "moe" in blocks:
+        keys["first_k_dense_replace"] = dense
+    return keys
+
+
+def _unused(values: Mapping[str, Any], pattern: Pattern, layers: list[Layer]) -> set[str]:
+    """Keys that the config has and its model does not use."""
+    mixers = {layer.mixer for layer in layers}
+    needed = {key for mixer in mixers for key in MIXER_KEYS.get(mixer, ())}
+    unused = {key for keys in MIXER_KEYS.values() for key in keys} - needed
+    if "kv_lora_rank" in values:
+        unused = (unused - {"q_lora_rank", "kv_lora_rank"}) | {"head_dim"}
+    else:
+        unused |= {"qk_nope_head_dim", "qk_rope_head_dim"}
+    if "sliding" not in mixers:
+        unused.add("swa_num_key_value_heads")
+    # A top-k without any count of experts is a fault, which Model reports.
+    count_is_missing = "num_experts_per_tok" in values and "n_routed_experts" not in values
+    if not count_is_missing and all(layer.feed_forward != "moe" for layer in layers):
+        unused |= set(filter(_EXPERT_KEYS.search, values))
+    if not pattern.use_mixed_mlp_moe:
+        unused.add("n_shared_experts")
+    if not pattern.use_mtp:
+        unused.add("num_nextn_predict_layers")
+    return unused
+
+
+def _caveats(config: _Config, types: list[str]) -> list[str]:
+    caveats = []
+    if not FAMILIES.keys() & types:
+        read = {name for key in (*Model.model_fields, *Pattern.model_fields) for name in PLAIN.spellings(key)}
+        unread = [
+            key
+            for key, value in config.data.items()
+            if value and key not in read and _STRUCTURAL.search(key) and not _HARMLESS.search(key)
+        ]
+        caveats.append(
+            f"unknown model_type {types[0][:40]!r}: read by its familiar keys, with gated MLPs and two "
+            "norms a layer; parts that no key announces are missing"
+            + (f", and these keys were not understood: {', '.join(unread[:12])}" if unread else "")
+        )
+    if any(config.data.get(tower) for tower in _TOWERS):
+        caveats.append("only the text model is counted, without its vision or audio encoder")
+    if config.data.get("use_cla"):
+        caveats.append(
+            "cross-layer attention (use_cla) is approximated: every layer has its own keys and values"
+        )
+    return caveats
+
+
+def _open(data: Mapping[str, Any], document: Document, at: KeyPath) -> tuple[_Config, list[str]]:
+    values, paths, types = _unwrap(data)
+    where = document.where((*at, "model_type"))
+    if not types:
+        raise InputError(f"{where}is empty; name the model's family, such as llama")
+    if types[0] in UNSUPPORTED:
+        raise InputError(
+            f"{where}{types[0]} is unsupported, as it has {UNSUPPORTED[types[0]]}; "
+            "describe the nearest model in pangusim's own keys (docs/models.md)"
+        )
+    family = next((FAMILIES[name] for name in types if name in FAMILIES), PLAIN)
+    return _Config(values, source=document, at=at, paths=paths, family=family), types
+
+
+def from_config(data: Mapping[str, Any], document: Document | None = None, at: KeyPath = ()) -> Model:
+    """The model of a config, which sits at the key `at` of `document`."""
+    document = document or Document(data)
+    if data.get("model_type") == OWN_TYPE:
+        return validate(Model, {key: data[key] for key in data if key != "model_type"}, document, at)
+    config, types = _open(data, document, at)
+    values = _same_in_every_layer(
+        config, config.values(k for k in Model.model_fields if k not in _FROM_PATTERN)
+    )
+    try:
+        pattern = _pattern(config)
+        layers = layers_of(pattern)
+    except PatternError as error:
+        raise InputError(config.where((error.key,)) + error.cause) from None
+    except InputError as error:
+        raise InputError(*dict.fromkeys([*error.problems, *_key_problems(config, values)])) from None
+    if pattern.swa_key_value_factor > 1 and isinstance(heads := values.get("num_key_value_heads"), int):
+        values.setdefault("swa_num_key_value_heads", pattern.swa_key_value_factor * heads)
+    unused = _unused(values, pattern, layers)
+    own = {
+        "name": str(data.get("_name_or_path") or "").rstrip("/").rpartition("/")[2] or None,
+        "num_hidden_layers": len(layers),
+        "caveats": _caveats(config, types),
+    }
+    kept = {key: value for key, value in values.items() if key not in unused}
+    return validate(Model, kept | own | _layer_keys(layers), config)
+
+
+def _key_problems(config: _Config, values: Mapping[str, Any]) -> tuple[str, ...]:
+    """Faults in the sizes that every model has, to report along with those of the layer pattern."""
+    keys = [key for key, about in Model.model_fields.items() if about.is_required()]
+    try:
+        validate(Model, {key: values[key] for key in keys if key in values} | _ONE_LAYER, config)
+    except InputError as error:
+        return error.problems
+    return ()
