@@ -1,5 +1,6 @@
-"""How unevenly ECMP's hash loads a leaf's uplinks."""
+"""How unevenly hashed paths load a leaf's uplinks, under ECMP and under spraying."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -9,6 +10,10 @@ Floats = NDArray[np.float64]
 
 QP_THRESHOLD_BYTES = 512 * 2**10
 """The least that HCCL gives one queue pair (datasheet: the default of HCCL_MULTI_QP_THRESHOLD)."""
+SPRAY_PATHS = 256
+"""The hashed paths of one sprayed connection (datasheet: UCCL-Tran, arXiv 2504.17307, and htsim)."""
+SPRAY_CORE_RATE = 29e9
+"""Bytes a second that one host core sprays, both ways at once (measured: arXiv 2504.17307)."""
 
 _TABLE_QPS = np.unique(np.round(2 ** np.arange(0, 14.1, 0.25)))
 
@@ -43,3 +48,17 @@ def busiest_uplink_share(queue_pairs: ArrayLike, uplinks: float) -> Floats:
 def ecmp_slowdown(connections: int, uplinks: int, qps: int) -> float:
     """The expected time of line-rate connections out of one leaf, over their time on free links."""
     return max(1.0, connections * float(busiest_uplink_share(connections * qps, uplinks)))
+
+
+def spray_excess(bundle: NDArray[np.intp], packets: Floats, bundles: int, uplinks: int) -> Floats:
+    """How far the busiest link of each bundle is above the mean, if flows of `packets` spray blindly."""
+    total = np.bincount(bundle, packets, bundles)
+    # Unequal flows spread as unevenly as the number of equal draws that has the same variance.
+    squares = np.bincount(bundle, packets**2 / np.minimum(packets, SPRAY_PATHS), bundles)
+    excess = uplinks * busiest_uplink_share(total**2 / np.maximum(squares, 1e-30), uplinks) - 1
+    return np.where(total > 0, excess, 0.0)
+
+
+def spray_host_cores(port_rate: float) -> int:
+    """The host cores that one port needs if software, and not the NIC or the switch, does the spraying."""
+    return math.ceil(port_rate / SPRAY_CORE_RATE)

@@ -10,13 +10,16 @@ PAYLOAD_BYTES = 4096
 """Of one packet (datasheet: the largest RoCE MTU)."""
 HEADER_BYTES = 64
 """Of one packet (assumed: htsim's figure; RoCEv2 has 58 bytes of headers and a 4-byte frame check)."""
-RECOVERY_RTTS = 1.0
-"""Round trips that a link idles after its buffer overflows (fitted to htsim; see docs/fabric.md)."""
+RECOVERY_RTTS = 0.55
+"""Round trips that a link idles for each e-fold of its overflow (fitted to htsim; see docs/fabric.md)."""
 
 
 def recovery_s(overflow_s: ArrayLike, rtt_s: float) -> Floats:
-    """The time lost to an overflow that would take `overflow_s` to send. A small one loses only itself."""
-    return np.minimum(np.maximum(np.asarray(overflow_s, dtype=np.float64), 0), RECOVERY_RTTS * rtt_s)
+    """The time that a link loses to an overflow which would take `overflow_s` to send.
+
+    Senders cut their windows by a factor once a round trip and overshoot, so the loss is logarithmic.
+    """
+    return np.asarray(RECOVERY_RTTS * rtt_s * np.log1p(np.maximum(overflow_s, 0.0) / max(rtt_s, 1e-12)))
 
 
 def _uplink_share(fabric: ScaleOut, sent: Floats, peers: Floats, leaf_share: Floats) -> Floats | float:

@@ -1,0 +1,51 @@
+"""Max-min fair sharing: senders that slow down at once to what the network can carry."""
+
+import numpy as np
+
+from pangusim.network.fabric import Ints, Routes, link_totals
+from pangusim.network.hashing import Floats
+
+STEPS = 16
+"""Time steps in the busiest link's time."""
+ROUNDS = 6
+"""Of filling, in one step. What is left after them is too little to matter."""
+
+
+def _fill(links: Ints, wanted: Floats, room: Floats) -> Floats:
+    """Progressive filling: the bytes that each flow gets of `room` on its links, up to `wanted`.
+
+    In a round every flow takes the smallest equal share of what its links have left. A flow drops
+    out when it has all it wants, or when one of its links is full.
+    """
+    missing, full = wanted.copy(), room * 1e-9
+    active, want = np.arange(len(wanted)), wanted
+    for _ in range(ROUNDS):
+        sharers = np.maximum(np.bincount(links.ravel(), minlength=len(room)), 1)
+        taken = np.minimum((room / sharers).take(links).min(axis=0), want)
+        room = room - link_totals(links, taken, len(room))
+        missing[active] = want = want - taken
+        (growing,) = np.nonzero((want > 0) & (room >= full).take(links).all(axis=0))
+        if not len(growing):
+            break
+        active, want, links = active[growing], want[growing], links.take(growing, axis=1)
+    return wanted - missing
+
+
+def max_min_time_s(routes: Routes, paced: bool = False) -> float:
+    """When the last byte leaves. If `paced`, no flow runs faster than its bytes over the port bound.
+
+    Each step shares out bytes rather than rates, so what a flow frees by ending inside it is not lost.
+    """
+    links, left = routes.links, routes.wire_bytes
+    limit = left / (routes.port_bound_s if paced else 1e-30)
+    step_s, now_s = float(routes.busy_s.max()) / STEPS, 0.0
+    while len(left):
+        busiest_s = (link_totals(links, left, len(routes.rates)) / routes.rates).max()
+        rest_s = float(max(busiest_s, (left / limit).max()))
+        if rest_s <= step_s * (1 + 1e-9):
+            return now_s + rest_s
+        left = left - _fill(links, np.minimum(left, limit * step_s), routes.rates * step_s)
+        now_s += step_s
+        (unfinished,) = np.nonzero(left > 0)
+        links, left, limit = links.take(unfinished, axis=1), left[unfinished], limit[unfinished]
+    return now_s

@@ -1,0 +1,138 @@
+"""One exchange from start to last byte: the fluid time, then what packets and finite buffers add to it."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from pangusim.network.fabric import RECEIVER, SENDER, STAGES, Fabric, Flows, Ints, Routes, draw_flows, route
+from pangusim.network.hashing import Floats, spray_host_cores
+from pangusim.network.incast import open_loop
+from pangusim.network.ports import recovery_s
+from pangusim.network.sharing import max_min_time_s
+
+WINDOW_BDPS = 1.5
+"""The largest window of a flow, in bandwidth-delay products (datasheet: NSCC in uet-htsim 40ccb05)."""
+TIMEOUT_BASE_S, TIMEOUT_BUFFERS = 15e-6, 6
+"""A lost packet is resent after this time and this many buffers' drain times (datasheet: as above)."""
+
+MAX_HOSTS = 1024
+MAX_FLOWS = 2**21
+MAX_DRAWS = 16
+DRAWN_FLOWS = 2**16
+"""Hashes are drawn until this many flows have been simulated. Many flows average out by themselves."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exchange:
+    """The default is an exchange with no bytes."""
+
+    transfer_s: float = 0.0
+    """Payload and headers, as a fluid."""
+    latency_s: float = 0.0
+    """One way, with the wait behind packets that happen to arrive together."""
+    recovery_s: float = 0.0
+    """Lost to buffer overflow."""
+    lower_bound_s: float = 0.0
+    """The payload of the busiest sender or receiver, over its port's rate."""
+    bottleneck: str = "none"
+    peak_queue_bytes: float = 0.0
+    """In one switch port."""
+    backlog_share: float = 0.0
+    """The most of all bytes that would wait in switches at once, with no limit and no congestion control."""
+    incast_degree: int = 0
+    """The flows into the hottest receiver."""
+    peak_arrival_ratio: float = 0.0
+    """The highest rate at which they would arrive, over its line rate."""
+    spray_host_cores: int = 0
+    hash_range_s: tuple[float, float] | None = None
+    """The fastest and the slowest of the drawn ECMP hashes."""
+    routes: Routes | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def completion_s(self) -> float:
+        return self.transfer_s + self.latency_s + self.recovery_s
+
+    def to_dict(self) -> dict[str, object]:
+        parts = {"transfer": self.transfer_s, "latency": self.latency_s, "recovery": self.recovery_s}
+        return {
+            "completion_us": self.completion_s * 1e6,
+            "lower_bound_us": self.lower_bound_s * 1e6,
+            "peak_queue_bytes": round(self.peak_queue_bytes),
+            "breakdown_us": {name: time_s * 1e6 for name, time_s in parts.items()},
+            "hash_range_us": self.hash_range_s and [time_s * 1e6 for time_s in self.hash_range_s],
+            "bottleneck": self.bottleneck,
+            "backlog_share": self.backlog_share,
+            "incast_degree": self.incast_degree,
+            "peak_arrival_ratio": self.peak_arrival_ratio,
+            "spray_host_cores": self.spray_host_cores,
+        }
+
+
+def _reachable_queues(fabric: Fabric, routes: Routes, open_queues: Floats, rtt_s: float) -> Floats:
+    """Under congestion control, a queue holds no more than its flows' windows less the bytes in flight."""
+    if fabric.congestion_control == "none":
+        return open_queues
+    windows = routes.total(WINDOW_BDPS * rtt_s * fabric.port_rates[routes.links[SENDER]])
+    return np.asarray(np.clip(windows - routes.rates * max(rtt_s, 1e-12), 0, open_queues))
+
+
+def _idle_s(fabric: Fabric, routes: Routes, open_queues: Floats, rtt_s: float) -> Floats:
+    """The time that each link would lose if its buffer overflowed."""
+    buffers = np.minimum(open_queues, fabric.buffer_bytes * routes.ports)
+    if fabric.on_overflow == "drop":
+        # No one hears of a dropped packet: the link drains its buffer, then waits for the timeout.
+        return TIMEOUT_BASE_S + (TIMEOUT_BUFFERS - 1) * buffers / routes.rates
+    return recovery_s((open_queues - buffers) / routes.rates, rtt_s)
+
+
+def _jitter_bytes(fabric: Fabric, senders: int, wire_bytes: float) -> float:
+    """The longest queue of periodic senders in random phase. Its tail is exp(-2 packets^2 / senders)."""
+    packets = max(wire_bytes / fabric.packet_bytes, 1)
+    return float(np.sqrt((senders - 1) * np.log(packets) / 2)) * fabric.packet_bytes
+
+
+def simulate(fabric: Fabric, flows: Flows) -> Exchange:
+    """Send `flows`, which all start together and none of which is empty."""
+    if not len(flows.source):
+        return Exchange()
+    routes, paced = route(fabric, flows), fabric.scheduler == "rate_paced"
+    incast = open_loop(routes, paced)
+    controlled = fabric.congestion_control != "none"
+    crosses = np.any(fabric.leaves[flows.source] != fabric.leaves[flows.destination])
+    latency_s = fabric.latency_s if crosses else fabric.leaf_latency_s
+
+    queues = _reachable_queues(fabric, routes, incast.peak_bytes, 2 * latency_s) / routes.ports
+    idle_s = _idle_s(fabric, routes, incast.peak_bytes, 2 * latency_s) * (queues > fabric.buffer_bytes)
+    hottest = routes.hottest_receiver
+    senders = flows.source[routes.links[RECEIVER] == hottest]
+    jitter_bytes = _jitter_bytes(fabric, len(np.unique(senders)), float(routes.wire_bytes.sum()))
+    sprayed = crosses and fabric.load_balancing == "spray"
+    return Exchange(
+        transfer_s=max_min_time_s(routes, paced) if controlled else float(incast.time_s[-1]),
+        latency_s=latency_s + min(jitter_bytes, fabric.buffer_bytes) / float(routes.rates[hottest]),
+        # A link with time to spare can idle for free.
+        recovery_s=float((routes.busy_s + idle_s).max() - routes.busy_s.max()),
+        lower_bound_s=routes.port_bound_s * fabric.payload_bytes / fabric.packet_bytes,
+        bottleneck=STAGES[routes.stages[np.argmax(routes.busy_s >= routes.busy_s.max() * (1 - 1e-9))]],
+        peak_queue_bytes=min(
+            max(float(queues.max()), jitter_bytes, fabric.packet_bytes), fabric.buffer_bytes
+        ),
+        backlog_share=float(incast.backlog_bytes.max() / routes.wire_bytes.sum()),
+        incast_degree=len(senders),
+        peak_arrival_ratio=float(incast.arrival_ratio.max()),
+        spray_host_cores=spray_host_cores(float(fabric.port_rates.max())) if sprayed else 0,
+        routes=routes,
+    )
+
+
+def simulate_demand(fabric: Fabric, demand_bytes: Floats, qps: Ints | int = 1) -> Exchange:
+    """Send `demand_bytes[i, j]` from i to j. Under ECMP, the drawn hash that is nearest the mean time."""
+    if fabric.load_balancing == "spray" or not fabric.leaves.any():
+        return simulate(fabric, draw_flows(demand_bytes, fabric.spines))
+    flows = max(1, int(np.sum((demand_bytes > 0) * qps)))
+    seeds = range(min(max(DRAWN_FLOWS // flows, 1), MAX_DRAWS))
+    draws = [simulate(fabric, draw_flows(demand_bytes, fabric.spines, qps, seed)) for seed in seeds]
+    times_s = [draw.completion_s for draw in draws]
+    typical = draws[int(np.argmin(np.abs(np.subtract(times_s, np.mean(times_s)))))]
+    return dataclasses.replace(typical, hash_range_s=(min(times_s), max(times_s)) if draws[1:] else None)
