@@ -20,6 +20,14 @@ def block_means(loads: Floats, blocks: int) -> Floats:
     return means
 
 
+def in_order(loads: Floats, devices: int) -> Floats:
+    """Loads [..., experts] -> [..., devices], with experts dealt in order as evenly as they go."""
+    experts = loads.shape[-1]
+    if devices > experts:
+        return np.concatenate([loads, np.zeros((*loads.shape[:-1], devices - experts))], axis=-1)
+    return np.add.reduceat(loads, np.arange(devices) * experts // devices, axis=-1)
+
+
 def replica_counts(placement: Indices, experts: int) -> Indices:
     """[layers, devices, slots] -> [layers, experts]."""
     layers = len(placement)

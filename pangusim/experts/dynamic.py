@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pangusim.experts.arrays import Floats, Indices, block_means, device_loads
+from pangusim.experts.arrays import Floats, Indices, device_loads, in_order
 from pangusim.experts.greedy import greedy_placement
 from pangusim.spec.routing import Rebalance
 
@@ -74,7 +74,7 @@ def _proposals(forecasts: Floats, devices: int, slots: int, blocks: int) -> Indi
     local = local.reshape(rounds, layers, blocks, devices // blocks, slots)
     order = _scattered(devices // blocks, layers)[None, :, None, :, None]
     placed = np.take_along_axis(local, order, axis=3) + experts // blocks * np.arange(blocks)[:, None, None]
-    return placed.reshape(rounds, layers, devices, slots)
+    return np.reshape(placed, (rounds, layers, devices, slots))
 
 
 def _moved_share(held: Indices, experts: int) -> float:
@@ -90,22 +90,22 @@ def replay(rounds: Rounds, devices: int, slots: int, threshold: float, blocks: i
     proposals = _proposals(rounds.forecasts, devices, slots, blocks)
     current = np.zeros_like(proposals[0])
     has_moved = np.zeros((layers, 1), dtype=bool)
+    mean = experts / devices
     placed, held, unmoved = [], [], []
 
     def under_current(loads: Floats) -> Floats:
-        moved = device_loads(loads, current) * devices / experts
-        return np.where(has_moved, moved, block_means(loads, devices))
+        return np.where(has_moved, device_loads(loads, current), in_order(loads, devices)) / mean
 
     for forecast, proposal, later in zip(rounds.forecasts, proposals, rounds.later, strict=True):
-        promised = device_loads(forecast, proposal).max(axis=1) * devices / experts
+        promised = device_loads(forecast, proposal).max(axis=1) / mean
         gain = under_current(forecast).max(axis=1) - promised
-        moves = gain > threshold * (block_means(forecast, devices).max(axis=1) - 1) + 1e-9
+        moves = gain > threshold * (in_order(forecast, devices).max(axis=1) / mean - 1) + 1e-9
         current = np.where(moves[:, None, None], proposal, current)
         has_moved = has_moved | moves[:, None]
         placed.append(under_current(later))
         held.append(current)
         unmoved.append(~has_moved)
     steps = max(len(held) - 1, 1) * rounds.steps_apart
-    in_order = block_means(np.concatenate(rounds.later), devices)
+    static = in_order(np.concatenate(rounds.later), devices) / mean
     moved_share = _moved_share(np.stack(held), experts) / steps
-    return Replay(in_order, np.concatenate(placed), moved_share, float(np.mean(unmoved)))
+    return Replay(static, np.concatenate(placed), moved_share, float(np.mean(unmoved)))

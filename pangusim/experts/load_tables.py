@@ -87,7 +87,7 @@ def _refuse_repeats(table: Table, keys: Indices, what: str) -> None:
     rows = table.rows
     refuse(
         [
-            f"{table.where(row)}repeats the {what} of line {rows[original].line}; keep one, or add a step column"
+            f"{table.where(row)}same {what} as line {rows[original].line}; keep one, or add a step column"
             for row, original in zip(rows, first[group.ravel()].tolist(), strict=True)
             if row is not rows[original]
         ]

@@ -92,5 +92,5 @@ def spread(source: Source, ep: int, domains: int, policy: Policy | None) -> Spre
     static = spread(source, ep, domains, None)
     if static.device < 1e-12:
         return static
-    *remaining, moved_share = _remaining_smoothly(source, ep, domains, policy).tolist()
-    return Spread(*(excess * left for excess, left in zip(static[:-1], remaining, strict=True)), moved_share)
+    scale = np.array(static._replace(moved_share=1.0))
+    return Spread(*(scale * _remaining_smoothly(source, ep, domains, policy)).tolist())

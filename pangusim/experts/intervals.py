@@ -1,0 +1,50 @@
+"""How often to rebalance, judged by replaying a recorded run."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pangusim.experts.arrays import imbalance, normalised
+from pangusim.experts.dynamic import recorded_rounds, replay
+from pangusim.experts.loads import Loads
+from pangusim.spec.routing import Rebalance
+
+
+@dataclass(frozen=True)
+class Interval:
+    interval_steps: int | None
+    """None places the experts once."""
+    imbalance: float
+    """On the steps after each placement."""
+    moved_share: float
+    """The share of slots that take a new expert, for each step."""
+    cost: float
+    """The experts' time with the moves, over their time when balanced."""
+
+
+def compare_intervals(
+    loads: Loads, policy: Rebalance, *, devices: int, spare_slots: int, nodes: int, move_cost: float
+) -> list[Interval]:
+    """Intervals of 1, 2, 5, 10, ... steps that the records can tell apart, then placing once.
+
+    `move_cost` is the time to move every slot, over the experts' time in one balanced step.
+    """
+    counts, steps = normalised(loads.counts), loads.steps
+    slots = (counts.shape[-1] + spare_slots) // devices
+    spacing, span = np.median(np.diff(steps)), int(steps[-1] - steps[0])
+    round_numbers = (digit * 10**power for power in range(13) for digit in (1, 2, 5))
+
+    def score(interval: int | None) -> Interval:
+        rounds = recorded_rounds(
+            counts, steps, policy.model_copy(update={"interval_steps": interval or span})
+        )
+        result = replay(rounds, devices, slots, policy.threshold, blocks=nodes)
+        left = imbalance(result.placed)
+        return Interval(interval, left, result.moved_share, left + move_cost * result.moved_share)
+
+    return [*(score(n) for n in round_numbers if spacing <= n <= span / 2), score(None)]
+
+
+def best_interval(intervals: list[Interval]) -> Interval:
+    """The cheapest. Of equals, the one that rebalances least."""
+    return min(reversed(intervals), key=lambda interval: round(interval.cost, 9))
