@@ -3,6 +3,8 @@
 from pangusim.errors import Infeasible, InputError
 from pangusim.spec.loading import load_scenario
 from pangusim.spec.scenario import Scenario
+from pangusim.step.estimate import estimate
+from pangusim.step.result import Estimate
 
 __version__ = "0.1.0"
-__all__ = ["Infeasible", "InputError", "Scenario", "load_scenario"]
+__all__ = ["Estimate", "Infeasible", "InputError", "Scenario", "estimate", "load_scenario"]

@@ -1,0 +1,52 @@
+"""The blocks of a model, each as a list of operators that reads beside the paper."""
+
+from collections.abc import Callable
+
+from pangusim.cost.blocks.attention import MIXERS
+from pangusim.cost.blocks.ends import embedding, embedding_copy, head, mtp_projection
+from pangusim.cost.blocks.mlp import dense_mlp
+from pangusim.cost.blocks.moe import moe
+from pangusim.cost.blocks.parts import norm, residual
+from pangusim.cost.ops import Op, Segment
+from pangusim.cost.shard import Shard
+from pangusim.spec.model import Layer, Model
+
+Block = Layer | str
+
+FEED_FORWARDS: dict[str, Callable[[Shard], list[Op]]] = {"dense": dense_mlp, "moe": moe}
+_ENDS = {"embedding": embedding, "embedding_copy": embedding_copy, "mtp": mtp_projection, "head": head}
+
+
+def blocks_of(model: Model) -> tuple[Block, ...]:
+    """The distinct blocks that the model is made of."""
+    ends = ["embedding", "head"] + ["mtp"] * bool(model.num_nextn_predict_layers)
+    ends += ["embedding_copy"] * bool(model.num_nextn_predict_layers or model.tie_word_embeddings)
+    return (*dict.fromkeys(model.layers), *ends)
+
+
+def block_counts(model: Model) -> dict[Block, int]:
+    """How often one token passes each block."""
+    mtp = model.num_nextn_predict_layers
+    passes: list[Block] = [
+        "embedding",
+        *model.layers,
+        *["mtp", model.layers[-1]] * mtp,
+        *["head"] * (1 + mtp),
+    ]
+    return {block: passes.count(block) for block in blocks_of(model)}
+
+
+def _sublayer(x: Shard, name: str, body: list[Op], last: Segment) -> list[Op]:
+    after = [norm(x, f"post_{name}_norm", feeds_linear=False, segment=last)] * x.model.sandwich_norm
+    return [norm(x, f"{name}_norm"), *body, *after, residual(x, name, last)]
+
+
+def operators(block: Block, x: Shard) -> list[Op]:
+    if isinstance(block, str):
+        return _ENDS[block](x)
+    ops: list[Op] = []
+    if block.mixer != "none":
+        ops += _sublayer(x, "attention", MIXERS[block.mixer](x), Segment.ATTENTION)
+    if block.feed_forward != "none":
+        ops += _sublayer(x, "mlp", FEED_FORWARDS[block.feed_forward](x), Segment.OUTPUT)
+    return ops

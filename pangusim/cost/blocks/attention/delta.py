@@ -1,0 +1,41 @@
+"""The gated delta rule (arXiv 2412.06464): as in Qwen3-Next and Qwen3.5, and as in Kimi Linear."""
+
+from pangusim.cost.blocks.attention.core import output_projection
+from pangusim.cost.blocks.attention.recurrent import gated_norm, input_projection, scan, short_convolution
+from pangusim.cost.blocks.parts import linear
+from pangusim.cost.ops import BF16_BYTES, Op
+from pangusim.cost.shard import Shard
+
+STATE_PRODUCTS = 4  # as Megatron counts: decay the state, read it by the key, write it, read it by the query
+
+
+def gated_delta(x: Shard) -> list[Op]:
+    model = x.model
+    key_dim, value_dim = model.linear_key_head_dim or 0, model.linear_value_head_dim or 0
+    heads = (model.linear_num_value_heads or 0) / x.tp
+    keys, values = (model.linear_num_key_heads or 0) / x.tp * key_dim, heads * value_dim
+    return [
+        *input_projection(x, 2 * keys + 2 * values + 2 * heads),  # q, k; v, gate; decay, write strength
+        short_convolution(x, 2 * keys + values),
+        *scan(x, heads, key_dim, value_dim, products=STATE_PRODUCTS, params=2 * heads),
+        gated_norm(x, values, value_dim),
+        *output_projection(x, values),
+    ]
+
+
+def kimi_delta(x: Shard) -> list[Op]:
+    """The decay is by channel, not by head. It and the output gate come through one head's width."""
+    dim, heads = x.model.linear_value_head_dim or 0, (x.model.linear_num_value_heads or 0) / x.tp
+    width = heads * dim
+    gate_bytes = x.tokens * width * BF16_BYTES
+    return [
+        *input_projection(x, 3 * width + heads + 2 * dim),
+        *(
+            linear(x, name, x.tokens, dim, width, part="attention_projections", saved_bytes=gate_bytes)
+            for name in ("decay_up", "gate_up")
+        ),
+        short_convolution(x, 3 * width),
+        *scan(x, heads, dim, dim, products=STATE_PRODUCTS, params=heads + width),
+        gated_norm(x, width, dim),
+        *output_projection(x, width),
+    ]

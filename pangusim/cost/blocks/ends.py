@@ -1,0 +1,57 @@
+"""The blocks around the layers: embedding, MTP projection and head."""
+
+from pangusim.cost.blocks.parts import elementwise, linear, norm, tp_gather, tp_reduce
+from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Gemm, Op, Vector
+from pangusim.cost.shard import Shard
+
+# Bytes moved for each logit. Unfused: cast, maximum, subtract, exp, sum and divide in FP32, then
+# scale and cast back, as in Ascend profiles. Fused: in place on the BF16 logits.
+UNFUSED_LOSS_BYTES = (38, 14)
+FUSED_LOSS_BYTES = (12, 8)
+LOSS_KERNELS = 16
+
+
+def _lookup(x: Shard, name: str, *, owns_table: bool) -> list[Op]:
+    table, looked_up = x.local_vocab * x.model.hidden_size, x.tokens * x.model.hidden_size * BF16_BYTES
+    # The backward makes a dense gradient of the whole table and adds it to the stored one.
+    gradient_bytes = table * 2 * (BF16_BYTES + x.software.grad_bytes)
+    work = Vector(2 * looked_up, 2 * looked_up, gradient_bytes, kernels=6)
+    return [Op(name, work, params=table * owns_table), tp_reduce(x, name)]
+
+
+def embedding(x: Shard) -> list[Op]:
+    return _lookup(x, "embedding", owns_table=True)
+
+
+def embedding_copy(x: Shard) -> list[Op]:
+    """The table again, on a rank that needs it for a tied head or for MTP and is not the first."""
+    return [Op("embedding_copy", Vector(0, 0, kernels=0), params=x.local_vocab * x.model.hidden_size)]
+
+
+def mtp_projection(x: Shard) -> list[Op]:
+    """What an MTP body adds to its layer: it joins the hidden state to the next token's embedding."""
+    hidden = x.model.hidden_size
+    norms = elementwise(3 * x.own_tokens * hidden, 2, 3, kernels=3)
+    return [
+        *_lookup(x, "mtp_embedding", owns_table=False),
+        Op("mtp_norms", norms, "mtp", params=3 * hidden, saved_bytes=4 * x.hidden_bytes),
+        tp_gather(x, 2 * hidden, "mtp_proj"),
+        linear(x, "mtp_proj", x.tokens, 2 * hidden, hidden / x.tp, part="mtp"),
+    ]
+
+
+def head(x: Shard) -> list[Op]:
+    """One pass. It stays in BF16 in 8-bit training."""
+    hidden, logits = x.model.hidden_size, x.tokens * x.local_vocab
+    forward, backward = FUSED_LOSS_BYTES if x.fused_cross_entropy else UNFUSED_LOSS_BYTES
+    own_weights = 0 if x.model.tie_word_embeddings else x.local_vocab * hidden
+    return [
+        norm(x, "final_norm"),
+        tp_gather(x, hidden, "lm_head"),
+        Op("lm_head", Gemm(x.tokens, hidden, x.local_vocab), "lm_head", own_weights, x.hidden_bytes),
+        Op(
+            "cross_entropy",
+            Vector(forward * logits, backward * logits, kernels=LOSS_KERNELS),
+            saved_bytes=logits * (BF16_BYTES if x.fused_cross_entropy else FP32_BYTES),
+        ),
+    ]

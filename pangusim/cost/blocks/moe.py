@@ -1,0 +1,157 @@
+"""The MoE block: route, dispatch, run the experts, combine. EP does not shrink any of its tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from pangusim.cost.blocks.mlp import mlp
+from pangusim.cost.blocks.parts import activation
+from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Exchange, Gemm, Op, Segment, Vector
+from pangusim.cost.shard import Shard
+
+# Kernel counts are assumed, from reading Megatron's router and dispatchers.
+ROUTER_KERNELS = 20  # scores, top-k, token counts and the balancing loss
+FUSED_PERMUTE_KERNELS = 3
+UNFUSED_PERMUTE_KERNELS = 10
+UNFUSED_GATHER_SYNCS = 4  # it selects its tokens with masks, and each mask's size goes to the host
+
+_MOE = ("moe",)
+_PERMUTE = ("moe", "permute")
+
+
+def _permute(x: Shard, rows: Column) -> Vector:
+    """Moves `rows` hidden vectors, counting reads and writes."""
+    size = rows * x.model.hidden_size * BF16_BYTES
+    kernels = FUSED_PERMUTE_KERNELS if x.software.fused_permute else UNFUSED_PERMUTE_KERNELS
+    return Vector(size, size, kernels=kernels * np.sign(rows), scattered=True)
+
+
+def _permuted_rows(x: Shard) -> tuple[Column, Column]:
+    """Rows read and written on the sender's side of the exchange, and on the experts' side."""
+    tokens, received = x.own_tokens, x.assignments * x.etp
+    expanded = tokens * (1 + x.model.num_experts_per_tok)
+    regrouped = np.where(x.local_experts > 1, 2 * received, 0)
+    gathered, deduplicated = x.dispatcher == "allgather", x.dispatcher == "deepep"
+    # An all-gather leaves the whole group's tokens on each rank, and its combine fills such a buffer.
+    picked = 2 * received + tokens * x.ep * x.etp
+    return (
+        np.where(gathered | deduplicated, 0, expanded),
+        np.where(gathered, picked, np.where(deduplicated, 2 * received, regrouped)),
+    )
+
+
+def _router(x: Shard) -> list[Op]:
+    hidden, experts = x.model.hidden_size, x.model.n_routed_experts
+    scores = x.own_tokens * experts * FP32_BYTES
+    masked = (x.dispatcher == "allgather") & (not x.software.fused_permute)
+    return [
+        Op("router", Gemm(x.own_tokens, hidden, experts), "router", hidden * experts, recomputed_by=_MOE),
+        Op(
+            "top_k",
+            Vector(10 * scores, 6 * scores, kernels=ROUTER_KERNELS),
+            saved_bytes=2 * scores,
+            recomputed_by=_MOE,
+            host_syncs=np.where(masked, UNFUSED_GATHER_SYNCS, 1) * x.dropless,
+        ),
+    ]
+
+
+def _experts(x: Shard) -> list[Op]:
+    hidden, groups = x.model.hidden_size, x.local_experts
+    rows = x.assignments * x.etp
+    width = (x.model.moe_intermediate_size or 0) / x.etp
+    fc1_width = width * (1 + x.model.gated_mlp)
+    looped = not x.software.grouped_gemm
+    common: dict[str, Any] = {"routed": True, "segment": Segment.EXPERTS}
+
+    def grouped(name: str, inputs: Column, outputs: Column, **rest: Any) -> Op:
+        work = Gemm(rows / groups, inputs, outputs, groups, x.eight_bit, looped)
+        return Op(
+            name, work, "routed_experts", groups * inputs * outputs, recomputed_by=_MOE, **common, **rest
+        )
+
+    return [
+        grouped("experts_fc1", hidden, fc1_width, saved_bytes=rows * fc1_width * BF16_BYTES),
+        Op(
+            "experts_activation",
+            activation(x, rows * width, groups if looped else 1),
+            saved_bytes=rows * width * x.linear_input_bytes,
+            recomputed_by=("moe", "moe_act"),
+            **common,
+        ),
+        grouped("experts_fc2", width, hidden),
+    ]
+
+
+def _shared_experts(x: Shard) -> list[Op]:
+    model, recomputed_by = x.model, ("moe", "shared_experts")
+    if not model.shared_width:
+        return []
+    gate = Op(
+        "shared_expert_gate",
+        Gemm(x.own_tokens, model.hidden_size, 1),
+        "shared_expert_gate",
+        model.hidden_size,
+        saved_bytes=x.hidden_bytes,
+        recomputed_by=recomputed_by,
+        segment=Segment.SHARED,
+    )
+    ops = mlp(x, "shared_experts", model.shared_width, recomputed_by, Segment.SHARED)
+    return ops + [gate] * model.shared_expert_gate
+
+
+def moe(x: Shard) -> list[Op]:
+    hidden = x.model.hidden_size
+    at_sender, at_experts = _permuted_rows(x)
+    received = x.assignments * x.etp * hidden
+    returned = x.own_tokens * x.model.num_experts_per_tok * (hidden if x.keeps_expert_output else 2)
+    gathered = np.where(x.dispatcher == "allgather", x.hidden_bytes * x.ep * x.etp, 0)
+    return [
+        *_router(x),
+        Op("permute", _permute(x, at_sender), recomputed_by=_PERMUTE),
+        Op(
+            "dispatch_out",
+            Exchange("dispatch", "scale_out", hidden),
+            recomputed_by=_PERMUTE,
+            segment=Segment.DISPATCH_OUT,
+        ),
+        Op(
+            "dispatch_up",
+            Exchange("dispatch", "scale_up", hidden),
+            recomputed_by=_PERMUTE,
+            segment=Segment.DISPATCH_UP,
+        ),
+        Op(
+            "sort_by_expert",
+            _permute(x, at_experts),
+            saved_bytes=received * x.linear_input_bytes,
+            recomputed_by=_PERMUTE,
+            swapped_by="expert_input",
+            scratch_bytes=2 * received * BF16_BYTES + gathered,
+            routed=True,
+            segment=Segment.EXPERTS,
+        ),
+        *_experts(x),
+        Op("sort_by_sender", _permute(x, at_experts), recomputed_by=_MOE, segment=Segment.EXPERTS),
+        Op(
+            "combine_up",
+            Exchange("combine", "scale_up", hidden),
+            recomputed_by=_MOE,
+            segment=Segment.COMBINE_UP,
+        ),
+        Op(
+            "combine_out",
+            Exchange("combine", "scale_out", hidden),
+            recomputed_by=_MOE,
+            segment=Segment.COMBINE_OUT,
+        ),
+        *_shared_experts(x),
+        Op(
+            "unpermute",
+            _permute(x, at_sender),
+            saved_bytes=returned * BF16_BYTES,  # for the gradient of the routing weights
+            recomputed_by=_MOE,
+            swapped_by="probs",
+            segment=Segment.OUTPUT,
+        ),
+    ]

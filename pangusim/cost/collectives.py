@@ -1,0 +1,100 @@
+"""How long a collective takes, from where its ranks sit."""
+
+from functools import cached_property
+
+import numpy as np
+
+from pangusim.cost.ops import Collective, Column, Group
+from pangusim.network.groups import members_within
+from pangusim.network.ports import port_time_s
+from pangusim.spec.hardware import Hardware
+
+
+class Links:
+    """The links under one group. Sizes are the whole buffer of one rank, as in nccl-tests."""
+
+    def __init__(self, hardware: Hardware, devices: int, group: Group) -> None:
+        self.hardware, self.devices, self.group = hardware, devices, group
+        self.size = group.size
+        self.local = members_within(group.size, group.stride, hardware.scale_up.domain_devices, devices)
+        """Members in one scale-up domain."""
+        self.domains = self.size / self.local
+        self.spans = self.domains > 1
+
+    @cached_property
+    def _on_leaf(self) -> Column:
+        leaf = self.hardware.scale_out.leaf_devices
+        return np.maximum(members_within(self.size, self.group.stride, leaf, self.devices), self.local)
+
+    @cached_property
+    def _link_bandwidth(self) -> Column:
+        up = self.hardware.scale_up
+        if up.die_bandwidth is None:
+            return up.bandwidth
+        return np.where(self.size * self.group.stride <= up.dies_per_card, up.die_bandwidth, up.bandwidth)
+
+    def inside_s(self, sent_bytes: Column, efficiency: float, peers: Column | None = None) -> Column:
+        """Sending to `peers` members of the domain (default: all). In a mesh each has its own link."""
+        up = self.hardware.scale_up
+        links = np.maximum(self.local - 1 if peers is None else peers, 1) if up.topology == "mesh" else 1
+        busy = (self.local > 1) & (sent_bytes > 0)
+        return busy * (sent_bytes / (links * self._link_bandwidth * efficiency) + up.latency_s)
+
+    def _outside_s(
+        self, sent: Column, received: Column, peers: Column, leaf_share: Column, efficiency: float
+    ) -> Column:
+        if not np.any(self.spans):
+            return 0.0 * sent
+        return self.spans * port_time_s(
+            self.hardware.scale_out,
+            sent_bytes=sent / efficiency,
+            received_bytes=received / efficiency,
+            peers=np.maximum(peers, 1),
+            leaf_share=np.where(self._on_leaf < self.size, leaf_share, 0.0),
+        )
+
+    def to_next_domain_s(self, sent_bytes: Column) -> Column:
+        """Each member sends to its peer in the next domain, as in a ring."""
+        efficiency = self.hardware.scale_out.efficiency
+        return self._outside_s(sent_bytes, sent_bytes, 1, self.local / self._on_leaf, efficiency)
+
+    def to_all_domains_s(self, sent_bytes: Column, skew: Column, peers: Column, efficiency: float) -> Column:
+        """Each member spreads its bytes over the other domains; the busiest gets `skew` times as many."""
+        leaf_share = (self.size - self._on_leaf) / np.maximum(self.size - self.local, 1)
+        return self._outside_s(sent_bytes, sent_bytes * np.maximum(skew, 1), peers, leaf_share, efficiency)
+
+    def gather_across_s(self, shard_bytes: Column) -> Column:
+        """Members with the same place in their domains gather each other's shards."""
+        steps = np.maximum(np.ceil(np.log2(self.domains)) - 1, 0) * (shard_bytes > 0)
+        return (
+            self.to_next_domain_s(shard_bytes * (self.domains - 1))
+            + steps * self.hardware.scale_out.latency_s
+        )
+
+    def all_gather_s(self, size_bytes: Column) -> Column:
+        """Pipelined, so that both kinds of link work at once. A reduce-scatter costs the same."""
+        inside = self.inside_s(size_bytes * (1 - 1 / self.local), self.hardware.scale_up.efficiency)
+        return (
+            np.maximum(inside, self.gather_across_s(size_bytes / self.size)) if np.any(self.spans) else inside
+        )
+
+    def all_to_all_s(self, size_bytes: Column, skew: Column = 1.0) -> Column:
+        each, up = size_bytes / self.size, self.hardware.scale_up
+        inside = self.inside_s(each * (self.local - 1) * skew, up.all_to_all_efficiency)
+        peers = self.size - self.local
+        outside = self.to_all_domains_s(
+            each * peers, skew, peers, self.hardware.scale_out.all_to_all_efficiency
+        )
+        return np.maximum(inside, outside)
+
+    def send_s(self, size_bytes: Column) -> Column:
+        """Every member sends to the next. The slowest hop sets the time."""
+        inside = self.inside_s(size_bytes, self.hardware.scale_up.efficiency, peers=1)
+        return np.maximum(inside, self.to_next_domain_s(size_bytes))
+
+    def time_s(self, collective: Collective, size_bytes: Column) -> Column:
+        if collective == "all_to_all":
+            return self.all_to_all_s(size_bytes)
+        if collective == "ring":
+            return (self.size - 1) * self.send_s(size_bytes)
+        return (2 if collective == "all_reduce" else 1) * self.all_gather_s(size_bytes)

@@ -1,0 +1,70 @@
+"""Parameters and FLOPs, read off the operator lists of the unsharded model."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+
+from pangusim.cost.blocks import block_counts, operators
+from pangusim.cost.ops import Attention, Gemm, Op
+from pangusim.cost.shard import Shard
+from pangusim.spec.model import Model
+
+_NOT_IN_MEGATRON = ("router", "shared_expert_gate")
+
+
+@dataclass(frozen=True)
+class ModelCounts:
+    total_params: int
+    """Without MTP, like the next three."""
+    routed_params: int
+    active_params: int
+    embedding_params: int
+    """The input table. An untied head is as large again."""
+    mtp_params: int
+    forward_flops: dict[str, float]
+    """For one token, by part, with MTP and causal attention. The backward is twice this."""
+    masked_flops: float
+    """The forward FLOPs of a token that the causal mask skips."""
+
+    @property
+    def flops_per_token(self) -> int:
+        """Forward and backward, as Megatron counts them."""
+        return round(3 * sum(f for part, f in self.forward_flops.items() if part not in _NOT_IN_MEGATRON))
+
+    @property
+    def flops_per_token_full_attention(self) -> int:
+        return self.flops_per_token + round(3 * self.masked_flops)
+
+
+def _flops(op: Op, tokens: int) -> float:
+    # Megatron counts the weights of some norms as if they were matmuls.
+    return float(op.work.flops if isinstance(op.work, Gemm | Attention) else 2 * op.params * tokens)
+
+
+@lru_cache(maxsize=256)
+def count_model(model: Model, seq_len: int = 4096) -> ModelCounts:
+    whole, passes = Shard(model, seq_len), block_counts(model)
+    ops = {block: operators(block, whole) for block in passes}
+    flops: dict[str, float] = defaultdict(float)
+    masked = 0.0
+    for block, count in passes.items():
+        for op in ops[block]:
+            if op.part:
+                flops[op.part] += count * _flops(op, seq_len) / seq_len
+            if isinstance(op.work, Attention):
+                masked += count * op.work.flops * (op.work.unmasked_keys / op.work.keys - 1) / seq_len
+
+    params = {block: round(sum(op.params for op in ops[block])) for block in passes}
+    routed = {block: round(sum(op.params for op in ops[block] if op.routed)) for block in passes}
+    total = params["embedding"] + params["head"] + sum(params[layer] for layer in model.layers)
+    in_experts = sum(routed[layer] for layer in model.layers)
+    idle = in_experts - in_experts * model.num_experts_per_tok // max(model.n_routed_experts, 1)
+    return ModelCounts(
+        total_params=total,
+        routed_params=in_experts,
+        active_params=total - idle,
+        embedding_params=params["embedding"],
+        mtp_params=model.num_nextn_predict_layers * (params.get("mtp", 0) + params[model.layers[-1]]),
+        forward_flops=dict(flops),
+        masked_flops=float(masked),
+    )

@@ -1,0 +1,85 @@
+"""The four ways of moving tokens to their experts. Each is timed from its volumes alone."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pangusim.cost.collectives import Links
+from pangusim.cost.ops import Column, Group
+from pangusim.cost.shard import Shard
+from pangusim.experts.balance import domains_reached
+
+
+class Phases(NamedTuple):
+    """Seconds on the inter-node stream and on the intra-node stream."""
+
+    scale_out: Column
+    scale_up: Column
+
+
+def _at_once(links: Links, time_s: Column) -> Phases:
+    """One collective that uses both kinds of link holds the slower stream."""
+    return Phases(time_s * links.spans, time_s * ~links.spans)
+
+
+def _blocks_reached(x: Shard, blocks: Column) -> Column:
+    counts, rows = np.unique(np.ceil(blocks).astype(int), return_inverse=True)
+    return np.array([domains_reached(x.model, int(count)) for count in counts])[rows]
+
+
+def _padding(x: Shard) -> Column:
+    """With a capacity factor every sender pads, so the load is more volume and no skew."""
+    return 1.0 if x.dropless else x.load.device
+
+
+def _alltoall(x: Shard, links: Links, own_bytes: Column) -> Phases:
+    """One copy of a token for each of its experts."""
+    size = own_bytes * x.model.num_experts_per_tok * _padding(x)
+    return _at_once(links, links.all_to_all_s(size, x.load.device / _padding(x)))
+
+
+def _allgather(x: Shard, links: Links, own_bytes: Column) -> Phases:
+    """Every rank gets every token of the group, and keeps what its experts need."""
+    ranks = x.ep * x.etp
+    whole = Links(links.hardware, links.devices, Group(ranks, 1))
+    return _at_once(whole, whole.all_gather_s(own_bytes * ranks))
+
+
+def _hierarchical(x: Shard, links: Links, own_bytes: Column) -> Phases:
+    """Pangu: all-gather between nodes, then an all-to-all inside each. It pays while nodes < top-k."""
+    received = own_bytes * x.model.num_experts_per_tok * x.load.device
+    inside = links.inside_s(received * (1 - 1 / links.local), links.hardware.scale_up.all_to_all_efficiency)
+    return Phases(links.gather_across_s(own_bytes), inside)
+
+
+def _deepep(x: Shard, links: Links, own_bytes: Column) -> Phases:
+    """One copy for each node that a token needs, forwarded on arrival to each rank that needs it."""
+    hardware = links.hardware
+    sent = own_bytes * _blocks_reached(x, links.domains) * (1 - 1 / links.domains) * _padding(x)
+    outside = links.to_all_domains_s(
+        sent, x.load.domain / _padding(x), links.domains - 1, hardware.scale_out.all_to_all_efficiency
+    )
+    forwarded = own_bytes * _blocks_reached(x, x.ep) * (1 - 1 / links.local) * x.load.device
+    inside = links.inside_s(forwarded, hardware.scale_up.all_to_all_efficiency)
+    return _at_once(links, np.maximum(outside, inside))
+
+
+DISPATCHERS: dict[str, Callable[[Shard, Links, Column], Phases]] = {
+    "alltoall": _alltoall,
+    "allgather": _allgather,
+    "hierarchical": _hierarchical,
+    "deepep": _deepep,
+}
+
+
+def exchange_time_s(x: Shard, ep: Links, etp: Links, token_bytes: Column) -> Phases:
+    """One dispatch, or one combine, of tokens that take `token_bytes` each."""
+    scale_out = scale_up = 0.0
+    for name, dispatcher in DISPATCHERS.items():
+        if np.any(chosen := x.dispatcher == name):
+            phases = dispatcher(x, ep, x.own_tokens * token_bytes)
+            scale_out, scale_up = scale_out + chosen * phases.scale_out, scale_up + chosen * phases.scale_up
+    # Expert TP then shares what arrived. The all-gather dispatcher has done so already.
+    shared_s = etp.all_gather_s(x.assignments * x.etp * token_bytes) * (x.dispatcher != "allgather")
+    return Phases(scale_out, scale_up + shared_s)

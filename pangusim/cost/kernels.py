@@ -1,0 +1,118 @@
+"""How long a kernel takes on one device."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pangusim.cost.ops import BF16_BYTES, Attention, Column, Gemm, Vector
+from pangusim.spec.hardware import Hardware
+from pangusim.spec.scenario import Software
+
+FRACTAL = 16  # the cube's, and a tensor core's, smallest step along any dimension
+SOFTMAX_FLOPS = 5  # scale, maximum, exponent, sum and rescale, for each score
+VECTOR_FLOPS_PER_BYTE = 1.5  # assumed: about six operations on an element that is read and written
+ATTENTION_BACKWARD_FLOPS = 2.5  # times the forward, because the scores are made again
+CAST_BYTES = 4  # read BF16, write 8 bits in both layouts
+ATTENTION_LAUNCHES = 3
+
+
+class Passes(NamedTuple):
+    """One value for each pass of an operator."""
+
+    forward: Column = 0.0
+    input_grad: Column = 0.0
+    weight_grad: Column = 0.0
+
+
+def _round_up(size: Column, step: float) -> Column:
+    return np.ceil(size / step) * step
+
+
+def memory_time_s(hardware: Hardware, moved_bytes: Column) -> Column:
+    return moved_bytes / (hardware.chip.memory_bandwidth * hardware.kernels.vector_efficiency)
+
+
+def matmul_time_s(
+    hardware: Hardware,
+    m: Column,
+    n: Column,
+    k: Column,
+    groups: Column = 1,
+    *,
+    eight_bit: bool = False,
+    result_bytes: float = BF16_BYTES,
+) -> Column:
+    """One kernel of `groups` products of [m, k] and [k, n].
+
+    Cores take whole output tiles, in waves. Libraries pick a tile shape that suits the problem, so an
+    edge wastes at most half a tile and the last wave idles for a quarter of its time on average.
+    Memory time is added, because a roofline's maximum misses small grouped GEMMs.
+    """
+    chip, kernels = hardware.chip, hardware.kernels
+    outputs = groups * _round_up(m, chip.tile_rows / 2) * _round_up(n, chip.tile_columns / 2)
+    last_wave = np.minimum(chip.cores * chip.tile_rows * chip.tile_columns / 4, outputs)
+    rate = chip.matmul_flops * kernels.gemm_efficiency
+    if eight_bit:
+        rate *= chip.fp8_speedup * kernels.fp8_efficiency
+    moved_bytes = groups * ((m + n) * k * (1 if eight_bit else BF16_BYTES) + m * n * result_bytes)
+    return (
+        (outputs + last_wave) * _round_up(k, FRACTAL) * (2 / rate)
+        + moved_bytes * (kernels.gemm_memory_share / chip.memory_bandwidth)
+        + kernels.latency_s
+    )
+
+
+def gemm_cost(work: Gemm, hardware: Hardware, software: Software) -> tuple[Passes, Passes]:
+    """(seconds, launches)"""
+    calls, groups = (work.groups, 1) if work.looped else (1, work.groups)
+    rows, inputs, outputs = work.rows, work.inputs, work.outputs
+
+    def run(m: Column, n: Column, k: Column, result_bytes: float = BF16_BYTES) -> Column:
+        return calls * matmul_time_s(
+            hardware, m, n, k, groups, eight_bit=work.eight_bit, result_bytes=result_bytes
+        )
+
+    forward, input_grad = run(rows, outputs, inputs), run(rows, inputs, outputs)
+    if not work.has_weights:
+        return Passes(forward, input_grad + run(inputs, outputs, rows)), Passes(1, 2)
+    weight_grad = run(inputs, outputs, rows, 2 * software.grad_bytes)  # read and written, to accumulate
+    if not work.eight_bit:
+        return Passes(forward, input_grad, weight_grad), Passes(calls, calls, calls)
+    cast_s = memory_time_s(hardware, CAST_BYTES * work.groups * rows)
+    times = Passes(forward + cast_s * inputs, input_grad + cast_s * outputs, weight_grad)
+    return times, Passes(2 * calls, 2 * calls, calls)
+
+
+def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]:
+    """Matmuls on the cube units, and the softmax on the vector units."""
+    chip, kernels = hardware.chip, hardware.kernels
+    # Each tile of queries pays a start-up, and the kernel ends with its longest tile running alone.
+    scores = work.queries * (work.keys + kernels.attention_ramp_tokens * work.calls)
+    scores = scores + np.minimum(chip.cores * chip.tile_rows, work.queries) * work.keys
+    cube_s = (
+        scores * 2 * (_round_up(work.qk_dim, FRACTAL) + _round_up(work.v_dim, FRACTAL)) / chip.matmul_flops
+    )
+    softmax_s = scores * (SOFTMAX_FLOPS / chip.vector_flops) + work.calls * kernels.latency_s
+    # A ring merges each piece's output into a running FP32 sum.
+    merge_s = memory_time_s(hardware, (work.calls - 1) * work.queries * work.v_dim * 10)
+    forward = cube_s / kernels.attention_efficiency + softmax_s + merge_s
+    backward = (
+        cube_s * (ATTENTION_BACKWARD_FLOPS / kernels.attention_backward_efficiency) + softmax_s + merge_s
+    )
+    launches = ATTENTION_LAUNCHES * work.calls
+    return Passes(forward, backward), Passes(launches, launches)
+
+
+def vector_cost(work: Vector, hardware: Hardware, software: Software) -> tuple[Passes, Passes]:
+    kernels = hardware.kernels
+    byte_s = max(memory_time_s(hardware, 1.0), VECTOR_FLOPS_PER_BYTE / hardware.chip.vector_flops)
+    if work.scattered:
+        byte_s = 1 / (hardware.chip.memory_bandwidth * kernels.permute_efficiency)
+        byte_s *= 1 if software.fused_permute else kernels.unfused_permute_factor
+    fixed_s = work.kernels * kernels.latency_s
+    times = Passes(
+        work.forward_bytes * byte_s + fixed_s,
+        work.backward_bytes * byte_s + fixed_s,
+        work.weight_grad_bytes * byte_s,
+    )
+    return times, Passes(work.kernels, work.kernels)

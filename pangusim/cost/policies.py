@@ -1,0 +1,129 @@
+"""A block's time and activation memory under each recomputation and swap policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pangusim.cost.ops import Column, Segment
+from pangusim.cost.overlap import FORWARD, INPUT_GRAD, ORDERS, REDO, Node, pair_time_s, with_contention
+from pangusim.cost.pricing import Floats, PricedBlock
+from pangusim.spec.model import Layer
+from pangusim.spec.scenario import Scenario
+
+Options = tuple[str, ...]
+LONE_FORWARD, LONE_INPUT_GRAD, LONE_WEIGHT_GRAD, PAIR = range(4)
+"""The ways a block can run: the `way` axis of every time array."""
+
+
+@dataclass(frozen=True)
+class PolicyCosts:
+    """Axes: [way] for times, then [recompute, swap, sharding]. Each time includes the one before."""
+
+    device_s: Floats
+    with_host_s: Floats
+    time_s: Floats
+    """With swapping."""
+    saved_bytes: Floats
+    routed_bytes: Floats
+    """The part of `saved_bytes` that follows the load."""
+    working_bytes: Floats
+    """Held on top while this block's backward runs."""
+    swapped_bytes: Floats
+
+
+def redone(block: PricedBlock, recomputes: Sequence[Options]) -> Floats:
+    """[recompute, op] 1 where the operator runs again in the backward."""
+    layer = isinstance(block.block, Layer)
+    return np.array(
+        [
+            [
+                layer and ("full" in options or not set(op.recomputed_by).isdisjoint(options))
+                for op in block.ops
+            ]
+            for options in recomputes
+        ],
+        dtype=float,
+    )
+
+
+def node_durations_s(block: PricedBlock, redo: Floats) -> dict[Node, Column]:
+    """[recompute, sharding] for each node of a pair."""
+    in_segment = np.array([[op.segment == segment for op in block.ops] for segment in Segment], dtype=float)
+    passes = in_segment @ block.time_s
+    again = (in_segment[:, None] * redo) @ block.time_s[FORWARD]
+    # Where the experts run again, their backward waits for the whole repeated exchange.
+    whole = (in_segment[Segment.COMBINE_UP] @ redo.T > 0)[:, None]
+    for dispatch, combine in (
+        (Segment.DISPATCH_OUT, Segment.COMBINE_OUT),
+        (Segment.DISPATCH_UP, Segment.COMBINE_UP),
+    ):
+        again[combine] += whole * again[dispatch]
+        again[dispatch] *= ~whole
+    durations = {}
+    for node in ORDERS[0]:
+        durations[node] = again[node.segment] if node.work == REDO else passes[node.work, node.segment]
+        if node.work == INPUT_GRAD and Node(REDO, node.segment) not in ORDERS[0]:
+            durations[node] = durations[node] + again[node.segment]
+    return durations
+
+
+def by_way(per_op: Floats, redo: Floats) -> Floats:
+    """Add up [pass, op, sharding] into [way, recompute, sharding], with nothing overlapped."""
+    ways = np.empty((4, len(redo), per_op.shape[-1]))
+    ways[:PAIR] = per_op.sum(axis=1)[:, None]
+    ways[LONE_INPUT_GRAD] += redo @ per_op[FORWARD]
+    ways[PAIR] = ways[:PAIR].sum(axis=0)
+    return ways
+
+
+def _with_host_s(device_s: Floats, block: PricedBlock, redo: Floats, scenario: Scenario) -> Floats:
+    """The host launches ahead of the device, so the slower of the two sets the pace.
+
+    A soft maximum, because neither is steady within a layer. A synchronisation stalls both.
+    """
+    host = scenario.hardware.host
+    share = {"eager": 1.0, "tuned": host.tuned_share, "graph": 0.0}[scenario.software.host]
+    launch_s = by_way(block.launches, redo) * (host.launch_s * share)
+    paced_s = np.sqrt(np.sqrt(np.square(np.square(device_s)) + np.square(np.square(launch_s))))
+    if block.host_syncs.any():
+        paced_s += by_way(np.multiply.outer([1, 0, 0], block.host_syncs), redo) * (host.sync_s * share)
+    return np.asarray(paced_s)
+
+
+def beside_s(time_s: Floats, traffic_s: Floats, contention: float) -> Floats:
+    """Work with traffic that runs beside it, and shows where it takes longer."""
+    return np.asarray(with_contention(np.maximum(time_s, traffic_s), time_s + traffic_s, contention))
+
+
+def policy_costs(
+    block: PricedBlock, scenario: Scenario, recomputes: Sequence[Options], swaps: Sequence[Options]
+) -> PolicyCosts:
+    contention = scenario.hardware.stack.contention
+    redo = redone(block, recomputes)
+    device_s = by_way(block.time_s, redo)
+    if isinstance(block.block, Layer) and block.block.feed_forward == "moe":
+        device_s[PAIR] = with_contention(
+            pair_time_s(node_durations_s(block, redo)), device_s[PAIR], contention
+        )
+    with_host_s = _with_host_s(device_s, block, redo, scenario)[:, :, None]
+
+    to_host = np.array([[op.swapped_by in options for op in block.ops] for options in swaps])
+    kept = (1 - redo)[:, None]
+    checkpoint = np.multiply.outer(redo.all(axis=1), block.input_bytes)[:, None]
+    swapped = (kept * to_host) @ block.saved_bytes
+    saved = (kept * ~to_host) @ block.saved_bytes + checkpoint
+    routed = (kept * ~to_host * [op.routed for op in block.ops]) @ block.saved_bytes
+    # Out during the forward and back during the backward. The link is full duplex, so a pair does both.
+    swap_s = np.multiply.outer([1, 1, 0, 1], swapped / scenario.hardware.host.bandwidth)
+    time_s = beside_s(with_host_s, swap_s, contention)
+    time_s[PAIR] += contention * swap_s[PAIR]
+    return PolicyCosts(
+        device_s=device_s[:, :, None],
+        with_host_s=with_host_s,
+        time_s=time_s,
+        saved_bytes=saved,
+        routed_bytes=routed,
+        working_bytes=block.saved_bytes.sum(axis=0) - saved + block.scratch_bytes,
+        swapped_bytes=swapped,
+    )

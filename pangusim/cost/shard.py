@@ -1,0 +1,164 @@
+"""One rank's share of a micro-batch, for a column of shardings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pangusim.cost.ops import BF16_BYTES, Column, Group
+from pangusim.experts.balance import Balance, load_balance
+from pangusim.network.groups import members_within
+from pangusim.spec.model import Model
+from pangusim.spec.scenario import Scenario, Software
+
+SHARDING_KEYS = (
+    "tp",
+    "cp",
+    "ulysses",
+    "ep",
+    "etp",
+    "micro_batch",
+    "sequence_parallel",
+    "dispatcher",
+    "placement",
+)
+"""The plan keys that decide the size of an operator."""
+
+VOCAB_MULTIPLE = 128  # Megatron pads each TP rank's vocabulary to this
+
+
+@dataclass(frozen=True)
+class Load:
+    """The fields of `Balance`, as columns."""
+
+    device: Column = 1.0
+    domain: Column = 1.0
+    persistent: Column = 1.0
+    dropped_share: Column = 0.0
+    moved_share: Column = 0.0
+    slots: Column = None
+
+
+@dataclass(frozen=True)
+class Shard:
+    """With its defaults, the whole model on one device."""
+
+    model: Model
+    seq_len: int
+    tp: Column = 1
+    cp: Column = 1
+    ulysses: Column = 1
+    ep: Column = 1
+    etp: Column = 1
+    micro_batch: Column = 1
+    sequence_parallel: Column = True
+    dispatcher: Column = "alltoall"
+    placement: Column = "static"
+    load: Load = Load()
+    software: Software = field(default_factory=Software)
+    eight_bit: bool = False
+    dropless: bool = True
+    padded_vocab: bool = False
+    fused_cross_entropy: bool = True
+    keeps_expert_output: bool = False
+
+    @cached_property
+    def tokens(self) -> Column:
+        """What attention and the TP-split matmuls see."""
+        return self.micro_batch * self.seq_len / self.cp
+
+    @cached_property
+    def own_tokens(self) -> Column:
+        """What norms and the router see."""
+        return self.tokens / np.where(self.sequence_parallel, self.tp, 1)
+
+    @cached_property
+    def hidden_bytes(self) -> Column:
+        """This rank's piece of the residual stream."""
+        return self.own_tokens * self.model.hidden_size * BF16_BYTES
+
+    @cached_property
+    def assignments(self) -> Column:
+        """(token, expert) pairs that the busiest rank receives, before expert TP gathers them."""
+        return self.own_tokens * self.model.num_experts_per_tok * self.load.device
+
+    @cached_property
+    def local_experts(self) -> Column:
+        return self.model.n_routed_experts / self.ep if self.load.slots is None else self.load.slots
+
+    @cached_property
+    def local_vocab(self) -> Column:
+        share = self.model.vocab_size / self.tp
+        return np.ceil(share / VOCAB_MULTIPLE) * VOCAB_MULTIPLE if self.padded_vocab else share
+
+    @property
+    def linear_input_bytes(self) -> int:
+        """An element that only a linear layer saves."""
+        return 1 if self.eight_bit else BF16_BYTES
+
+    # Megatron's rank order, fastest first: tp, cp, dp, pp; and for experts etp, ep, edp, pp.
+    @cached_property
+    def tp_group(self) -> Group:
+        return Group(self.tp, 1)
+
+    @cached_property
+    def ulysses_group(self) -> Group:
+        return Group(self.ulysses, self.tp)
+
+    @cached_property
+    def ring_group(self) -> Group:
+        return Group(self.cp / self.ulysses, self.tp * self.ulysses)
+
+    @cached_property
+    def etp_group(self) -> Group:
+        return Group(self.etp, 1)
+
+    @cached_property
+    def ep_group(self) -> Group:
+        return Group(self.ep, self.etp)
+
+
+def replica_groups(stage_devices: Column, tp: Column, expert_ranks: Column) -> tuple[Group, Group]:
+    """The ranks that hold the same dense parameters (dp x cp), and the same experts."""
+    return Group(stage_devices / tp, tp), Group(stage_devices / expert_ranks, expert_ranks)
+
+
+def _load(scenario: Scenario, shard: Shard) -> Load:
+    domain = scenario.hardware.scale_up.domain_devices
+    domains = np.ceil(shard.ep / members_within(shard.ep, shard.etp, domain, scenario.cluster.devices))
+    columns = (shard.ep, shard.own_tokens, shard.placement == "dynamic", domains)
+    keys = list(zip(*(column.astype(np.int64).tolist() for column in columns), strict=True))
+    distinct = {key: index for index, key in enumerate(dict.fromkeys(keys))}
+    balances: list[Balance] = [
+        load_balance(scenario, ep=ep, tokens=max(tokens, 1), dynamic=bool(dynamic), domains=domains)
+        for ep, tokens, dynamic, domains in distinct
+    ]
+    rows = np.array([distinct[key] for key in keys])
+    return Load(
+        **{
+            name: np.array([getattr(balance, name) for balance in balances], dtype=float)[rows]
+            for name in Load.__dataclass_fields__
+        }
+    )
+
+
+def shard_for(scenario: Scenario, shardings: Mapping[str, Any] | None = None) -> Shard:
+    """`shardings` has a column for each of SHARDING_KEYS. Without it: the scenario's own plan."""
+    given = shardings or {key: np.array([getattr(scenario.plan, key)]) for key in SHARDING_KEYS}
+    stack = scenario.hardware.stack
+    arguments: dict[str, Any] = {
+        key: column.astype(float) if column.dtype.kind == "i" else column for key, column in given.items()
+    } | {
+        "model": scenario.model,
+        "seq_len": scenario.training.seq_len,
+        "software": scenario.software,
+        "eight_bit": scenario.training.eight_bit,
+        "dropless": scenario.routing.capacity_factor is None,
+        "padded_vocab": True,
+        "fused_cross_entropy": stack.fused_cross_entropy,
+        "keeps_expert_output": stack.keeps_expert_output,
+    }
+    shard = Shard(**arguments)
+    return Shard(**arguments, load=_load(scenario, shard)) if scenario.model.is_moe else shard

@@ -1,0 +1,180 @@
+"""Each schedule as the order in which one rank runs its chunks.
+
+Micro-batches are not numbered here: every kind of action on a chunk takes them in turn.
+To add a schedule, write its order and list it in SCHEDULES (and its name in `spec.plan.Schedule`).
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+NO_CHUNK = -1
+
+
+class Action(NamedTuple):
+    """A forward, a backward, or a pair of both."""
+
+    forward: int = NO_CHUNK
+    backward: int = NO_CHUNK
+    part: str = ""
+    """Of the backward: I is the input gradient, W the weight gradient, and B both."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    schedule: str
+    pp: int
+    micro_batches: int
+    vpp: int = 1
+    paired: bool = False
+    """Under 1f1b, run each steady forward together with a backward."""
+    group_size: int | None = None
+    """Micro-batches that run in a row on one chunk, when interleaved."""
+
+
+def _f(chunk: int) -> Action:
+    return Action(chunk)
+
+
+def _b(chunk: int, part: str = "B") -> Action:
+    return Action(NO_CHUNK, chunk, part)
+
+
+F0, F1, B0, B1 = _f(0), _f(1), _b(0), _b(1)
+I0, I1, W0, W1 = _b(0, "I"), _b(1, "I"), _b(0, "W"), _b(1, "W")
+OLDEST_W = _b(NO_CHUNK, "W")
+
+
+def _gpipe(pipe: Pipeline, rank: int) -> list[Action]:
+    return [F0] * pipe.micro_batches + [B0] * pipe.micro_batches
+
+
+def default_group_size(pp: int, micro_batches: int) -> int:
+    """pp, or the next size whose last group is no shorter than pp, as Megatron requires."""
+    return next(n for n in range(pp, max(pp, micro_batches) + 1) if not 0 < micro_batches % n < pp)
+
+
+def _one_f_one_b(pipe: Pipeline, rank: int) -> list[Action]:
+    p, m, v = pipe.pp, pipe.micro_batches, pipe.vpp
+    if v == 1 and not pipe.paired:
+        warm_up = min(m, p - rank - 1)
+        return [F0] * warm_up + [F0, B0] * (m - warm_up) + [B0] * warm_up
+
+    group = pipe.group_size or default_group_size(p, m)
+    chunks = [c for first in range(0, m, group) for c in range(v) for _ in range(min(group, m - first))]
+    # Without one more forward, the last rank would pair a micro-batch with itself.
+    warm_up = min(m * v, 2 * (p - rank - 1) + (v - 1) * group + pipe.paired)
+    forward, backward = [_f(c) for c in range(v)], [_b(v - 1 - c) for c in range(v)]
+    steady = list(zip(chunks[warm_up:], chunks, strict=False))
+    bodies = {
+        (f, b): [Action(f, v - 1 - b, "B")] if pipe.paired else [forward[f], backward[b]]
+        for f, b in set(steady)
+    }
+    return (
+        [forward[c] for c in chunks[:warm_up]]
+        + [action for step in steady for action in bodies[step]]
+        + [backward[c] for c in chunks[len(steady) :]]
+    )
+
+
+def _zb_h1(pipe: Pipeline, rank: int) -> list[Action]:
+    """1F1B in which rank r keeps r weight gradients back, to fill the cool-down."""
+    if rank == 0:
+        return _one_f_one_b(pipe, rank)
+    m = pipe.micro_batches
+    warm_up = min(m, pipe.pp - rank - 1)
+    order = [F0] * warm_up
+    for step in range(m):
+        order += [F0] * (step < m - warm_up)
+        whole = rank <= step < m - warm_up - 1
+        order += [B0] if whole else [I0, W0] if step >= rank else [I0]
+    return order + [W0] * (order.count(I0) - order.count(W0))
+
+
+def _zb_v(pipe: Pipeline, rank: int) -> list[Action]:
+    p, m = pipe.pp, pipe.micro_batches
+    order = (
+        [F0] * (2 * (p - rank) - 1)
+        + [F1, F0] * rank
+        + [F1, I1, W1] * (p - rank)
+        + [F0, I0, W0, F1, I1, W1] * (max(m, 2 * p - 1) - p)
+        + [I0, I1] * rank
+        + [I0, W0] * (p - rank)
+        + [W1] * m
+        + [W0] * m
+    )
+    left = dict.fromkeys(order, m)
+    kept = []
+    for action in order:  # the phases are written for a long step: drop what is past the last micro-batch
+        if left[action]:
+            left[action] -= 1
+            kept.append(action)
+    return kept
+
+
+def _dualpipe_phases(ranks: int, micro_batches: int, rank: int) -> list[Action]:
+    """DeepSeek's eight phases, for `ranks` ranks that each hold a near chunk 0 and a far chunk 1."""
+    inner, outer = ranks - rank - 1, rank + 1
+    f0_b1, f1_b0 = Action(0, 1, "B"), Action(1, 0, "B")
+    steady = [f0_b1, f1_b0] * (micro_batches - 2 * ranks + outer)
+    if inner == 0:
+        steady[:1] = [F0, B1]
+    order = (
+        [F0] * (2 * inner)
+        + [F0, F1] * outer
+        + [I1, OLDEST_W, F1] * inner
+        + steady
+        + [B1, f1_b0] * inner
+        + ([B1, B0] * outer)[:outer]
+        + ([I1, I0] * outer)[outer:]
+        + [OLDEST_W, I0] * inner
+        + [OLDEST_W] * outer
+    )
+    waiting: deque[int] = deque()
+    for index, action in enumerate(order):
+        if action.part == "I":
+            waiting.append(action.backward)
+        elif action is OLDEST_W:
+            order[index] = _b(waiting.popleft(), "W")
+    return order
+
+
+def _dualpipe_v(pipe: Pipeline, rank: int) -> list[Action]:
+    return _dualpipe_phases(pipe.pp, pipe.micro_batches, rank)
+
+
+def _dualpipe(pipe: Pipeline, rank: int) -> list[Action]:
+    return _dualpipe_phases(pipe.pp // 2, pipe.micro_batches // 2, min(rank, pipe.pp - 1 - rank))
+
+
+Lane = list[tuple[int, int]]
+"""The (rank, chunk) of each stage, in the order that a micro-batch visits them."""
+
+
+def _round_robin(pp: int, vpp: int) -> list[Lane]:
+    return [[(rank, chunk) for chunk in range(vpp) for rank in range(pp)]]
+
+
+def _v_shape(pp: int, vpp: int) -> list[Lane]:
+    return [[(rank, 0) for rank in range(pp)] + [(rank, 1) for rank in reversed(range(pp))]]
+
+
+def _both_ends(pp: int, vpp: int) -> list[Lane]:
+    down = [(rank, int(rank >= pp // 2)) for rank in range(pp)]
+    return [down, [(pp - 1 - rank, chunk) for rank, chunk in down]]
+
+
+class Schedule(NamedTuple):
+    order: Callable[[Pipeline, int], list[Action]]
+    lanes: Callable[[int, int], list[Lane]]
+
+
+SCHEDULES = {
+    "gpipe": Schedule(_gpipe, _round_robin),
+    "1f1b": Schedule(_one_f_one_b, _round_robin),
+    "zb_h1": Schedule(_zb_h1, _round_robin),
+    "zb_v": Schedule(_zb_v, _v_shape),
+    "dualpipe": Schedule(_dualpipe, _both_ends),
+    "dualpipe_v": Schedule(_dualpipe_v, _v_shape),
+}

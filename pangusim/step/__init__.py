@@ -1,0 +1,1 @@
+"""One training step: block costs, laid out on stages, timed along a schedule."""

@@ -1,0 +1,71 @@
+"""An estimate in words: its bottleneck, and what to beware of."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from pangusim.spec.scenario import Scenario
+from pangusim.step.breakdown import CAUSES, USEFUL
+from pangusim.step.result import RoutingEffect, Stage
+
+TIGHT_SKEW = 1.15  # warn if this much more imbalance runs out of memory
+
+_REMEDIES = {
+    "vector": "only fused kernels or faster memory shorten them",
+    "recompute": "more memory, or a larger pp or ep, would need less of it",
+    "tp": "a smaller tp, or tp overlap, cuts it",
+    "cp": "a smaller cp, or another split of ring and Ulysses, cuts it",
+    "ep": "ep overlap, a smaller ep or another dispatcher cuts it",
+    "pp": "fewer chunks, or pp overlap, cuts it",
+    "dp": "a larger global batch, or dp overlap, cuts it",
+    "host": "a larger micro-batch, or software.host: tuned, cuts it",
+    "swap": "swapping less, or a faster host link, cuts it",
+    "bubble": "more micro-batches, more chunks or a more even layout cuts it",
+    "optimizer": "a larger global batch, or more sharding, cuts it",
+    "placement": "a longer rebalancing interval cuts it",
+    "stragglers": "it grows slowly with the cluster",
+}
+
+
+def bottleneck(
+    scenario: Scenario, causes_s: Mapping[str, float], routing: RoutingEffect | None
+) -> tuple[str, str]:
+    """The largest cause of time outside the model's own matmuls, and a sentence about it."""
+    step_s = sum(causes_s.values())
+    cause = max(_REMEDIES, key=causes_s.__getitem__)
+    useful = sum(causes_s[name] for name in USEFUL) / step_s
+    sentence = (
+        f"Matmuls and attention take {useful:.0%} of the step; the largest other cost is "
+        f"{CAUSES[cause]}, at {causes_s[cause] / step_s:.0%}: {_REMEDIES[cause]}."
+    )
+    if routing and routing.imbalance_s > causes_s[cause]:
+        what = "Uneven routing" if scenario.routing.capacity_factor is None else "Padding to capacity"
+        sentence += f" {what}, spread over these, costs {routing.imbalance_s / step_s:.0%}."
+    return cause, sentence
+
+
+def warnings(
+    scenario: Scenario,
+    stages: Sequence[Stage],
+    limit_gib: float,
+    host_limit_gib: float,
+    routing: RoutingEffect | None,
+) -> Iterator[str]:
+    worst = max(stages, key=lambda stage: stage.peak_memory_gib)
+    if worst.peak_memory_gib > limit_gib:
+        yield (
+            f"Does not fit: pipeline rank {worst.rank} needs {worst.peak_memory_gib:.1f} GiB and has "
+            f"{limit_gib:.1f}. `pangusim plan --replan all` searches for a plan that does."
+        )
+    if (host_gib := max(stage.host_memory_gib for stage in stages)) > host_limit_gib:
+        yield f"Does not fit in host memory: a device swaps {host_gib:.0f} GiB and has {host_limit_gib:.0f}. Swap less."
+    if routing and (filling := routing.out_of_memory_imbalance) and filling < routing.imbalance * TIGHT_SKEW:
+        yield f"Memory is tight: it runs out if the load imbalance grows from {routing.imbalance:.2f} to {filling:.2f}."
+    if routing and routing.dropped_share >= 0.001:
+        yield f"The capacity factor drops {routing.dropped_share:.1%} of the routed tokens."
+    if scenario.model.is_moe and scenario.plan.tp > 1 and not scenario.plan.sequence_parallel:
+        yield "Without sequence parallelism every TP rank routes the same tokens, which repeats the experts' work."
+    if scenario.hardware.extrapolated:
+        yield (
+            f"Extrapolated: no measured training run on {scenario.hardware.name} stands behind this "
+            "estimate, so its range is wider. `pangusim calibrate` fits the profile to your own runs."
+        )
+    yield from scenario.model.caveats

@@ -1,0 +1,105 @@
+"""Everything that one block costs under one plan, for a column of plans."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from pangusim.cost.ops import Column
+from pangusim.cost.policies import PolicyCosts, beside_s
+from pangusim.cost.pricing import Floats
+from pangusim.cost.state import StateCosts
+
+STATIC, BUFFERS, SAVED, SAVED_IN_BURSTS, WORKING, HOST_STATIC, HOST_SAVED = range(7)
+"""The `use` axis of memory."""
+INPUT_GRAD_SHARE = 2 / 3  # of ZeRO's backward traffic; the weight gradient has the rest beside it
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The last axis of every array is the plan."""
+
+    time_s: Floats
+    """[way, block] for one micro-batch."""
+    memory_bytes: Floats
+    """[use, block]"""
+    update_s: Floats
+    """[block] once a step, like the next two."""
+    reduce_s: Floats
+    gather_s: Floats
+    send_s: Floats
+    limit_bytes: Floats
+
+    def take(self, plans: Any) -> Self:
+        return type(self)(**{name: value[..., plans] for name, value in vars(self).items()})
+
+    def joined(self, other: Self) -> Self:
+        """These blocks and then `other`'s, for a plan that recomputes only some of its layers."""
+        return type(self)(
+            **{
+                name: value if value.ndim == 1 else np.concatenate([value, getattr(other, name)], axis=-2)
+                for name, value in vars(self).items()
+            }
+        )
+
+
+def stack_blocks(policies: Sequence[PolicyCosts]) -> PolicyCosts:
+    """One array for all blocks, with the block axis just before [recompute, swap, sharding]."""
+    return PolicyCosts(
+        **{
+            name: np.stack([getattr(policy, name) for policy in policies], axis=-4)
+            for name in vars(policies[0])
+        }
+    )
+
+
+def with_zero_traffic_s(time_s: Floats, state: StateCosts, *, overlapped: bool, contention: float) -> Floats:
+    """[way, block, plan] times, with the traffic that ZeRO 2 and 3 add to every micro-batch."""
+    forward, backward = state.forward_traffic_s, state.backward_traffic_s
+    if not backward.any():
+        return time_s
+    traffic_s = np.stack(
+        [forward, backward * INPUT_GRAD_SHARE, backward * (1 - INPUT_GRAD_SHARE), forward + backward]
+    )
+    return beside_s(time_s, traffic_s, contention if overlapped else 1.0)
+
+
+def combine(
+    policies: PolicyCosts,
+    pick: tuple[Any, Any, Any],
+    state: StateCosts,
+    *,
+    burst_share: Column,
+    send_s: Floats,
+    limit_bytes: Floats,
+    dp_overlap: bool,
+    contention: float,
+) -> Costs:
+    """`pick` is each plan's (recompute, swap, sharding) index into `policies`.
+
+    `burst_share` is the part of the busiest rank's load that is one layer's bad luck, and so
+    averages out over the layers of a rank.
+    """
+    index = (..., *pick)
+    bursts = policies.routed_bytes[index] * burst_share
+    uses = {
+        STATIC: state.static_bytes,
+        BUFFERS: state.buffer_bytes,
+        SAVED: policies.saved_bytes[index] - bursts,
+        SAVED_IN_BURSTS: bursts,
+        WORKING: policies.working_bytes[index],
+        HOST_STATIC: state.host_bytes,
+        HOST_SAVED: policies.swapped_bytes[index],
+    }
+    return Costs(
+        time_s=with_zero_traffic_s(
+            policies.time_s[index], state, overlapped=dp_overlap, contention=contention
+        ),
+        memory_bytes=np.stack(list(uses.values())),
+        update_s=state.update_s + state.placement_s,
+        reduce_s=state.reduce_s,
+        gather_s=state.gather_s,
+        send_s=send_s,
+        limit_bytes=limit_bytes,
+    )

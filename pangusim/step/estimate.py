@@ -1,0 +1,147 @@
+"""From a scenario to an Estimate."""
+
+from typing import get_args
+
+import numpy as np
+
+from pangusim.cost.counts import count_model
+from pangusim.errors import InputError
+from pangusim.experts.balance import skew_reaching, zipf_exponent
+from pangusim.spec.frameworks import refusals
+from pangusim.spec.hardware import Framework
+from pangusim.spec.rules import PlanView
+from pangusim.spec.scenario import Scenario
+from pangusim.spec.units import GIB
+from pangusim.step import advice
+from pangusim.step.breakdown import Breakdown, break_down
+from pangusim.step.costs import BUFFERS, SAVED, SAVED_IN_BURSTS, STATIC, WORKING
+from pangusim.step.memory import ON_DEVICE, ON_HOST, fits, host_limit_bytes, moment_bytes
+from pangusim.step.ranges import step_time_range_s
+from pangusim.step.result import Estimate, RoutingEffect, Stage
+from pangusim.step.simulation import AS_PLANNED, BALANCED, Simulation
+
+
+def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
+    ranks, counts = sim.staging.peaks
+    on_device, on_host = (
+        moment_bytes(sim.staging, sim.costs, at)[:, AS_PLANNED] for at in (ON_DEVICE, ON_HOST)
+    )
+    uses_gib = (counts * sim.costs.memory_bytes[..., AS_PLANNED]).sum(axis=2) / GIB
+    state = sim.state
+    static = np.tile(
+        np.array([state.weight_bytes, state.gradient_bytes, state.optimizer_bytes])[..., AS_PLANNED], 2
+    )
+    static_gib = counts[:, STATIC] @ static.T / GIB
+    stages = []
+    for rank, slots in enumerate(sim.table.slot_stage.reshape(sim.plan.pp, -1)):
+        chunks = [sim.stages[stage] for stage in slots]
+        bodies = [chunk.count("t") + chunk.count("m") for chunk in chunks]
+        moments = np.flatnonzero(ranks == rank)
+        peak = moments[on_device[moments].argmax()] if len(moments) else 0
+        weights, gradients, optimizer = (static_gib[peak] * bool(len(moments))).tolist()
+        uses = (uses_gib[peak] * bool(len(moments))).tolist()
+        stages.append(
+            Stage(
+                rank=rank,
+                layout=",".join(chunks),
+                layers=sum(bodies),
+                recomputed_layers=sum(min(n, sim.recompute_layers[rank]) for n in bodies)
+                * bool(sim.plan.recomputed),
+                busy_s=float(breakdown.busy_s[rank]),
+                weights_gib=weights,
+                gradients_gib=gradients,
+                optimizer_gib=optimizer,
+                activations_gib=uses[SAVED] + uses[SAVED_IN_BURSTS],
+                buffers_gib=uses[BUFFERS] + uses[WORKING],
+                peak_memory_gib=float(on_device[moments].max(initial=0)) / GIB,
+                host_memory_gib=float(on_host[moments].max(initial=0)) / GIB,
+            )
+        )
+    return tuple(stages)
+
+
+def _filling_imbalance(sim: Simulation, imbalance: float) -> float | None:
+    """Activations grow in proportion to the load, so extend that line until some rank is full."""
+    counts = sim.staging.peaks[1]
+    routed = sim.policies.routed_bytes[:, :, 0, AS_PLANNED].T.ravel()
+    running = (
+        np.tile([b.saved_bytes[[op.routed for op in b.ops], AS_PLANNED].sum() for b in sim.blocks], 2)
+        - routed
+    )
+    planned, balanced = moment_bytes(sim.staging, sim.costs, ON_DEVICE).T
+    if imbalance > 1.001:
+        slope = (planned - balanced) / (imbalance - 1)
+    else:
+        slope = counts[:, SAVED_IN_BURSTS] @ routed + counts[:, WORKING] @ running
+    free = sim.costs.limit_bytes[AS_PLANNED] - planned
+    if free.min() < 0 or slope.max() <= 0:
+        return None
+    filling = imbalance + float((free[slope > 0] / slope[slope > 0]).min())
+    model, ep = sim.scenario.model, sim.plan.ep
+    most = ep * min(1, model.n_routed_experts / ep / model.num_experts_per_tok)  # every token picks one rank
+    return filling if filling <= most else None
+
+
+def _routing(sim: Simulation) -> RoutingEffect | None:
+    scenario, plan, load = sim.scenario, sim.plan, sim.shard.load
+    if not scenario.model.is_moe:
+        return None
+    imbalance = float(load.device[AS_PLANNED])
+    step_time_s = balanced_s = sim.timeline.step_time_s
+    if imbalance != 1:
+        balanced_s = sim.clock.timelines(sim.costs.take([BALANCED]))[0].step_time_s
+    filling = _filling_imbalance(sim, imbalance) if sim.shard.dropless else None
+    tokens, dynamic = int(sim.shard.own_tokens[AS_PLANNED]), plan.placement == "dynamic"
+    return RoutingEffect(
+        imbalance=imbalance,
+        imbalance_s=step_time_s - balanced_s,
+        dropped_share=float(load.dropped_share[AS_PLANNED]),
+        zipf_exponent=zipf_exponent(scenario),
+        out_of_memory_imbalance=filling,
+        out_of_memory_zipf_exponent=filling
+        and skew_reaching(scenario, ep=plan.ep, tokens=tokens, dynamic=dynamic, device=filling),
+    )
+
+
+def estimate(scenario: Scenario) -> Estimate:
+    """Predict one step. Plan keys that the scenario leaves out take their defaults."""
+    sim = Simulation(scenario)
+    scenario, hardware = sim.scenario, scenario.hardware
+    refused = {name: refusals(scenario, name) for name in get_args(Framework)}
+    if problems := refused.get(scenario.software.framework):
+        raise InputError(*(f"{key}: {text}" for key, text in problems))
+
+    step_time_s = sim.timeline.step_time_s
+    tokens_per_s = scenario.training.tokens_per_step / step_time_s
+    counts = count_model(scenario.model, scenario.training.seq_len)
+    tokens_per_flop = tokens_per_s / (scenario.cluster.devices * hardware.chip.matmul_flops)
+    breakdown = break_down(sim)
+    stages, routing = _stages(sim, breakdown), _routing(sim)
+    limit_gib, host_limit_gib = (
+        float(sim.costs.limit_bytes[AS_PLANNED]) / GIB,
+        host_limit_bytes(hardware) / GIB,
+    )
+    cause, sentence = advice.bottleneck(scenario, breakdown.causes_s, routing)
+    return Estimate(
+        scenario=scenario,
+        step_time_s=step_time_s,
+        step_time_range_s=step_time_range_s(scenario, step_time_s),
+        tokens_per_s=tokens_per_s,
+        mfu=counts.flops_per_token * tokens_per_flop,
+        mfu_full_attention=counts.flops_per_token_full_attention * tokens_per_flop,
+        peak_tflops=hardware.chip.matmul_flops / 1e12,
+        micro_batches=sim.micro_batches,
+        dp=int(PlanView.of(scenario).dp),
+        peak_memory_gib=max(stage.peak_memory_gib for stage in stages),
+        memory_limit_gib=limit_gib,
+        host_memory_limit_gib=host_limit_gib,
+        fits=all(bool(verdict[AS_PLANNED]) for verdict in fits(sim.staging, sim.costs, hardware)),
+        breakdown_s=breakdown.causes_s,
+        hidden_s=breakdown.hidden_s,
+        stages=stages,
+        routing=routing,
+        bottleneck=sentence,
+        bottleneck_cause=cause,
+        frameworks=tuple(name for name, problems in refused.items() if not problems),
+        warnings=tuple(advice.warnings(scenario, stages, limit_gib, host_limit_gib, routing)),
+    )

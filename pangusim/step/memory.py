@@ -1,0 +1,30 @@
+"""Peak memory on the device and on the host, over a schedule's live activations."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pangusim.cost.pricing import Floats
+from pangusim.spec.hardware import Hardware
+from pangusim.step.costs import HOST_STATIC, Costs
+from pangusim.step.staging import Staging
+
+ON_DEVICE, ON_HOST = slice(HOST_STATIC), slice(HOST_STATIC, None)
+
+
+def moment_bytes(staging: Staging, costs: Costs, where: slice) -> Floats:
+    """[moment, plan], for the moments of `staging.peaks`."""
+    counts, sizes = staging.peaks[1][:, where], costs.memory_bytes[where]
+    return np.asarray(counts.reshape(len(counts), -1) @ sizes.reshape(-1, sizes.shape[-1]))
+
+
+def host_limit_bytes(hardware: Hardware) -> float:
+    """One device's share of its node."""
+    return hardware.host.memory_bytes / hardware.scale_up.devices_per_node
+
+
+def fits(staging: Staging, costs: Costs, hardware: Hardware) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """[plan] on the device, and on the host."""
+    return (
+        moment_bytes(staging, costs, ON_DEVICE).max(axis=0) <= costs.limit_bytes,
+        moment_bytes(staging, costs, ON_HOST).max(axis=0) <= host_limit_bytes(hardware),
+    )

@@ -1,0 +1,40 @@
+"""How sure an estimate is: an 80% range from the left-out errors of similar published runs."""
+
+import json
+import math
+from functools import cache
+
+from pangusim.spec.files import shipped
+from pangusim.spec.scenario import Scenario
+
+EXTRAPOLATION_WIDENING = 1.6  # assumed: no run measures the error on such hardware
+CLOSE_SHARE = 0.25
+"""Of a range's half-width. Two answers for one cluster share most of their error; this much is assumed to differ."""
+
+
+def run_set(scenario: Scenario) -> str:
+    """The set of published runs that a scenario is most like."""
+    chips = "ascend" if scenario.hardware.stack.framework == "mindspeed" else "gpu"
+    return f"{chips}-{'moe' if scenario.model.is_moe else 'dense'}"
+
+
+@cache
+def _log_half_widths() -> dict[str, float]:
+    widths: dict[str, float] = json.loads(shipped("fit.json").read_text(encoding="utf-8"))["log_half_widths"]
+    return widths
+
+
+def _half_width(scenario: Scenario) -> float:
+    return _log_half_widths()[run_set(scenario)] * (
+        EXTRAPOLATION_WIDENING if scenario.hardware.extrapolated else 1
+    )
+
+
+def step_time_range_s(scenario: Scenario, step_time_s: float) -> tuple[float, float]:
+    factor = math.exp(_half_width(scenario))
+    return step_time_s / factor, step_time_s * factor
+
+
+def too_close(scenario: Scenario, one: float, other: float) -> bool:
+    """Whether two times or throughputs on this cluster differ by less than the model can resolve."""
+    return abs(math.log(one / other)) < CLOSE_SHARE * _half_width(scenario)

@@ -1,0 +1,142 @@
+"""Blocks laid out on a schedule.
+
+Durations and memory are sums of block costs, so a staging is a set of coefficient matrices. They
+are built once and then serve any number of plans.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pangusim.cost.blocks import blocks_of
+from pangusim.cost.policies import LONE_FORWARD, LONE_INPUT_GRAD, LONE_WEIGHT_GRAD, PAIR
+from pangusim.cost.pricing import Floats
+from pangusim.pipeline.paths import paths_of
+from pangusim.pipeline.table import Indices, Table
+from pangusim.spec.model import Layer, Model
+from pangusim.step.costs import BUFFERS, HOST_SAVED, HOST_STATIC, SAVED, SAVED_IN_BURSTS, STATIC, WORKING
+
+
+@dataclass(frozen=True, eq=False)
+class Staging:
+    table: Table
+    runs: Floats
+    """[slot, variant, block] how often a pass runs each block. Variant 1, if any, is not recomputed."""
+    held: Floats
+    """[slot, variant, block] how many copies of each block's parameters the slot has."""
+    moe: NDArray[np.bool_]
+    """[block]"""
+    paired: bool
+
+    def by_rank(self, by_slot: Floats) -> Floats:
+        """[rank, chunk, variant x block]"""
+        return by_slot.reshape(self.table.pp, self.table.chunks, -1)
+
+    @cached_property
+    def move_ways(self) -> Floats:
+        """[move, way x variant x block] how often a move runs each block in each way."""
+        table = self.table
+        runs = np.concatenate([self.runs, np.zeros_like(self.runs[:1])])  # NO_SLOT picks the last row
+        ways = np.zeros((len(table.move_rank), 4, *runs.shape[1:]))
+        ways[:, LONE_FORWARD] = runs[table.forward_slot]
+        ways[:, LONE_INPUT_GRAD] = runs[table.input_slot]
+        ways[:, LONE_WEIGHT_GRAD] = runs[table.weight_slot]
+        if self.paired:  # MoE layers meet one for one, and the rest run alone
+            forward, backward = (
+                ways[:, way].sum(axis=1, keepdims=True) for way in (LONE_FORWARD, LONE_INPUT_GRAD)
+            )
+            matched = np.minimum(forward, backward) * self.moe
+            ways[:, PAIR] = ways[:, LONE_INPUT_GRAD] * (matched / np.maximum(backward, 1))
+            ways[:, LONE_FORWARD] *= 1 - matched / np.maximum(forward, 1)
+            ways[:, LONE_INPUT_GRAD] -= ways[:, PAIR]
+            ways[:, LONE_WEIGHT_GRAD] -= ways[:, PAIR]
+        return ways.reshape(len(ways), -1)
+
+    @cached_property
+    def path_ways(self) -> tuple[Floats, Floats]:
+        """[path, way x variant x block + 2] for draining and for staying paths.
+
+        The last two columns count the sends that a path makes, and those that it waits for.
+        """
+        by_move = np.zeros((len(self.move_ways) + 1, self.move_ways.shape[1] + 2))
+        by_move[:-1, :-2], by_move[:-1, -2], by_move[-1, -1] = self.move_ways, self.table.move_sends, 1
+        paths = paths_of(self.table)
+        return paths.draining @ by_move, paths.staying @ by_move
+
+    @cached_property
+    def rank_held(self) -> Floats:
+        """[rank, variant x block]"""
+        return np.asarray(self.by_rank(self.held).sum(axis=1))
+
+    @cached_property
+    def peaks(self) -> tuple[Indices, Floats]:
+        """Moments at which memory may peak: their rank, and [moment, use, variant x block] counts.
+
+        A moment is a state of the schedule with one of its live blocks in the middle of a backward.
+        """
+        ranks, live = self.table.live_peaks
+        runs = self.by_rank(self.runs)
+        saved = np.einsum("sc,scb->sb", live, runs[ranks])
+        state, working = np.nonzero(saved)
+        if not len(state):
+            return ranks[:0], np.zeros((0, 7, runs.shape[-1]))
+        ranks, saved = ranks[state], saved[state]
+        running = np.eye(saved.shape[1])[working]
+        moe = np.tile(self.moe, self.runs.shape[1])
+        moe_layers = (runs.sum(axis=1) @ moe)[ranks, None]
+        on_device = saved + running * moe * self.paired  # a pair's forward is one layer ahead of its backward
+        present = (
+            (self.held + self.runs).sum(axis=1).reshape(self.table.pp, self.table.chunks, -1).any(axis=1)
+        )
+
+        uses = np.zeros((len(ranks), 7, saved.shape[1]))
+        uses[:, STATIC] = uses[:, HOST_STATIC] = self.rank_held[ranks]
+        uses[:, BUFFERS, : len(self.moe)] = present[ranks]
+        uses[:, SAVED], uses[:, HOST_SAVED], uses[:, WORKING] = on_device, saved, running
+        uses[:, SAVED_IN_BURSTS] = on_device / np.sqrt(np.maximum(moe_layers, 1))
+        return ranks, uses
+
+
+def stage_blocks(
+    model: Model,
+    stages: Sequence[str],
+    table: Table,
+    *,
+    paired: bool,
+    recompute_layers: Sequence[int] | None = None,
+) -> Staging:
+    """`recompute_layers` has one count for each rank. None: every layer is recomputed alike."""
+    blocks = blocks_of(model)
+    index = {block: i for i, block in enumerate(blocks)}
+    mtp = model.num_nextn_predict_layers
+    bodies = np.array([index[layer] for layer in (*model.layers, *model.layers[-1:] * mtp)])
+    sizes = np.array([stage.count("t") + stage.count("m") for stage in stages])
+    body_stage = np.repeat(np.arange(len(stages)), sizes)
+    place_in_stage = np.arange(len(bodies)) - (np.cumsum(sizes) - sizes)[body_stage]
+
+    runs = np.zeros((table.slots, 1 if recompute_layers is None else 2, len(blocks)))
+    for lane in table.lanes:
+        slots = lane[body_stage]
+        plain = (
+            0
+            if recompute_layers is None
+            else place_in_stage >= np.array(recompute_layers)[slots // table.chunks]
+        )
+        np.add.at(runs, (slots, plain * 1, bodies), 1)
+        runs[lane[0], 0, index["embedding"]] = 1
+        runs[lane[-1], 0, index["head"]] = 1 + mtp
+        if mtp:
+            np.add.at(runs, (slots[-mtp:], 0, index["mtp"]), 1)
+
+    held = runs.copy()
+    held[:, :, index["head"]] = held[:, :, index["head"]] > 0
+    for lane in table.lanes:
+        borrowers = [*lane[body_stage[len(bodies) - mtp :]], *lane[-1:][: model.tie_word_embeddings]]
+        for rank, slot in {slot // table.chunks: slot for slot in borrowers}.items():
+            if rank not in table.lanes[:, 0] // table.chunks:
+                held[slot, 0, index["embedding_copy"]] = 1
+    moe = np.array([isinstance(block, Layer) and block.feed_forward == "moe" for block in blocks])
+    return Staging(table, runs, held, moe, paired)
