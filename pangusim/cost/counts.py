@@ -9,7 +9,7 @@ from pangusim.cost.ops import Attention, Gemm, Op
 from pangusim.cost.shard import Shard
 from pangusim.spec.model import Model
 
-_NOT_IN_MEGATRON = ("router", "shared_expert_gate")
+NOT_IN_MEGATRON = ("router", "shared_expert_gate")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ModelCounts:
     @property
     def flops_per_token(self) -> int:
         """Forward and backward, as Megatron counts them."""
-        return round(3 * sum(f for part, f in self.forward_flops.items() if part not in _NOT_IN_MEGATRON))
+        return round(3 * sum(f for part, f in self.forward_flops.items() if part not in NOT_IN_MEGATRON))
 
     @property
     def flops_per_token_full_attention(self) -> int:

@@ -155,6 +155,11 @@ class Model(Spec):
             return self.shared_expert_intermediate_size
         return self.n_shared_experts * (self.moe_intermediate_size or 0)
 
+    @property
+    def expert_input_size(self) -> int:
+        """The width of a token as it travels to the routed experts and back."""
+        return self.moe_latent_size or self.hidden_size
+
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         """The decoder layers, without MTP, whose body is a layer like the last."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from pangusim.cost.blocks.attention import MIXERS
 from pangusim.cost.blocks.ends import embedding, embedding_copy, head, mtp_projection
+from pangusim.cost.blocks.hyper import mix_streams
 from pangusim.cost.blocks.mlp import dense_mlp
 from pangusim.cost.blocks.moe import moe
 from pangusim.cost.blocks.parts import norm, residual
@@ -38,7 +39,7 @@ def block_counts(model: Model) -> dict[Block, int]:
 
 def _sublayer(x: Shard, name: str, body: list[Op], last: Segment) -> list[Op]:
     after = [norm(x, f"post_{name}_norm", feeds_linear=False, segment=last)] * x.model.sandwich_norm
-    return [norm(x, f"{name}_norm"), *body, *after, residual(x, name, last)]
+    return [norm(x, f"{name}_norm"), *body, *after, *mix_streams(x, name, last), residual(x, name, last)]
 
 
 def operators(block: Block, x: Shard) -> list[Op]:

@@ -1,5 +1,6 @@
 """The blocks around the layers: embedding, MTP projection and head."""
 
+from pangusim.cost.blocks.hyper import merge_streams
 from pangusim.cost.blocks.parts import elementwise, linear, norm, tp_gather, tp_reduce
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Gemm, Op, Vector
 from pangusim.cost.shard import Shard
@@ -45,7 +46,9 @@ def head(x: Shard) -> list[Op]:
     hidden, logits = x.model.hidden_size, x.tokens * x.local_vocab
     forward, backward = FUSED_LOSS_BYTES if x.fused_cross_entropy else UNFUSED_LOSS_BYTES
     own_weights = 0 if x.model.tie_word_embeddings else x.local_vocab * hidden
+    own_weights += x.local_vocab * x.model.lm_head_bias
     return [
+        *merge_streams(x),
         norm(x, "final_norm"),
         tp_gather(x, hidden, "lm_head"),
         Op("lm_head", Gemm(x.tokens, hidden, x.local_vocab), "lm_head", own_weights, x.hidden_bytes),

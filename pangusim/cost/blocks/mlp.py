@@ -21,6 +21,7 @@ def mlp(x: Shard, part: str, width: int, recomputed_by: tuple[str, ...], segment
             tokens,
             hidden,
             fc1_width,
+            bias=x.model.mlp_bias,
             part=part,
             saved_bytes=tokens * fc1_width * BF16_BYTES,
             **common,
@@ -31,7 +32,7 @@ def mlp(x: Shard, part: str, width: int, recomputed_by: tuple[str, ...], segment
             saved_bytes=tokens * local * x.linear_input_bytes,
             **common,
         ),
-        linear(x, fc2, tokens, local, hidden, part=part, **common),
+        linear(x, fc2, tokens, local, hidden, bias=x.model.mlp_bias, part=part, **common),
         tp_reduce(x, fc2, **common),
     ]
 

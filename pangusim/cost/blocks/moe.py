@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pangusim.cost.blocks.mlp import mlp
-from pangusim.cost.blocks.parts import activation
+from pangusim.cost.blocks.parts import activation, linear
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Exchange, Gemm, Op, Segment, Vector
 from pangusim.cost.shard import Shard
 
@@ -21,7 +21,7 @@ _PERMUTE = ("moe", "permute")
 
 def _permute(x: Shard, rows: Column) -> Vector:
     """Moves `rows` hidden vectors, counting reads and writes."""
-    size = rows * x.model.hidden_size * BF16_BYTES
+    size = rows * x.model.expert_input_size * BF16_BYTES
     kernels = FUSED_PERMUTE_KERNELS if x.software.fused_permute else UNFUSED_PERMUTE_KERNELS
     return Vector(size, size, kernels=kernels * np.sign(rows), scattered=True)
 
@@ -49,6 +49,7 @@ def _router(x: Shard) -> list[Op]:
         Op(
             "top_k",
             Vector(10 * scores, 6 * scores, kernels=ROUTER_KERNELS),
+            params=experts * x.model.router_bias,
             saved_bytes=2 * scores,
             recomputed_by=_MOE,
             host_syncs=np.where(masked, UNFUSED_GATHER_SYNCS, 1) * x.dropless,
@@ -57,7 +58,7 @@ def _router(x: Shard) -> list[Op]:
 
 
 def _experts(x: Shard) -> list[Op]:
-    hidden, groups = x.model.hidden_size, x.local_experts
+    hidden, groups = x.model.expert_input_size, x.local_experts
     rows = x.assignments * x.etp
     width = (x.model.moe_intermediate_size or 0) / x.etp
     fc1_width = width * (1 + x.model.gated_mlp)
@@ -66,9 +67,8 @@ def _experts(x: Shard) -> list[Op]:
 
     def grouped(name: str, inputs: Column, outputs: Column, **rest: Any) -> Op:
         work = Gemm(rows / groups, inputs, outputs, groups, x.eight_bit, looped)
-        return Op(
-            name, work, "routed_experts", groups * inputs * outputs, recomputed_by=_MOE, **common, **rest
-        )
+        params = groups * (inputs + x.model.expert_bias) * outputs
+        return Op(name, work, "routed_experts", params, recomputed_by=_MOE, **common, **rest)
 
     return [
         grouped("experts_fc1", hidden, fc1_width, saved_bytes=rows * fc1_width * BF16_BYTES),
@@ -100,14 +100,22 @@ def _shared_experts(x: Shard) -> list[Op]:
     return ops + [gate] * model.shared_expert_gate
 
 
+def _latent(x: Shard, name: str, inputs: int, outputs: int, **rest: Any) -> list[Op]:
+    """Into or out of the narrower width that latent experts work in."""
+    op = linear(x, name, x.own_tokens, inputs, outputs, part="moe_latent", recomputed_by=_MOE, **rest)
+    return [op] if x.model.moe_latent_size else []
+
+
 def moe(x: Shard) -> list[Op]:
-    hidden = x.model.hidden_size
+    hidden = x.model.expert_input_size
+    own_bytes = x.own_tokens * hidden * BF16_BYTES
     at_sender, at_experts = _permuted_rows(x)
     received = x.assignments * x.etp * hidden
     returned = x.own_tokens * x.model.num_experts_per_tok * (hidden if x.keeps_expert_output else 2)
-    gathered = np.where(x.dispatcher == "allgather", x.hidden_bytes * x.ep * x.etp, 0)
+    gathered = np.where(x.dispatcher == "allgather", own_bytes * x.ep * x.etp, 0)
     return [
         *_router(x),
+        *_latent(x, "latent_down", x.model.hidden_size, hidden),
         Op("permute", _permute(x, at_sender), recomputed_by=_PERMUTE),
         Op(
             "dispatch_out",
@@ -154,4 +162,5 @@ def moe(x: Shard) -> list[Op]:
             swapped_by="probs",
             segment=Segment.OUTPUT,
         ),
+        *_latent(x, "latent_up", hidden, x.model.hidden_size, saved_bytes=own_bytes, segment=Segment.OUTPUT),
     ]

@@ -20,7 +20,7 @@ def norm(x: Shard, name: str, *, feeds_linear: bool = True, segment: Segment = S
     return Op(
         name,
         elementwise(elements, 2, 3),
-        params=x.model.hidden_size,
+        params=x.model.hidden_size * (1 + x.model.norm_bias),
         saved_bytes=elements * (x.linear_input_bytes if feeds_linear else BF16_BYTES),
         recomputed_by=("layernorm",) if feeds_linear else (),
         segment=segment,

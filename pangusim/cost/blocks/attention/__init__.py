@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 
-from pangusim.cost.blocks.attention.gqa import gqa
-from pangusim.cost.blocks.attention.mla import mla
+from pangusim.cost.blocks.attention import compressed, delta, lightning, mamba, softmax, sparse
 from pangusim.cost.ops import Op
 from pangusim.cost.shard import Shard
 
-
-def _softmax_attention(x: Shard, window: int | None) -> list[Op]:
-    return mla(x, window) if x.model.is_mla else gqa(x, window)
-
-
 MIXERS: dict[str, Callable[[Shard], list[Op]]] = {
-    "full": lambda x: _softmax_attention(x, None),
-    "sliding": lambda x: _softmax_attention(x, x.model.sliding_window),
+    "full": softmax.full,
+    "sliding": softmax.sliding,
+    "chunked": softmax.chunked,
+    "sparse": sparse.sparse,
+    "sparse_reuse": sparse.sparse_reuse,
+    "gated_delta": delta.gated_delta,
+    "kimi_delta": delta.kimi_delta,
+    "lightning": lightning.lightning,
+    "mamba": mamba.mamba,
+    "uncompressed": compressed.uncompressed,
+    "compressed_sparse": compressed.compressed_sparse,
+    "heavily_compressed": compressed.heavily_compressed,
 }

@@ -1,6 +1,7 @@
 """DeepSeek-V4's attention: one shared KV head, over a short window and over pooled blocks of tokens."""
 
 from pangusim.cost.blocks.attention.core import attention_core
+from pangusim.cost.blocks.attention.softmax import sinks
 from pangusim.cost.blocks.attention.sparse import choose_keys
 from pangusim.cost.blocks.parts import elementwise, linear, tp_gather, tp_reduce
 from pangusim.cost.ops import BF16_BYTES, Attention, Column, Gemm, Op
@@ -47,6 +48,7 @@ def _layer(x: Shard, long_range: list[Op]) -> list[Op]:
         Op("q_rope", elementwise(tokens * width, 4, 5, kernels=4), saved_bytes=tokens * width * BF16_BYTES),
         *long_range,
         *attention_core(x, 1, dim, dim, model.sliding_window),
+        *sinks(x, in_window=True),
         Op(
             "o_down",
             Gemm(tokens, width / groups, o_rank, groups, x.eight_bit),
@@ -65,7 +67,9 @@ def uncompressed(x: Shard) -> list[Op]:
 
 
 def heavily_compressed(x: Shard) -> list[Op]:
-    return _layer(x, [*_pool(x, "kv", x.model.head_size, HEAVY_RATIO), _pooled_attention(x, HEAVY_RATIO, None)])
+    return _layer(
+        x, [*_pool(x, "kv", x.model.head_size, HEAVY_RATIO), _pooled_attention(x, HEAVY_RATIO, None)]
+    )
 
 
 def compressed_sparse(x: Shard) -> list[Op]:

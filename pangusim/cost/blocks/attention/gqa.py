@@ -11,14 +11,21 @@ from pangusim.cost.shard import Shard
 def gqa(x: Shard, window: int | None) -> list[Op]:
     model, tokens = x.model, x.tokens
     dim, heads = model.head_size, model.num_attention_heads / x.tp
-    kv_heads = np.maximum(model.kv_heads / x.tp, 1)
+    kv_heads, v_dim = np.maximum(model.kv_heads / x.tp, 1), model.v_head_dim or dim
+    gate_width = heads * v_dim * model.attention_output_gate
     qk_elements = tokens * (heads + kv_heads) * dim
-    qkv_elements = tokens * (heads + 2 * repeated_kv_heads(x, model.kv_heads)) * dim
+    qkv_elements = tokens * (heads * dim + repeated_kv_heads(x, model.kv_heads) * (dim + v_dim))
     qk_norm = Op(
         "qk_norm",
         elementwise(qk_elements, 2, 3, kernels=2),
-        params=2 * dim,
+        params=(heads + kv_heads if model.qk_norm_across_heads else 2) * dim,
         saved_bytes=qk_elements * BF16_BYTES,
+        swapped_by="attention",
+    )
+    gate = Op(
+        "output_gate",
+        elementwise(tokens * gate_width, 3, 5),
+        saved_bytes=2 * tokens * gate_width * BF16_BYTES,
         swapped_by="attention",
     )
     return [
@@ -28,7 +35,7 @@ def gqa(x: Shard, window: int | None) -> list[Op]:
             "qkv_proj",
             tokens,
             model.hidden_size,
-            (heads + 2 * kv_heads) * dim,
+            heads * dim + kv_heads * (dim + v_dim) + gate_width,
             bias=model.qkv_bias,
             part="attention_projections",
         ),
@@ -39,6 +46,7 @@ def gqa(x: Shard, window: int | None) -> list[Op]:
             saved_bytes=qkv_elements * BF16_BYTES,
             swapped_by="attention",
         ),
-        *attention_core(x, model.kv_heads, dim, dim, window),
-        *output_projection(x, heads * dim),
+        *attention_core(x, model.kv_heads, dim, v_dim, window),
+        *[gate] * model.attention_output_gate,
+        *output_projection(x, heads * v_dim),
     ]

@@ -21,6 +21,7 @@ def _compress(x: Shard, name: str, rank: int, rope_dim: int) -> list[Op]:
             tokens,
             x.model.hidden_size,
             rank + rope_dim,
+            bias=x.model.qkv_bias,
             part=_PART,
             saved_bytes=latent_bytes,
         ),
