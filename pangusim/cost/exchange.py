@@ -9,6 +9,8 @@ import numpy as np
 
 from pangusim.cost.collectives import Links
 from pangusim.cost.dispatch import DISPATCHERS, Phases
+from pangusim.cost.ops import BF16_BYTES
+from pangusim.cost.pricing import SCALED_BYTE
 from pangusim.cost.shard import Shard, shard_for
 from pangusim.errors import InputError
 from pangusim.experts.balance import device_shares, domains_reached
@@ -28,7 +30,7 @@ class Dispatch:
     """On the scale-out fabric, or in the scale-up domain if no group leaves it."""
     note: str
     estimate_s: float
-    """What the step estimate charges for the same phase."""
+    """What the step estimate charges for the same phase, with the in-node traffic that runs beside it."""
 
     def to_dict(self) -> dict[str, object]:
         return self.exchange.to_dict() | {"estimate_us": self.estimate_s * 1e6, "note": self.note}
@@ -152,7 +154,8 @@ def simulate_dispatch(scenario: Scenario) -> Dispatch:
     if problems := plan_problems(scenario):
         raise InputError(*(f"{key}: {text}" for key, text in problems))
     x = shard_for(scenario)
-    own_bytes = float(x.hidden_bytes[0])
+    quantised = x.eight_bit and scenario.plan.dispatcher == "deepep"
+    own_bytes = float(x.own_tokens[0]) * x.model.hidden_size * (SCALED_BYTE if quantised else BF16_BYTES)
     ranks, demand = dispatch_demand(scenario, own_bytes)
     if not demand.any():
         return _inside_domain(scenario, x, own_bytes)

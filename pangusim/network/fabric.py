@@ -133,7 +133,9 @@ class Routes:
 
 
 def route(fabric: Fabric, flows: Flows) -> Routes:
-    sprayed = fabric.load_balancing == "spray"
+    sprayed = (
+        fabric.load_balancing == "spray" or not fabric.leaves.any()
+    )  # one leaf has no paths to tell apart
     paths = 1 if sprayed else fabric.spines
     counts = [fabric.hosts, *[(int(fabric.leaves.max()) + 1) * paths] * 2, fabric.hosts]
     first = np.cumsum([0, *counts])

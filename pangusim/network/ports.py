@@ -10,7 +10,7 @@ PAYLOAD_BYTES = 4096
 """Of one packet (datasheet: the largest RoCE MTU)."""
 HEADER_BYTES = 64
 """Of one packet (assumed: htsim's figure; RoCEv2 has 58 bytes of headers and a 4-byte frame check)."""
-RECOVERY_RTTS = 0.55
+RECOVERY_RTTS = 0.5
 """Round trips that a link idles for each e-fold of its overflow (fitted to htsim; see docs/fabric.md)."""
 
 

@@ -82,7 +82,7 @@ def _idle_s(fabric: Fabric, routes: Routes, open_queues: Floats, rtt_s: float) -
     buffers = np.minimum(open_queues, fabric.buffer_bytes * routes.ports)
     if fabric.on_overflow == "drop":
         # No one hears of a dropped packet: the link drains its buffer, then waits for the timeout.
-        return TIMEOUT_BASE_S + (TIMEOUT_BUFFERS - 1) * buffers / routes.rates
+        return np.asarray(TIMEOUT_BASE_S + (TIMEOUT_BUFFERS - 1) * buffers / routes.rates)
     return recovery_s((open_queues - buffers) / routes.rates, rtt_s)
 
 
