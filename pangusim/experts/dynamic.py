@@ -94,7 +94,8 @@ def replay(rounds: Rounds, devices: int, slots: int, threshold: float, blocks: i
     placed, held, unmoved = [], [], []
 
     def under_current(loads: Floats) -> Floats:
-        return np.where(has_moved, device_loads(loads, current), in_order(loads, devices)) / mean
+        on_devices: Floats = np.where(has_moved, device_loads(loads, current), in_order(loads, devices))
+        return on_devices / mean
 
     for forecast, proposal, later in zip(rounds.forecasts, proposals, rounds.later, strict=True):
         promised = device_loads(forecast, proposal).max(axis=1) / mean

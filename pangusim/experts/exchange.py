@@ -23,7 +23,7 @@ def twins(placement: Indices) -> NDArray[np.bool_]:
     """The slots whose expert is also in an earlier slot of the same device."""
     order = np.argsort(placement, axis=-1, kind="stable")
     repeated = np.diff(np.take_along_axis(placement, order, axis=-1), axis=-1, prepend=-1) == 0
-    found = np.empty_like(repeated)
+    found = np.empty(placement.shape, dtype=bool)
     np.put_along_axis(found, order, repeated, axis=-1)
     return found
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, suggest
 from pangusim.experts.arrays import Floats, Indices
 from pangusim.spec.tables import Row, Table, is_number, refuse
 
@@ -16,6 +16,7 @@ _LAYER = ("layer", "layer_id", "layer_idx", "layer_index")
 _EXPERT = ("expert", "expert_id", "expert_idx", "expert_index")
 _COUNT = ("count", "counts", "load", "tokens", "token_count", "num_tokens")
 _RANK = ("rank", "rank_id")
+_IGNORED = ("", "index", "unnamed_0", "id", "row", "total", "sum")
 _EXPERT_TITLE = re.compile(r"(?:e|ep|exp|expert)?_?(\d{1,6})", re.ASCII)
 _LABEL = re.compile(r"(?:[a-z]+[ _-]?)?(\d{1,12})(?:[.,]0*)?", re.ASCII | re.IGNORECASE)
 _FORMS = "use the columns layer_id,expert_id,count or layer,e0,e1,..."
@@ -35,7 +36,9 @@ def table_counts(table: Table) -> Counts:
         raise InputError(f"{table.where(table.header)}there are no counts below this line; {_FORMS}")
     if (expert := table.column(*_EXPERT)) is not None:
         return _long(table, expert)
-    return _wide(table, _expert_columns(table), table.column(*_LAYER))
+    columns = _expert_columns(table)
+    _refuse_unknown_numbers(table)
+    return _wide(table, columns, table.column(*_LAYER))
 
 
 def _expert_columns(table: Table) -> list[int]:
@@ -48,6 +51,20 @@ def _expert_columns(table: Table) -> list[int]:
             cause = f"expert {number} is repeated" if number < expected else f"expert {expected} is missing"
             raise InputError(f"{table.where(table.header)}{cause}; give each expert one column")
     return [column for _, column in found]
+
+
+def _refuse_unknown_numbers(table: Table) -> None:
+    """A column of text is a label. A column of numbers could be a misspelt step or expert."""
+    known = (*_STEP, *_LAYER, *_RANK)
+    refuse(
+        [
+            f"{table.where(table.header, column)}is not known; {suggest(name, ('step', 'layer'))}"
+            for column, name in enumerate(table.names)
+            if name not in (*known, *_IGNORED)
+            and not _EXPERT_TITLE.fullmatch(name)
+            and all(is_number(row.cells[column]) for row in table.rows)
+        ]
+    )
 
 
 def _count(table: Table, row: Row, column: int) -> float:
@@ -114,7 +131,7 @@ def _long(table: Table, expert_column: int) -> Counts:
     keys, counts = _cells(table, labels, [count])
     _refuse_repeats(table, keys, "layer and expert")
     step, layer, expert, _ = keys
-    return _gather(table, step, layer, expert[:, None] - min(expert.min(), 1), counts)
+    return _gather(table, step, layer, expert[:, None] - int(expert.min() == 1), counts)
 
 
 def _wide(table: Table, columns: Sequence[int], layer_column: int | None) -> Counts:

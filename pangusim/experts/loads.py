@@ -2,6 +2,7 @@
 
 import io
 import json
+import lzma
 import math
 import tokenize
 import warnings
@@ -28,7 +29,7 @@ _STEP_KEYS = ("steps", "step", "iteration", "iterations")
 _SHAPES = "give [layers, experts] or [steps, layers, experts]"
 _DAMAGE = (
     *(ValueError, TypeError, EOFError, OSError, RuntimeError, OverflowError, SyntaxError),
-    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
 )
 
 
@@ -71,12 +72,18 @@ def _numpy_arrays(name: str, raw: bytes) -> dict[str, Any]:
                     f"{name}: holds no NumPy array (PyTorch and Excel files are not read); "
                     "save the counts with numpy.save, or as CSV"
                 )
-            keys = filter(None, _chosen_keys(name, members))
+            keys = list(filter(None, _chosen_keys(name, members)))
+            if any(archive.getinfo(members[key]).file_size > MAX_FILE_BYTES for key in keys):
+                raise _too_many(name)
             return {key: _npy(name, archive.open(members[key])) for key in keys}
     except InputError:
         raise
     except _DAMAGE as error:
         raise InputError(f"{name}: is a damaged NumPy file ({str(error)[:80]}); save it again") from None
+
+
+def _too_many(name: str) -> InputError:
+    return InputError(f"{name}: over the limit of {MAX_VALUES:,} counts; keep fewer steps")
 
 
 def _npy(name: str, file: IO[bytes]) -> Any:
@@ -88,7 +95,7 @@ def _npy(name: str, file: IO[bytes]) -> Any:
         if dtype.kind not in "iuf":
             raise InputError(f"{name}: holds {dtype} values, not numbers; save an array of counts")
         if math.prod(map(abs, shape)) > MAX_VALUES:
-            raise InputError(f"{name}: over the limit of {MAX_VALUES:,} counts; keep fewer steps")
+            raise _too_many(name)
         file.seek(0)
         return npy.read_array(file, allow_pickle=False)
 
@@ -105,7 +112,9 @@ def _json_arrays(name: str, text: str) -> dict[str, Any]:
     try:
         data = json.loads(text, object_pairs_hook=unrepeated, parse_int=float)
     except json.JSONDecodeError as error:
-        raise InputError(f"{name}:{error.lineno}: is not valid JSON ({error.msg}); correct it") from None
+        raise InputError(
+            f"{name}:{error.lineno}: is not valid JSON ({error.msg}); give one value, as SGLang saves it"
+        ) from None
     except RecursionError:
         raise InputError(f"{name}: is nested too deeply; {_SHAPES}") from None
     return data if isinstance(data, dict) else {"counts": data}

@@ -24,7 +24,7 @@ def place(loads: Floats, devices: int, spare_slots: int = 0, groups: int = 1, no
     `spare_slots` is the total over all devices. Each of `groups` runs of experts stays whole on one node.
     """
     layers, experts = loads.shape
-    check_shape(layers, experts, devices, spare_slots, groups, nodes)
+    _check_shape(layers, experts, devices, spare_slots, groups, nodes)
     loads, slots = normalised(loads), (experts + spare_slots) // devices
     group_loads = loads.reshape(layers, groups, -1).sum(axis=2)
     greedy = pack(group_loads, nodes)
@@ -36,7 +36,7 @@ def place(loads: Floats, devices: int, spare_slots: int = 0, groups: int = 1, no
     return np.sort(best, axis=2)
 
 
-def check_shape(layers: int, experts: int, devices: int, spare_slots: int, groups: int, nodes: int) -> None:
+def _check_shape(layers: int, experts: int, devices: int, spare_slots: int, groups: int, nodes: int) -> None:
     slots, problems = experts + spare_slots, []
     if slots % devices:
         problems.append(
@@ -74,14 +74,15 @@ def _place_on_nodes(loads: Floats, node_groups: Indices, devices: int, slots: in
     members = (node_groups[..., None] * size + np.arange(size)).reshape(layers * nodes, -1)
     local = loads[np.arange(layers).repeat(nodes)[:, None], members]
     placement = _search(local, devices // nodes, slots, nodes)
-    return members[np.arange(len(members))[:, None, None], placement].reshape(layers, devices, slots)
+    placed: Indices = members[np.arange(len(members))[:, None, None], placement]
+    return placed.reshape(layers, devices, slots)
 
 
 def _search(loads: Floats, devices: int, slots: int, nodes: int) -> Indices:
     """Each run of `nodes` rows is one layer, which is only as good as its busiest node."""
 
     def over_nodes(values: Floats) -> Floats:
-        return values.reshape(-1, nodes).max(axis=1).repeat(nodes)
+        return np.repeat(values.reshape(-1, nodes).max(axis=1), nodes)
 
     counts = replicate(loads, devices * slots)
     greedy = pack_replicas(loads, counts, devices)

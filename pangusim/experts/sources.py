@@ -47,7 +47,7 @@ class Measured(NamedTuple):
     version: tuple[int, int]
     """The file's size and time of change."""
 
-    def _read(self) -> Loads:
+    def read(self) -> Loads:
         loads = _read(self.path, self.version)
         if (found := loads.counts.shape[-1]) != self.experts:
             raise InputError(
@@ -57,12 +57,12 @@ class Measured(NamedTuple):
         return loads
 
     def loads(self) -> Floats:
-        return normalised(self._read().counts)
+        return normalised(self.read().counts)
 
     def rounds(self, policy: Rebalance, drift: float) -> Rounds:
         loads = self.loads()
         if len(loads) > 1:
-            return recorded_rounds(loads, self._read().steps, policy)
+            return recorded_rounds(loads, self.read().steps, policy)
         heat = synthetic.drifted(synthetic.heat_of(loads[0]), sampled_steps(policy), drift, self.seed)
         curves = -np.sort(-loads[0], axis=1)
         return sampled_rounds(curves[np.arange(len(curves))[:, None], synthetic.places(heat)], policy)
@@ -98,7 +98,9 @@ def source_of(scenario: Scenario) -> Source | None:
         status = os.stat(routing.loads)
     except OSError as error:
         raise InputError(f"{routing.loads}: cannot be read ({error.strerror}); check the path") from None
-    return Measured(experts, routing.seed, routing.loads, (status.st_size, status.st_mtime_ns))
+    measured = Measured(experts, routing.seed, routing.loads, (status.st_size, status.st_mtime_ns))
+    measured.read()  # a wrong file is an error even under a plan that it would not affect
+    return measured
 
 
 @lru_cache(maxsize=2)

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from pangusim.spec.files import read_text
 MAX_TABLE_BYTES = 64 * 2**20
 MAX_PROBLEMS = 20
 _DELIMITERS = "\t;,| "
+"""A tie goes to the earlier one."""
 _SNIFFED_ROWS = 60
 _GROUPED = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{others} '\u2019\u202f]\d{{3}})+(?:[{mark}]\d*)?")
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{others} '\u2019]\d{{3}})+(?:[{mark}]\d*)?")
     for mark, others in (".,", ",.")
 }
 _PLAIN = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
@@ -130,6 +132,7 @@ def parse_table(text: str, path: str) -> Table:
 
 
 def _number(cell: str, mark: str) -> float | None:
+    cell = unicodedata.normalize("NFKC", cell)  # full-width digits, narrow spaces
     if _GROUPED[mark].fullmatch(cell):
         cell = re.sub(rf"[^\d{mark}+-]", "", cell)
     elif mark == "," and "." in cell:
@@ -147,7 +150,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
             cells = [cell.strip() for cell in record]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not cells[0].startswith(("# ", "sep=")):
+            if cells and not cells[0].startswith(("# ", "sep=", "```")):
                 yield Row(line, tuple(cells))
             line = reader.line_num + 1
     except csv.Error as error:
@@ -155,17 +158,14 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
 
 
 def _fit(text: str, delimiter: str) -> float:
-    """The share of the first rows that `delimiter` splits into the same number of cells."""
+    """How many of the first lines `delimiter` splits into the same number of cells."""
+    lines = islice(filter(str.strip, text[: 2**20].split("\n")), _SNIFFED_ROWS)
     try:
-        widths = [len(row.cells) for row in islice(_rows(text[: 2**20], delimiter), _SNIFFED_ROWS)]
+        widths = Counter(map(len, csv.reader(lines, delimiter=delimiter, skipinitialspace=True)))
     except csv.Error:
         return 0.0
-    split = [width for width in widths if width > 1]
-    if not split:
-        return 0.0
-    # Rows with empty last cells are ragged, so being split at all counts for more than being split evenly.
-    share = (len(split) + 0.1 * max(Counter(split).values())) / len(widths)
-    return share * {",": 0.7, "|": 0.6, " ": 0.2}.get(delimiter, 1.0)
+    agreeing = max((count for width, count in widths.items() if width > 1), default=0)
+    return agreeing * (0.3 if delimiter == " " else 1)  # a space is more often part of a cell
 
 
 def _without_title(rows: list[Row]) -> list[Row]:
