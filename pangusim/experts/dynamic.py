@@ -90,7 +90,7 @@ def replay(rounds: Rounds, devices: int, slots: int, threshold: float, blocks: i
     proposals = _proposals(rounds.forecasts, devices, slots, blocks)
     current = np.zeros_like(proposals[0])
     has_moved = np.zeros((layers, 1), dtype=bool)
-    mean = experts / devices
+    mean: float = experts / devices
     placed, held, unmoved = [], [], []
 
     def under_current(loads: Floats) -> Floats:
