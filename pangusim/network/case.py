@@ -131,17 +131,12 @@ class Case(Spec):
         if self.flows is None:
             return
         source, destination, packets, _ = self.flows.T.astype(np.intp)
-        listed = np.bincount(
-            source * self.hosts + destination, packets * (source != destination), self.hosts**2
-        )
-        if np.any(listed != self.demand_packets.ravel()):
+        pair, packets = source * self.hosts + destination, packets * (source != destination)
+        if np.any(np.bincount(pair, packets, self.hosts**2) != self.demand_packets.ravel()):
             yield "flows do not add up to demand_packets; the flows are what was simulated"
-        if self.load_balancing == "ecmp" and not np.array_equal(
-            np.bincount(
-                source * self.hosts + destination, (packets > 0) & (source != destination), len(listed)
-            ),
-            self.queue_pairs.ravel(),
-        ):
+        if self.load_balancing == "spray":
+            yield "the spines in flows are ignored under spray; set load_balancing: ecmp to use them"
+        elif np.any(np.bincount(pair, packets > 0, self.hosts**2) != self.queue_pairs.ravel()):
             yield "flows fix the queue pairs, so qps has no effect; remove flows to have them drawn"
 
 

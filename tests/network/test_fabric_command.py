@@ -49,6 +49,7 @@ def test_given_flows_collide_where_they_say(fabric):
         result = fabric(case | {"flows": [[0, 2, 9, 0], [1, 3, 9, spine]]}, "--json")
         assert result.json()["breakdown_us"]["transfer"] == pytest.approx(packets * PACKET_US)
         assert not result.err
+    assert "ignored under spray" in fabric(case | {"load_balancing": "spray", "flows": [[0, 2, 9, 0]]}).err
     assert "do not add up" in fabric(case | {"flows": [[0, 2, 9, 0]]}).err
     assert "qps has no effect" in fabric(case | {"qps": 2, "flows": [[0, 2, 9, 0], [1, 3, 9, 0]]}).err
 
