@@ -11,7 +11,7 @@ from pangusim.errors import InputError
 from pangusim.spec.documents import Document, parse_document, read_document, strict
 from pangusim.spec.fields import validate
 from pangusim.spec.files import is_file
-from pangusim.spec.model_sources import load_model
+from pangusim.spec.model_sources import load_model, needs_own_keys
 from pangusim.spec.profiles import load_profile, profile_names
 from pangusim.spec.rules import given_key_problems
 from pangusim.spec.scenario import Job, Scenario
@@ -47,7 +47,7 @@ def apply_changes(document: Document, changes: Mapping[str, Any]) -> Document:
         *sections, name = path = tuple(key.split("."))
         if key in _PATH_KEYS and isinstance(value, str) and _is_local_path(value):
             value = str(Path(value).resolve())
-        if sections == ["model"] and isinstance(named := data.get("model"), str):
+        if sections == ["model"] and needs_own_keys(named := data.get("model"), name):
             data["model"] = load_model(named, document, ("model",)).model_dump(exclude_defaults=True)
         level = data
         for section in sections:

@@ -32,6 +32,8 @@ def preset_names() -> list[str]:
 def _with_caveats(model: Model) -> Model:
     mixers = {layer.mixer for layer in model.layers}
     caveats = [text for kinds, text in _APPROXIMATED.items() if mixers.intersection(kinds)]
+    if model.num_nextn_predict_layers and "none" in model.layers[-1]:
+        caveats.append("MTP is approximated: its body is costed as the last layer, which has only one block")
     return model.model_copy(update={"caveats": tuple(dict.fromkeys([*model.caveats, *caveats]))})
 
 
@@ -41,6 +43,12 @@ def _from_mapping(data: Mapping[str, object], document: Document, at: KeyPath) -
     if "architectures" in data:
         raise InputError(f"{document.where((*at, 'model_type'))}is missing; add it, such as llama")
     return _with_caveats(validate(Model, data, document, at))
+
+
+def needs_own_keys(source: object, key: str) -> bool:
+    """Whether to spell `source` out in our keys before `key` is set: a config ignores misspelt keys."""
+    is_config = isinstance(source, Mapping) and "model_type" in source and key not in source
+    return isinstance(source, str) or (is_config and key not in Model.model_fields)
 
 
 def _find(name: str, document: Document, at: KeyPath) -> Path:

@@ -42,7 +42,9 @@ SYNONYMS: Mapping[str, str] = {
     ),
     "moe_intermediate_size": "ffn_config.ffn_hidden_size expert_ffn_hidden_size intermediate_size",
     "n_shared_experts": "num_shared_experts moe_num_shared_experts num_shared_expert",
-    "shared_expert_intermediate_size": "moe_shared_expert_intermediate_size shared_intermediate_size",
+    "shared_expert_intermediate_size": (
+        "moe_shared_expert_intermediate_size shared_intermediate_size share_expert_dim"
+    ),
     "first_k_dense_replace": "num_dense_layers moe_layer_start_index moe_layer_num_skipped",
     "n_group": "num_expert_group",
     "num_nextn_predict_layers": "num_mtp_layers mtp_num_hidden_layers num_mtp_modules",
@@ -83,6 +85,7 @@ _SPARSE = _DEEPSEEK_V3.but(index_topk=2048, index_head_dim=128)
 _GLM = PLAIN.but(_NO_OUT_BIAS, qkv_bias=True, head_dim=128)
 _GLM_MOE = PLAIN.but(_NO_OUT_BIAS, n_shared_experts=1, first_k_dense_replace=1)
 _HUNYUAN = PLAIN.but(qk_norm=True, n_shared_experts=1)
+_LING = PLAIN.but({"shared_expert_intermediate_size": "", "mlp_bias": ""})
 _OLMO = PLAIN.but(qk_norm=True, qk_norm_across_heads=True)
 _GEMMA2 = _TIED.but(head_dim=256, sandwich_norm=True, sliding_window=4096, sliding_window_pattern=2)
 _EXAONE = PLAIN.but(qk_norm=True, sliding_window=4096, sliding_window_pattern=4)
@@ -105,7 +108,7 @@ _ROWS: Mapping[str, Family] = {
     "qwen2 qwen2_vl qwen2_5_vl": _QWEN2,
     "qwen2_moe": _QWEN2.but(shared_expert_gate=True),
     "qwen3 qwen3_vl": _QWEN3.but(head_dim=128),
-    "qwen3_moe qwen3_vl_moe qwen3_omni_moe": _QWEN3.but({"max_window_layers": ""}),
+    "qwen3_moe qwen3_vl_moe qwen3_omni_moe mellum": _QWEN3.but({"max_window_layers": ""}),
     "qwen3_next qwen3_5 qwen3_5_moe": _QWEN3_NEXT,
     "deepseek_v2": _DEEPSEEK_V3.but(n_shared_experts=2, first_k_dense_replace=0),
     "deepseek_v3 kimi_k2 kimi_k25": _DEEPSEEK_V3,
@@ -114,19 +117,17 @@ _ROWS: Mapping[str, Family] = {
     "kimi_linear": _DEEPSEEK_V3.but(first_k_dense_replace=1, q_lora_rank=None, linear="kimi_delta"),
     "pangu_ultra_moe": _DEEPSEEK_V3.but(sandwich_norm=True),
     "panguembedded": PLAIN.but({"qkv_bias": "bias", "attention_out_bias": "bias"}),
-    "pangupromoe": PLAIN.but(
-        qkv_bias=True, attention_out_bias=True, router_bias=True, grouped_routing=True, n_group=8
-    ),
+    "pangupromoe": PLAIN.but(qkv_bias=True, attention_out_bias=True, router_bias=True, grouped_routing=True),
     "glm": _GLM,
-    "glm4": _GLM.but(sandwich_norm=True),
+    "glm4 glm4v": _GLM.but(sandwich_norm=True),
     "glm4_moe": _GLM_MOE,
     "glm4v_moe": _GLM_MOE.but(qkv_bias=True),
     "glm4_moe_lite": _DEEPSEEK_V3.but(first_k_dense_replace=1, q_lora_rank=768),
     "glm_moe_dsa": _SPARSE.but(index_n_heads=32, q_lora_rank=2048),
     "solar_open": _GLM_MOE.but(first_k_dense_replace=0, head_dim=128),
     "dots1": PLAIN.but(qk_norm=True),
-    "bailing_moe": PLAIN,
-    "bailing_moe_v2": PLAIN.but(qk_norm=True),
+    "bailing_moe": _LING,
+    "bailing_moe_v2 sarvam_moe": _LING.but(qk_norm=True),
     "ernie4_5": _TIED.but(head_dim=128),
     "ernie4_5_moe": _TIED.but(router_bias=True, n_shared_experts=2, first_k_dense_replace=1),
     "hunyuan hunyuan_v1_moe hunyuan_v1_dense": _HUNYUAN,
@@ -144,6 +145,9 @@ _ROWS: Mapping[str, Family] = {
     "mimo_v2_flash": PLAIN.but(_NO_OUT_BIAS, attention_sinks="sliding", swa_key_value_factor=2),
     "minimax minimax_m1 minimax_text_01": _MIXTRAL.but(linear="lightning"),
     "minimax_m2": _OLMO.but(head_dim=128),
+    "apertus": PLAIN.but(gated_mlp=False, qk_norm=True),
+    "starcoder2": _TIED.but(gated_mlp=False, norm_bias=True),
+    "arcee": PLAIN.but(gated_mlp=False),
     "nemotron": PLAIN.but(gated_mlp=False, norm_bias=True),
     "nemotron_h": PLAIN.but(gated_mlp=False, head_dim=128, linear="mamba", one_block_layers=True),
     "granitemoehybrid": PLAIN.but({"intermediate_size": "shared_intermediate_size"}, linear="mamba"),

@@ -56,6 +56,7 @@ class Pattern(Spec):
     decoder_sparse_step: Size = 1
     mlp_only_layers: Numbers = ()
 
+    use_mla: bool = True
     use_mtp: bool = True
     use_mixed_mlp_moe: bool = True
 
@@ -79,6 +80,8 @@ class Pattern(Spec):
     def listed(self, key: str, meanings: Mapping[Any, T], spare: int = 0) -> list[T]:
         """Translate a key that has an entry a layer, and perhaps `spare` more."""
         entries, count = getattr(self, key), self.num_hidden_layers
+        if len(set(entries)) == 1:  # a uniform list holds at any depth
+            entries = entries[:1] * count
         if not count <= len(entries) <= count + spare:
             raise PatternError(key, f"has {len(entries)} entries; give one for each of the {count} layers")
         known = {str(name).lower(): meaning for name, meaning in meanings.items()}

@@ -14,13 +14,14 @@ from pangusim.spec.model import MIXER_KEYS, Layer, Model
 
 _WRAPPERS = ("thinker_config", "text_config", "llm_config", "language_config")
 _TOWERS = ("vision_config", "audio_config")
+_TIED, _TIE_DISPUTED = "tie_word_embeddings", "tie disputed"
 _FROM_PATTERN = ("name", "layer_types", "feed_forward_types", "first_k_dense_replace", "caveats")
 _ONE_LAYER = {"num_hidden_layers": 1, "intermediate_size": 1, "head_dim": 1}
 _EXPERT_KEYS = re.compile(r"expert|^moe_|rout|^n_group|topk_group")
 _STRUCTURAL = re.compile(
     r"mamba|ssm|linear_|conv|expert|moe|lora|latent|index_|compress|layer_|_layers|share"
 )
-_HARMLESS = re.compile(r"eps|loss|coef|dtype|jitter|drop|scal|token_i|norm_topk|renormal")
+_HARMLESS = re.compile(r"eps|loss|coef|dtype|jitter|drop|scal|token_i|norm_topk|renormal|rope|\.")
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,13 @@ def _unwrap(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, KeyPat
     for path, level in levels:
         outer = level is not levels[-1][1]
         for key, value in level.items():
-            if not outer or key in ("tie_word_embeddings", "vocab_size", *_TOWERS):
+            if not outer or key in (_TIED, "vocab_size", *_TOWERS):
                 found[str(key)] = (*path, key), value
             if not outer and isinstance(value, Mapping):
                 found |= {f"{key}.{inner}": ((*path, key, inner), item) for inner, item in value.items()}
+    # Wrappers and text models each save their class's default, so the two can disagree.
+    if {level.get(_TIED) is True for _, level in levels if _TIED in level} == {True, False}:
+        found |= {_TIED: ((_TIED,), False), _TIE_DISPUTED: ((), True)}
     types = [_family_name(level["model_type"]) for _, level in reversed(levels) if level.get("model_type")]
     return {key: value for key, (_, value) in found.items()}, {k: p for k, (p, _) in found.items()}, types
 
@@ -104,12 +108,24 @@ def _layer_keys(layers: list[Layer]) -> dict[str, Any]:
     return keys
 
 
+def _implied(values: Mapping[str, Any], pattern: Pattern) -> dict[str, Any]:
+    """Defaults that follow from other keys."""
+    implied = {}
+    if pattern.swa_key_value_factor > 1 and isinstance(heads := values.get("num_key_value_heads"), int):
+        implied["swa_num_key_value_heads"] = pattern.swa_key_value_factor * heads
+    if values.get("grouped_routing"):
+        implied["n_group"] = values.get("num_experts_per_tok", 1)
+    return implied
+
+
 def _unused(values: Mapping[str, Any], pattern: Pattern, layers: list[Layer]) -> set[str]:
     """Keys that the config has and its model does not use."""
     mixers = {layer.mixer for layer in layers}
     needed = {key for mixer in mixers for key in MIXER_KEYS.get(mixer, ())}
     unused = {key for keys in MIXER_KEYS.values() for key in keys} - needed
-    if "kv_lora_rank" in values:
+    if not pattern.use_mla:
+        unused |= {"qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"}
+    elif "kv_lora_rank" in values:
         unused = (unused - {"q_lora_rank", "kv_lora_rank"}) | {"head_dim"}
     else:
         unused |= {"qk_nope_head_dim", "qk_rope_head_dim"}
@@ -142,6 +158,8 @@ def _caveats(config: _Config, types: list[str]) -> list[str]:
         )
     if any(config.data.get(tower) for tower in _TOWERS):
         caveats.append("only the text model is counted, without its vision or audio encoder")
+    if _TIE_DISPUTED in config.data:
+        caveats.append(f"{_TIED} differs inside and outside text_config; the embeddings are taken as untied")
     if config.data.get("use_cla"):
         caveats.append(
             "cross-layer attention (use_cla) is approximated: every layer has its own keys and values"
@@ -179,8 +197,7 @@ def from_config(data: Mapping[str, Any], document: Document | None = None, at: K
         raise InputError(config.where((error.key,)) + error.cause) from None
     except InputError as error:
         raise InputError(*dict.fromkeys([*error.problems, *_key_problems(config, values)])) from None
-    if pattern.swa_key_value_factor > 1 and isinstance(heads := values.get("num_key_value_heads"), int):
-        values.setdefault("swa_num_key_value_heads", pattern.swa_key_value_factor * heads)
+    values = _implied(values, pattern) | values
     unused = _unused(values, pattern, layers)
     own = {
         "name": str(data.get("_name_or_path") or "").rstrip("/").rpartition("/")[2] or None,
