@@ -6,6 +6,7 @@ and + are used, so that a faster operator never makes a pair slower.
 
 from collections.abc import Mapping
 from functools import reduce
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ _INPUTS = {
     **{
         later: earlier
         for chain in (_FORWARD, _BACKWARD, _REDISPATCH)
-        for earlier, later in zip(chain, chain[1:], strict=False)
+        for earlier, later in pairwise(chain)
     },
     _W_EXPERTS: _REDISPATCH[-1],
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +47,7 @@ class PricedBlock:
     """[dense, routed]"""
 
     def take(self, rows: NDArray[np.intp]) -> Self:
-        arrays = {
+        arrays: dict[str, Any] = {
             name: value[..., rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
         return replace(self, **arrays)

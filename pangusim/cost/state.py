@@ -46,6 +46,12 @@ class StateCosts:
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
 
 
+def send_time_s(scenario: Scenario, pp: Column, size_bytes: Column) -> Column:
+    """One activation, or its gradient, to the next stage."""
+    devices = scenario.cluster.devices
+    return (pp > 1) * Links(scenario.hardware, devices, Group(pp, devices / pp)).send_s(size_bytes)
+
+
 class Replicas:
     """The parameters of some plans (`rows` of the shard, each with a pp) and the groups that share them."""
 
@@ -65,15 +71,11 @@ class Replicas:
         tp, ep, etp = shard.tp[rows], shard.ep[rows], shard.etp[rows]
         groups = replica_groups(devices / pp, tp, ep * etp)
         self.all_params = self.params.sum(axis=0)
-        self.own_params = sum(params / group.size for params, group in zip(self.params, groups, strict=True))
+        self.own_params: Column = sum(params / group.size for params, group in zip(self.params, groups, strict=True))
         self._links = [Links(hardware, devices, group) for group in groups]
         self.weights_s = self._gather_s(BF16_BYTES)
         self.gradients_s = self._gather_s(scenario.software.grad_bytes)
 
-        self.send_s = (pp > 1) * Links(hardware, devices, Group(pp, devices / pp)).send_s(
-            shard.hidden_bytes[rows]
-        )
-        """One activation, or its gradient, to the next stage."""
         communicators = 1 + sum(size > 1 for size in (tp, shard.cp[rows], ep, etp, groups[0].size))
         communicators += 2 * (pp > 1) + (groups[1].size > 1) * (ep * etp != tp)
         stack = hardware.stack

@@ -27,7 +27,7 @@ def _trips(table: Table, batch: int) -> dict[int, NDArray[np.float32]]:
     """
     forwards = table.first_and_last(table.forward_slot)[batch]
     backwards = table.first_and_last(table.input_slot)[batch]
-    parts = {}
+    parts: dict[int, NDArray[np.float32]] = {}
     for lane in table.lanes:
         actions = np.concatenate([forwards[lane], backwards[lane[::-1]]])[:: 1 - 2 * batch]
         moves = table.moves[actions]

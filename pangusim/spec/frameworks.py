@@ -391,7 +391,7 @@ def _recompute_refusals(scenario: Scenario, framework: str) -> list[tuple[str, s
     return []
 
 
-def _layout_refusals(plan: Plan, framework: str) -> list[tuple[str, str]]:
+def layout_refusals(plan: Plan, framework: str) -> list[tuple[str, str]]:
     stages = parse_layout(plan.layout) if plan.layout else ()
     holders = [index for index, stage in enumerate(stages) if "m" in stage]
     # DualPipeV takes no layout string, so its MTP layers stay with the head.
@@ -406,6 +406,6 @@ def refusals(scenario: Scenario, framework: str) -> list[tuple[str, str]]:
     """(dotted key, message) for each reason why the framework cannot launch this complete plan."""
     return (
         broken_rules(FRAMEWORK_RULES[framework], scenario, set(Plan.model_fields))
-        + _layout_refusals(scenario.plan, framework)
+        + layout_refusals(scenario.plan, framework)
         + _recompute_refusals(scenario, framework)
     )

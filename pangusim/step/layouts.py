@@ -8,6 +8,7 @@ from pangusim.cost.ops import Attention, Gemm
 from pangusim.cost.shard import Shard
 from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.spec.model import Layer, Model
+from pangusim.spec.scenario import Scenario
 
 # Time for each FLOP, against the head's one large matmul. Assumed: Pangu Ultra MoE's two head passes
 # have the FLOPs of 3.3 MoE layers and take the time of 1.5 (arXiv 2505.04519).
@@ -17,8 +18,8 @@ EMBEDDING_WEIGHT = 0.05  # of the head
 
 
 @lru_cache(maxsize=64)
-def _weights(model: Model, seq_len: int) -> tuple[float, float, float]:
-    """The extra load of the first stage and of the last, and a layer's, in the same unit.
+def _end_loads(model: Model, seq_len: int) -> tuple[float, float]:
+    """The embedding and the head passes, in average layers.
 
     From FLOPs and not from times, so that the layouts searched do not move with the hardware.
     """
@@ -30,7 +31,7 @@ def _weights(model: Model, seq_len: int) -> tuple[float, float, float]:
         weight[block] = float(flops) * (MOE_LAYER_WEIGHT if moe else DENSE_LAYER_WEIGHT)
     head = weight["head"] / DENSE_LAYER_WEIGHT
     layer = sum(weight[layer] for layer in model.layers) / len(model.layers)
-    return EMBEDDING_WEIGHT * head, head * (1 + model.num_nextn_predict_layers), layer
+    return EMBEDDING_WEIGHT * head / layer, head * (1 + model.num_nextn_predict_layers) / layer
 
 
 def spell_stages(counts: list[int], mtp_layers: int) -> tuple[str, ...]:
@@ -46,27 +47,38 @@ def spell_stages(counts: list[int], mtp_layers: int) -> tuple[str, ...]:
     return tuple(stages)
 
 
-def default_stages(model: Model, seq_len: int, schedule: str, pp: int, vpp: int) -> tuple[str, ...]:
+def balanced_stages(
+    scenario: Scenario, schedule: str, pp: int, vpp: int, first_load: float, last_load: float
+) -> tuple[str, ...]:
     """Give each layer to the lightest rank, and there to the lightest stage.
 
-    Ties go to later ranks, which hold fewer micro-batches.
+    The first and last stage start with a load, in layers. Ties go to later ranks, which hold fewer
+    micro-batches.
     """
-    first, last, layer = _weights(model, seq_len)
+    model = scenario.model
     held: dict[int, set[int]] = {}
     for lane in SCHEDULES[schedule].lanes(pp, vpp):
         for stage, (rank, _) in enumerate(lane):
             held.setdefault(rank, set()).add(stage)
     groups = list(dict.fromkeys(tuple(sorted(held[rank], reverse=True)) for rank in range(pp)))
-    loads = [0.0] * sum(map(len, groups))
-    loads[0] += first / layer
-    loads[-1] += last / layer
-    counts = [0] * len(loads)
+    counts = [0] * sum(map(len, groups))
+    if schedule == "dualpipe_v" and scenario.software.framework != "any":
+        counts[-1] = model.num_nextn_predict_layers  # MindSpeed's DualPipeV keeps MTP with the head
+    loads = [float(count) for count in counts]
+    loads[0] += first_load
+    loads[-1] += last_load
     heap = [(sum(loads[stage] for stage in group), -i, group) for i, group in enumerate(groups)]
     heapq.heapify(heap)
-    for _ in range(model.num_hidden_layers + model.num_nextn_predict_layers):
+    for _ in range(model.num_hidden_layers + model.num_nextn_predict_layers - counts[-1]):
         load, tie, group = heap[0]
         stage = min(group, key=loads.__getitem__)
         loads[stage] += 1
         counts[stage] += 1
         heapq.heapreplace(heap, (load + 1, tie, group))
     return spell_stages(counts, model.num_nextn_predict_layers)
+
+
+def default_stages(scenario: Scenario, schedule: str, pp: int, vpp: int) -> tuple[str, ...]:
+    return balanced_stages(
+        scenario, schedule, pp, vpp, *_end_loads(scenario.model, scenario.training.seq_len)
+    )

@@ -3,19 +3,19 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from pangusim.cost.policies import policy_costs
+from pangusim.cost.policies import PolicyCosts, policy_costs
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, Shard, shard_for
-from pangusim.cost.state import Replicas
+from pangusim.cost.state import Replicas, StateCosts, send_time_s
 from pangusim.errors import InputError
 from pangusim.pipeline.schedules import Pipeline
 from pangusim.pipeline.table import Table, table_for
 from pangusim.spec.layout import format_layout, parse_layout
 from pangusim.spec.model import MAX_LAYERS
-from pangusim.spec.plan import Plan
 from pangusim.spec.rules import PlanView, plan_problems
 from pangusim.spec.scenario import Scenario
 from pangusim.step.clock import Clock, Timeline
@@ -32,10 +32,8 @@ def completed(scenario: Scenario) -> Scenario:
     if problems := plan_problems(scenario):
         raise InputError(*(f"{key}: {text}" for key, text in problems))
     plan = scenario.plan
-    layout = plan.layout or format_layout(
-        default_stages(scenario.model, scenario.training.seq_len, plan.schedule, plan.pp, plan.vpp)
-    )
-    return scenario.with_plan(Plan.model_construct(**dict(plan) | {"layout": layout}))
+    layout = plan.layout or format_layout(default_stages(scenario, plan.schedule, plan.pp, plan.vpp))
+    return scenario.with_plan(plan.model_copy(update=dict(plan) | {"layout": layout}))
 
 
 def schedule_table(schedule: str, pp: int, vpp: int, micro_batches: int, overlap: Sequence[str]) -> Table:
@@ -72,28 +70,34 @@ class Simulation:
         )
         self.replicas = Replicas(scenario, self.shard, self.blocks, np.arange(2), plan.pp)
         self.state = self.replicas.costs(plan.zero, "optimizer" in plan.swap)
+        self.send_s = send_time_s(scenario, plan.pp, self.shard.hidden_bytes)
         self.table = schedule_table(plan.schedule, plan.pp, plan.vpp, self.micro_batches, plan.overlap)
         self.stages = parse_layout(plan.layout or "")
         counts = MAX_LAYERS * 2 if plan.recompute_layers == "all" else plan.recompute_layers
         self.recompute_layers: list[int] = np.broadcast_to(counts, plan.pp).tolist()
 
-    @cached_property
-    def costs(self) -> Costs:
-        """With both variants of every block."""
+    def policy_costs(self, policies: PolicyCosts, recompute: Any, swap: Any, row: Any = AS_PLANNED) -> Costs:
+        """Costs with both variants of every block. The last recomputation in `policies` must be none."""
+        recompute, swap, row = np.broadcast_arrays(recompute, swap, row)
+        state = StateCosts(**{name: column[:, row] for name, column in vars(self.state).items()})
         recomputed, plain = (
             combine(
-                self.policies,
-                (variant, 0, slice(None)),
-                self.state,
-                burst_share=burst_share(self.shard),
-                send_s=self.replicas.send_s,
-                limit_bytes=self.replicas.limit_bytes,
+                policies,
+                (variant, swap, row),
+                state,
+                burst_share=burst_share(self.shard)[row],
+                send_s=self.send_s[row],
+                limit_bytes=self.replicas.limit_bytes[row],
                 dp_overlap="dp" in self.plan.overlap,
                 contention=self.scenario.hardware.stack.contention,
             )
-            for variant in range(2)
+            for variant in (recompute, -1)
         )
         return recomputed.joined(plain)
+
+    @cached_property
+    def costs(self) -> Costs:
+        return self.policy_costs(self.policies, 0, 0, [AS_PLANNED, BALANCED])
 
     def restaged(self, stages: Sequence[str], recompute_layers: Sequence[int]) -> Staging:
         paired = "ep" in self.plan.overlap

@@ -64,7 +64,7 @@ class Staging:
         by_move = np.zeros((len(self.move_ways) + 1, self.move_ways.shape[1] + 2))
         by_move[:-1, :-2], by_move[:-1, -2], by_move[-1, -1] = self.move_ways, self.table.move_sends, 1
         paths = paths_of(self.table)
-        return paths.draining @ by_move, paths.staying @ by_move
+        return np.asarray(paths.draining @ by_move), np.asarray(paths.staying @ by_move)
 
     @cached_property
     def rank_held(self) -> Floats:
@@ -125,7 +125,7 @@ def stage_blocks(
             if recompute_layers is None
             else place_in_stage >= np.array(recompute_layers)[slots // table.chunks]
         )
-        np.add.at(runs, (slots, plain * 1, bodies), 1)
+        np.add.at(runs, np.broadcast_arrays(slots, plain * 1, bodies), 1)
         runs[lane[0], 0, index["embedding"]] = 1
         runs[lane[-1], 0, index["head"]] = 1 + mtp
         if mtp:

@@ -1,0 +1,226 @@
+"""The plans that the planner considers. A key that the scenario gives has that one value."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import product
+from math import gcd
+from typing import Any, get_args
+
+import numpy as np
+
+from pangusim.cost.policies import Options
+from pangusim.cost.shard import SHARDING_KEYS
+from pangusim.network.groups import members_within
+from pangusim.spec.frameworks import FRAMEWORK_RULES, layout_refusals, usable_overlap
+from pangusim.spec.layout import format_layout, parse_layout
+from pangusim.spec.plan import DUALPIPES, Plan, Schedule, stage_count
+from pangusim.spec.rules import RULES, Rule, divisors, unusable_options
+from pangusim.spec.scenario import Scenario
+from pangusim.step.layouts import default_stages
+
+MAX_PP = 64
+VPPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
+MICRO_BATCHES = (1, 2, 3, 4, 8)
+MIN_CP_TOKENS = 1024  # of one sequence on a rank
+MIN_EXPERT_SLICE = 2048  # narrower experts are split only as far as tp
+
+# Each step frees more than the one before, at a higher price for each byte.
+_CHEAP = ("moe_act", "layernorm")
+_LADDER = (
+    (),
+    ("moe_act",),
+    _CHEAP,
+    (*_CHEAP, "mla_kv"),
+    (*_CHEAP, "mla_up_proj"),
+    (*_CHEAP, "mla_up_proj", "mlp", "shared_experts"),
+    (*_CHEAP, "mla_up_proj", "permute"),
+    (*_CHEAP, "mla_up_proj", "mlp", "moe"),
+)
+_SWAPS = ((), ("probs",), ("attention",), ("probs", "expert_input"), ("attention", "probs", "expert_input"))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The keys that decide a pipeline."""
+
+    pp: int
+    schedule: str
+    vpp: int
+    overlap: Options
+
+
+class Space:
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        self.given = {key: getattr(scenario.plan, key) for key in scenario.plan.given()}
+        self.framework = scenario.software.framework
+        self.rules: tuple[Rule, ...] = RULES + FRAMEWORK_RULES.get(self.framework, ())
+        self.shapes = cache(self._shapes)
+        self.stages = cache(self._stages)
+
+    def _or(self, key: str, values: Iterable[Any]) -> list[Any]:
+        return [self.given[key]] if key in self.given else list(values)
+
+    def usable(self, option_sets: Iterable[Sequence[str]]) -> list[Options]:
+        """Without the options that this model cannot use, and then without repeats."""
+        lacking = unusable_options(self.scenario)
+        return list(dict.fromkeys(tuple(o for o in options if o not in lacking) for options in option_sets))
+
+    def _attention_shardings(self) -> list[tuple[Any, ...]]:
+        scenario, devices = self.scenario, self.scenario.cluster.devices
+        seq_len, heads = scenario.training.seq_len, scenario.model.num_attention_heads
+        widest = min(max(scenario.hardware.scale_up.domain_devices, 8), 16)
+        shortest_cp = self.given.get("ulysses", 1)
+        return [
+            (tp, cp, ulysses, micro_batch, split)
+            for tp in self._or("tp", (n for n in divisors(gcd(heads, devices)) if n <= widest))
+            for cp in self._or("cp", divisors(gcd(seq_len, devices)))
+            if "cp" in self.given or cp == shortest_cp or seq_len // cp >= MIN_CP_TOKENS
+            for ulysses in self._or("ulysses", divisors(gcd(cp, heads)))
+            # Halving both cp and the micro-batch gives the same sizes with less traffic.
+            for micro_batch in self._or(
+                "micro_batch", MICRO_BATCHES if cp == 1 or "cp" in self.given else [1]
+            )
+            for split in self._or("sequence_parallel", [seq_len // cp % tp == 0])
+        ]
+
+    def _expert_shardings(self, tp: int) -> list[tuple[Any, ...]]:
+        scenario, model, devices = self.scenario, self.scenario.model, self.scenario.cluster.devices
+        experts, width = (
+            (model.n_routed_experts, model.moe_intermediate_size or 1) if model.is_moe else (1, 1)
+        )
+        slices = {1, gcd(tp, width), *(n for n in (2, 4, 8) if width // n >= MIN_EXPERT_SLICE)}
+        routing, domain = scenario.routing, scenario.hardware.scale_up.domain_devices
+        uneven = routing.capacity_factor is None and (routing.loads or routing.skew != "none")
+        listed = scenario.hardware.stack.dispatchers
+        found = []
+        for ep, etp in product(
+            self._or("ep", divisors(gcd(experts, devices))), self._or("etp", sorted(slices))
+        ):
+            # Inside one domain the hierarchical dispatcher is the plain all-to-all.
+            flat = "alltoall" in listed and members_within(ep, etp, domain, devices) == ep
+            dispatchers = [name for name in listed if not (flat and name == "hierarchical")]
+            found += product(
+                [ep],
+                [etp],
+                self._or("dispatcher", dispatchers if ep * etp > 1 else listed[:1]),
+                self._or("placement", ["static", "dynamic"] if ep > 1 and uneven else ["static"]),
+            )
+        return found
+
+    @cached_property
+    def shardings(self) -> dict[str, Any]:
+        """A column for each of SHARDING_KEYS."""
+        for_experts = cache(self._expert_shardings)
+        rows = [(*own, *rest) for own in self._attention_shardings() for rest in for_experts(own[0])]
+        keys = (
+            "tp",
+            "cp",
+            "ulysses",
+            "micro_batch",
+            "sequence_parallel",
+            "ep",
+            "etp",
+            "dispatcher",
+            "placement",
+        )
+        columns = dict(zip(keys, zip(*rows, strict=True), strict=True))
+        return {key: np.array(columns[key]) for key in SHARDING_KEYS}
+
+    @cached_property
+    def pps(self) -> list[int]:
+        sizes = self._or("pp", (n for n in divisors(self.scenario.cluster.devices) if n <= MAX_PP))
+        counts = self.given.get("recompute_layers")
+        return [
+            pp for pp in sizes if self.shapes(pp) and (not isinstance(counts, tuple) or len(counts) == pp)
+        ]
+
+    def _overlap(self, schedule: str, vpp: int, paired: bool) -> Options:
+        allowed: Options = ("tp", "cp", "dp", "pp")
+        if self.framework != "any":
+            allowed = usable_overlap(self.scenario, self.framework, schedule=schedule, vpp=vpp, paired=paired)
+        return allowed + ("ep",) * paired
+
+    def _shapes(self, pp: int) -> list[Shape]:
+        model, shapes = self.scenario.model, []
+        counts = range(1, model.num_hidden_layers + model.num_nextn_predict_layers + 3)
+        if "layout" in self.given:
+            counts = range(wanted := len(parse_layout(self.given["layout"])), wanted + 1)
+        for schedule in self._or("schedule", get_args(Schedule) if pp > 1 else ["1f1b"]):
+            vpps = (
+                ([counts[0] // pp] if "layout" in self.given else VPPS)
+                if schedule == "1f1b" and pp > 1
+                else [1]
+            )
+            for vpp in self._or("vpp", vpps):
+                pairs = model.is_moe and (
+                    schedule in DUALPIPES or (schedule == "1f1b" and (vpp > 1 or pp == 1))
+                )
+                overlaps = [self._overlap(schedule, vpp, paired) for paired in (False, True)[: 1 + pairs]]
+                if stage_count(schedule, pp, vpp) in counts:
+                    shapes += [Shape(pp, schedule, vpp, overlap) for overlap in self._or("overlap", overlaps)]
+        return shapes
+
+    def _stages(self, shape: Shape) -> tuple[str, ...] | None:
+        """None if the framework refuses the layout."""
+        if "layout" in self.given:
+            stages = parse_layout(self.given["layout"])
+        else:
+            stages = default_stages(self.scenario, shape.schedule, shape.pp, shape.vpp)
+        if self.framework == "any":
+            return stages
+        plan = Plan().model_copy(update=vars(shape) | {"layout": format_layout(stages)})
+        return None if layout_refusals(plan, self.framework) else stages
+
+    @property
+    def operator_overlap(self) -> Options:
+        """Every shape agrees on tp and cp overlap, which is all that operators see."""
+        return self.shapes(self.pps[0])[0].overlap
+
+    @cached_property
+    def states(self) -> list[tuple[int, bool]]:
+        """(zero, swap the optimizer). ZeRO 0 moves the bytes of ZeRO 1 and holds more, so it never wins."""
+        swapped = ["optimizer" in self.given["swap"]] if "swap" in self.given else [False, True]
+        return list(product(self._or("zero", (1, 2, 3)), swapped))
+
+    @cached_property
+    def recomputes(self) -> list[Options]:
+        """The first is the fastest and the last the smallest, like `swaps`."""
+        if "recompute" in self.given:
+            return [self.scenario.plan.recomputed]
+        # Unfused attention saves its whole score matrix, which is the first thing to drop.
+        first = () if self.scenario.software.flash_attention else ("core_attn",)
+        return self.usable([(), *((*first, *step) for step in _LADDER), ("full",)])
+
+    @cached_property
+    def swaps(self) -> list[Options]:
+        """Of activations."""
+        if "swap" in self.given:
+            return [tuple(option for option in self.given["swap"] if option != "optimizer")]
+        return self.usable(_SWAPS)
+
+    def describe(self) -> dict[str, str]:
+        """The values covered, by plan key."""
+        shapes = [shape for pp in self.pps for shape in self.shapes(pp)]
+        values: dict[str, Iterable[Any]] = {
+            key: np.unique(column).tolist() for key, column in self.shardings.items()
+        }
+        values |= {
+            "pp": self.pps,
+            "vpp": sorted({shape.vpp for shape in shapes}),
+            "schedule": (shape.schedule for shape in shapes),
+            "overlap": ("+".join(shape.overlap) or "none" for shape in shapes),
+            "zero": (zero for zero, _ in self.states),
+            "recompute": ("+".join(options) or "none" for options in self.recomputes),
+            "swap": (
+                "+".join(options + ("optimizer",) * on) or "none"
+                for _, on in self.states
+                for options in self.swaps
+            ),
+            "layout": [self.given.get("layout", "the default rule's")],
+            "recompute_layers": [self.given.get("recompute_layers", "all")],
+        }
+        return {
+            key: ", ".join(str(value) for value in dict.fromkeys(values[key])) for key in Plan.model_fields
+        }
