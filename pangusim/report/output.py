@@ -1,0 +1,52 @@
+"""Writing a report, with the files that go beside it."""
+
+import re
+from pathlib import Path
+
+from pangusim.errors import InputError
+from pangusim.report.charts import Chart
+from pangusim.report.document import Report, Table
+from pangusim.report.tables import csv_file
+from pangusim.spec.files import write_file
+
+
+def _beside(path: Path, name: str, suffix: str) -> Path:
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
+    return path.with_name(f"{path.stem}-{slug}{suffix}")
+
+
+def _markdown_files(report: Report, path: Path) -> dict[Path, bytes]:
+    from pangusim.report.images import png
+    from pangusim.report.markdown import to_markdown
+
+    images: dict[Path, bytes] = {}
+
+    def file_of(block: Chart | Table) -> str:
+        if isinstance(block, Table):
+            return _beside(path, block.name, ".csv").name
+        image = _beside(path, str(len(images) + 1), ".png")
+        images[image] = png(block)
+        return image.name
+
+    text = to_markdown(report, file_of)
+    return {path: text.encode(errors="replace")} | images
+
+
+def write_report(report: Report, path: str | Path) -> list[Path]:
+    """HTML, or Markdown if the name ends in .md. Returns every file written, the report first.
+
+    Beside `plan.md` go `plan-TABLE.csv` and the charts, `plan-1.png` and so on. HTML has only the CSV files.
+    """
+    path = Path(path)
+    if not path.name:
+        raise InputError(f"{path}: is a folder; name a file, such as report.html")
+    if path.suffix.lower() == ".md":
+        files = _markdown_files(report, path)
+    else:
+        from pangusim.report.page import to_html
+
+        files = {path: to_html(report).encode(errors="replace")}
+    files |= {_beside(path, name, ".csv"): csv_file(frame) for name, frame in report.frames().items()}
+    for file, content in files.items():
+        write_file(file, content)
+    return list(files)

@@ -1,0 +1,35 @@
+"""One colour for each meaning: blue computes, warm communicates, grey waits."""
+
+INK, MUTED, GRID = "#1c2733", "#5d6b79", "#e3e8ed"
+ACCENT, HIGHLIGHT, NEUTRAL = "#1f5788", "#d9662b", "#aab4be"
+GOOD, BAD = "#2f7d6b", "#b3382c"
+SERIES = (ACCENT, HIGHLIGHT, GOOD, "#8468ab", "#c99a1e", "#5d6b79", "#5fa8d3", "#b0507a")
+"""For series with no colour of their own, in turn."""
+
+CAUSE_COLOURS = {
+    "matmul": "#173f66",
+    "experts": "#2b6ca3",
+    "attention": "#64a0cf",
+    "vector": "#aecde6",
+    "recompute": "#8468ab",
+    "tp": "#e9b949",
+    "cp": "#a88a2c",
+    "ep": "#d9662b",
+    "pp": "#f0a98a",
+    "dp": "#9c3a32",
+    "host": "#3f9483",
+    "swap": "#9bcfbf",
+    "bubble": "#aab4be",
+    "optimizer": "#46525e",
+    "placement": "#c58fb4",
+    "stragglers": "#d8dde2",
+}
+
+
+def series_colour(colour: str | None, index: int) -> str:
+    return colour or SERIES[index % len(SERIES)]
+
+
+def tint(colour: str, strength: float = 0.3) -> str:
+    """The colour mixed with white."""
+    return "#" + "".join(f"{round(255 - (255 - part) * strength):02x}" for part in bytes.fromhex(colour[1:]))
