@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pangusim.pipeline.table import NO_SLOT
-from pangusim.step.simulation import Simulation
+from pangusim.step.simulation import AS_PLANNED, Simulation
+
+_KINDS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
 
 
 class Action(NamedTuple):
@@ -17,8 +19,6 @@ class Action(NamedTuple):
     """forward, backward, input gradient, weight gradient or pair."""
     name: str
     """Its parts with their micro-batches, such as F7 + B3."""
-    forward_batch: int
-    backward_batch: int
 
 
 def step_clock(sim: Simulation, time_s: float) -> float:
@@ -40,28 +40,19 @@ def rank_actions(sim: Simulation, rank: int) -> Iterator[Action]:
         for counts, slot in zip(next_batch, slots[move], strict=True):
             batches.append(counts[slot])
             counts[slot] += 1
-        backward_batch = batches[1 if inputs else 2]
-        letter, kind = (
-            ("B", "backward")
-            if inputs and weights
-            else ("I", "input gradient")
-            if inputs
-            else ("W", "weight gradient")
+        letter = "B" if inputs and weights else "I" if inputs else "W"
+        parts = [f"F{batches[0]}"] * forward + [f"{letter}{batches[1 if inputs else 2]}"] * (
+            inputs or weights
         )
-        parts = [f"F{batches[0]}"] * forward + [f"{letter}{backward_batch}"] * (inputs or weights)
-        kind = "pair" if len(parts) > 1 else "forward" if forward else kind
+        kind = "pair" if len(parts) > 1 else _KINDS[parts[0][0]]
         start_s, free_s = max(end_s - durations_s[move], free_s), end_s
-        yield Action(
-            move,
-            step_clock(sim, start_s),
-            step_clock(sim, end_s),
-            kind,
-            " + ".join(parts),
-            batches[0],
-            backward_batch,
-        )
+        yield Action(move, step_clock(sim, start_s), step_clock(sim, end_s), kind, " + ".join(parts))
 
 
-def update_span_s(sim: Simulation) -> tuple[float, float]:
-    """The optimizer step, which starts when every rank has sent its gradients."""
-    return step_clock(sim, float(sim.timeline.reduced_s.max())), sim.timeline.step_time_s
+def update_times_s(sim: Simulation, rank: int) -> tuple[float, float, float]:
+    """When a rank's optimizer step starts, when it ends, and when a gather that is not overlapped ends."""
+    held, costs = sim.staging.rank_held[rank], sim.costs
+    start_s = float(sim.timeline.reduced_s.max())
+    updated_s = start_s + float(held @ costs.update_s[:, AS_PLANNED])
+    gathered_s = updated_s + float(held @ costs.gather_s[:, AS_PLANNED]) * (not sim.clock.dp_overlap)
+    return step_clock(sim, start_s), step_clock(sim, updated_s), step_clock(sim, gathered_s)

@@ -13,8 +13,8 @@ def estimate_report(estimate: Estimate, command: str = "") -> Report:
         else "The plan does not fit in memory. The times below are what it would take if it did."
     )
     return Report(
-        title=f"Estimate for {words.model_name(scenario)} on {words.cluster(scenario)}",
-        subtitle=words.workload(scenario),
+        title=f"Step estimate for {words.model_name(scenario)}",
+        subtitle=f"{words.cluster(scenario)}; {words.workload(scenario)}",
         answer=[
             verdict,
             f"The plan is {estimate.plan.summary()}. {words.frameworks(estimate)}",

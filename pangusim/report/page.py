@@ -16,7 +16,7 @@ from pangusim.report.tables import csv_file, shown
 
 
 def _prose(text: str) -> Markup:
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _download(frame: pd.DataFrame) -> str:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pandas as pd
 
 from pangusim.report import words
-from pangusim.report.actions import rank_actions, step_clock, update_span_s
+from pangusim.report.actions import rank_actions, step_clock, update_times_s
 from pangusim.report.charts import Activity, Bars, Limit, Series, Span, Timeline
 from pangusim.report.document import Code, Column, Headline, Section, Table
 from pangusim.report.palette import CAUSE_COLOURS, tint
@@ -32,7 +32,7 @@ _ACTIVITIES = {
     "pair": ("Forward and backward, paired", "#3d7db3"),
     "input gradient": ("Input gradient", "#2b6ca3"),
     "weight gradient": ("Weight gradient", "#86bfb0"),
-    "dp": ("Exposed DP traffic", CAUSE_COLOURS["dp"]),
+    "dp": ("DP traffic", CAUSE_COLOURS["dp"]),
     "optimizer": ("Optimizer step", CAUSE_COLOURS["optimizer"]),
 }
 PLAN_COLUMNS = {
@@ -210,7 +210,10 @@ def _spans(sim: Simulation) -> dict[str, list[Span]]:
             spans[action.kind].append(Span(rank, action.start_s, action.end_s, hover))
         if (reduced_s := step_clock(sim, float(sim.timeline.reduced_s[rank]))) > actions[-1].end_s * 1.0001:
             spans["dp"].append(Span(rank, actions[-1].end_s, reduced_s))
-        spans["optimizer"].append(Span(rank, *update_span_s(sim)))
+        start_s, updated_s, gathered_s = update_times_s(sim, rank)
+        spans["optimizer"].append(Span(rank, start_s, updated_s))
+        if gathered_s > updated_s:
+            spans["dp"].append(Span(rank, updated_s, gathered_s))
     return spans
 
 

@@ -154,6 +154,46 @@ def frameworks(estimate: Estimate) -> str:
     return f"{start}: {TITLES[own]} refuses its {listed(keys)}."
 
 
+def launching(best: Estimate, launchable: Estimate | None) -> str:
+    """Whether the best plan can be launched today and, if not, what can."""
+    scenario, text = best.scenario, frameworks(best)
+    own = scenario.hardware.stack.framework
+    if own in best.frameworks or scenario.software.framework != "any":
+        return text
+    if launchable is None:
+        return (
+            f"{text} No plan that {TITLES[own]} accepts fits; `--replan all` frees any keys that are given."
+        )
+    loss = 1 - launchable.tokens_per_s / best.tokens_per_s
+    return (
+        f"{text} The best that {TITLES[own]} launches today has {abs(loss):.1%} "
+        f"{'less' if loss >= 0 else 'more'} throughput: {launchable.plan.summary()}."
+    )
+
+
+def numbered(plans: Sequence[Estimate], launchable: Estimate | None = None) -> dict[str, Estimate]:
+    """Plans by their place. The launchable one follows as "today", unless it has a place."""
+    named = {str(place): plan for place, plan in enumerate(plans, 1)}
+    if launchable and all(launchable.plan != plan.plan for plan in plans):
+        named["today"] = launchable
+    return named
+
+
+def ties(plans: Sequence[Estimate]) -> str:
+    """Of plans that come best first, those that the model cannot tell from the best."""
+    close = sum(plan.too_close_to(plans[0]) for plan in plans)
+    if close < 2:
+        return ""
+    return f"Plans 1 {'and' if close == 2 else 'to'} {close} are too close to call: a short trial run should decide."
+
+
+def coverage(considered: int, timed: int) -> str:
+    return (
+        f"The space has {considered:,} plan{'s' * (considered != 1)}; {timed:,} needed an exact timing. "
+        "The rules, memory or a lower bound on time settled the rest."
+    )
+
+
 def _routing_assumption(estimate: Estimate) -> str:
     given = estimate.scenario.routing
     exponent = estimate.routing.zipf_exponent if estimate.routing else None

@@ -1,0 +1,194 @@
+"""One step as a Chrome trace, which Perfetto opens. Every time is read off the simulation."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pangusim.cost.policies import LONE_FORWARD, LONE_INPUT_GRAD, LONE_WEIGHT_GRAD, PAIR, by_way, redone
+from pangusim.cost.pricing import Floats
+from pangusim.errors import InputError
+from pangusim.pipeline.table import NO_SLOT
+from pangusim.report.actions import Action, rank_actions, step_clock, update_times_s
+from pangusim.report.operators import COMPUTE, INTER_NODE, INTRA_NODE, STREAMS, layer_pieces, stream_of
+from pangusim.spec.model import Layer
+from pangusim.spec.units import GIB
+from pangusim.step.breakdown import cause_of
+from pangusim.step.costs import BUFFERS, HOST_SAVED, SAVED, SAVED_IN_BURSTS, STATIC
+from pangusim.step.memory import ON_DEVICE, moment_bytes
+from pangusim.step.simulation import AS_PLANNED, Simulation
+
+SENDS, DP = "PP sends", "DP traffic"
+TRACKS = (*STREAMS, SENDS, DP)
+MAX_ACTIONS = 500_000
+TRAFFIC_ACTIONS = 12_000  # a longer step shows the traffic of only its first passes, to keep the file small
+
+
+class _Events:
+    """Whole microseconds, so that rounding never makes neighbours overlap."""
+
+    def __init__(self) -> None:
+        self.events: list[dict[str, Any]] = []
+        self._free_us: dict[tuple[int, int], int] = defaultdict(int)
+
+    def process(self, pid: int, name: str, tracks: Sequence[str]) -> None:
+        self.events.append({"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}})
+        self.events.append({"ph": "M", "pid": pid, "name": "process_sort_index", "args": {"sort_index": pid}})
+        for track in tracks:
+            where = {"ph": "M", "pid": pid, "tid": self._tid(pid, track)}
+            self.events.append(where | {"name": "thread_name", "args": {"name": track}})
+
+    @staticmethod
+    def _tid(pid: int, track: str) -> int:
+        return 10_000 + 10 * pid + TRACKS.index(track)  # Perfetto takes a thread id to be global
+
+    def slice(self, pid: int, track: str, name: str, start_s: float, end_s: float, kind: str = "") -> None:
+        """Slices come in time order on a track. Where the one before still runs, this one starts later."""
+        tid = self._tid(pid, track)
+        start_us, end_us = max(round(start_s * 1e6), self._free_us[pid, tid]), round(end_s * 1e6)
+        if end_us > start_us:
+            self._free_us[pid, tid] = end_us
+            event = {
+                "ph": "X",
+                "pid": pid,
+                "tid": tid,
+                "ts": start_us,
+                "dur": end_us - start_us,
+                "name": name,
+            }
+            self.events.append(event | {"cat": kind} if kind else event)
+
+    def memory(self, pid: int, time_s: float, size_bytes: float) -> None:
+        value = {"GiB": round(size_bytes / GIB, 4)}
+        self.events.append(
+            {"ph": "C", "pid": pid, "ts": round(time_s * 1e6), "name": "memory", "args": value}
+        )
+
+
+def _pass_traffic_s(sim: Simulation) -> dict[tuple[str, str], Floats]:
+    """[move] by track and dimension: all the traffic of a move, hidden or exposed."""
+    shape = (4, 2, len(sim.blocks))
+    by_block: dict[tuple[str, str], Floats] = defaultdict(lambda: np.zeros(shape))
+    for index, block in enumerate(sim.blocks):
+        keys = [(stream_of(sim, op), cause_of(op).upper()) for op in block.ops]
+        for key in dict.fromkeys(key for key in keys if key[0] != COMPUTE):
+            own_s = (block.time_s + block.hidden_s) * np.array([other == key for other in keys])[:, None]
+            by_block[key][..., index] = by_way(own_s, redone(block, sim.recomputes))[..., AS_PLANNED]
+    forward_s, backward_s = (
+        sim.state.forward_traffic_s[:, AS_PLANNED],
+        sim.state.backward_traffic_s[:, AS_PLANNED],
+    )
+    by_block[DP, "ZeRO"][:] = np.array([forward_s, backward_s, 0 * forward_s, forward_s + backward_s])[
+        :, None
+    ]
+    return {key: sim.staging.move_ways @ times_s.ravel() for key, times_s in by_block.items()}
+
+
+def _add_passes(
+    out: _Events,
+    sim: Simulation,
+    pid: int,
+    actions: Sequence[Action],
+    traffic_s: dict[tuple[str, str], Floats],
+) -> None:
+    for action in actions:
+        out.slice(pid, COMPUTE, action.name, action.start_s, action.end_s, action.kind)
+    send_s, blocking = step_clock(sim, float(sim.costs.send_s[AS_PLANNED])), sim.clock.blocking_share
+    for action in actions[: TRAFFIC_ACTIONS // sim.table.pp]:
+        starts_s = dict.fromkeys((INTRA_NODE, INTER_NODE, DP), action.start_s)
+        for (track, dimension), times_s in traffic_s.items():
+            end_s = min(starts_s[track] + step_clock(sim, float(times_s[action.move])), action.end_s)
+            out.slice(pid, track, f"{dimension} total", starts_s[track], end_s)
+            starts_s[track] = end_s
+        if sends := int(sim.table.move_sends[action.move]):
+            start_s = action.end_s - sends * send_s * blocking
+            out.slice(pid, SENDS, "send", start_s, action.end_s + send_s * (1 - blocking))
+
+
+def _add_gathers(out: _Events, sim: Simulation, pid: int, slots: range) -> None:
+    """Where DP traffic overlaps, the weights arrive chunk by chunk under the first forwards."""
+    sizes_s = sim.clock.slot_held[slots] @ sim.costs.gather_s[:, AS_PLANNED] * sim.clock.dp_overlap
+    for chunk, end_s in enumerate(sizes_s.cumsum().tolist()):
+        out.slice(pid, DP, f"gather weights, chunk {chunk}", 0, step_clock(sim, end_s))
+
+
+def _add_ending(out: _Events, sim: Simulation, pid: int, rank: int, actions: Sequence[Action]) -> None:
+    """Each chunk's gradients, the optimizer step and any gather behind it."""
+    table, free_s = sim.table, 0.0
+    for order, number in enumerate(table.gradient_actions[rank].tolist(), 1):
+        action = actions[number - table.rank_starts[rank]]
+        slot = table.weight_slot[action.move]
+        size_s = step_clock(sim, float(sim.clock.slot_held[slot] @ sim.costs.reduce_s[:, AS_PLANNED]))
+        start_s = max(action.start_s if sim.clock.dp_overlap else actions[-1].end_s, free_s)
+        if order == table.chunks:
+            start_s = step_clock(sim, float(sim.timeline.reduced_s[rank])) - size_s
+        free_s = start_s + size_s
+        out.slice(pid, DP, f"reduce gradients, chunk {slot % table.chunks}", start_s, free_s)
+    start_s, updated_s, gathered_s = update_times_s(sim, rank)
+    out.slice(pid, COMPUTE, "optimizer step", start_s, updated_s, "optimizer")
+    out.slice(pid, DP, "gather weights", updated_s, gathered_s)
+
+
+def _add_memory(out: _Events, sim: Simulation, pid: int, rank: int, actions: Sequence[Action]) -> None:
+    """The estimate's peak, less the micro-batches that are not live and, in a forward, the working set."""
+    staging, table = sim.staging, sim.table
+    moments = np.flatnonzero(staging.peaks[0] == rank)
+    if not len(moments):  # a rank with no blocks
+        return out.memory(pid, 0, 0)
+    totals = moment_bytes(staging, sim.costs, ON_DEVICE)[moments, AS_PLANNED]
+    counts, sizes = staging.peaks[1][moments[totals.argmax()]], sim.costs.memory_bytes[..., AS_PLANNED]
+    resting = float(counts[STATIC] @ sizes[STATIC] + counts[BUFFERS] @ sizes[BUFFERS])
+    saved = sizes[SAVED] + sizes[SAVED_IN_BURSTS] * (counts[SAVED_IN_BURSTS].sum() / counts[SAVED].sum())
+    working = totals.max() - resting - counts[HOST_SAVED] @ saved  # HOST_SAVED counts the live blocks
+    after = resting + table.live_chunks(rank) @ staging.by_rank(staging.runs)[rank] @ saved
+    moves = [action.move for action in actions]
+    forward_only = (table.input_slot[moves] == NO_SLOT) & (table.weight_slot[moves] == NO_SLOT)
+    during = np.where(forward_only, after, np.append(resting, after[:-1]) + working).clip(max=totals.max())
+    out.memory(pid, 0, resting)
+    for number in np.flatnonzero(np.diff(during, prepend=resting)):
+        out.memory(pid, actions[number].start_s, float(during[number]))
+    out.memory(pid, actions[-1].end_s, resting)
+
+
+def _add_operators(out: _Events, sim: Simulation, pid: int) -> None:
+    """The layer that runs most, at a time in the middle of the step when some rank runs it."""
+    ways = sim.staging.move_ways.reshape(-1, 4, 2, len(sim.blocks))
+    layers = [isinstance(block.block, Layer) for block in sim.blocks]
+    counts = np.einsum("rm,mwvb->wrvb", sim.table.move_counts, ways) * layers
+    shown = [PAIR] if counts[PAIR].any() else [LONE_FORWARD, LONE_INPUT_GRAD, LONE_WEIGHT_GRAD]
+    rank, variant, index = map(int, np.unravel_index(counts[shown[0]].argmax(), counts.shape[1:]))
+    what = "a forward paired with a backward" if shown == [PAIR] else "a forward and a backward"
+    out.process(pid, f"Operators of one layer on rank {rank}: {what}", STREAMS)
+    actions, free_s = list(rank_actions(sim, rank)), 0.0
+    for way in shown:
+        running = [action for action in actions if ways[action.move, way, variant, index]]
+        later = [action for action in running if action.end_s > free_s]
+        start_s = max((later[0] if free_s else running[len(running) // 2]).start_s, free_s)
+        for piece in layer_pieces(sim, way, variant, index):
+            end_s = start_s + step_clock(sim, piece.end_s)
+            out.slice(pid, piece.stream, piece.name, start_s + step_clock(sim, piece.start_s), end_s)
+            free_s = max(free_s, end_s)
+
+
+def chrome_trace(sim: Simulation) -> str:
+    """A process for each pipeline rank, after one for the operators of a layer."""
+    table = sim.table
+    if len(table.moves) > MAX_ACTIONS:
+        raise InputError(
+            f"--trace: the step has {len(table.moves):,} passes, over the limit of {MAX_ACTIONS:,}; "
+            "trace a smaller training.global_batch"
+        )
+    out, traffic_s = _Events(), _pass_traffic_s(sim)
+    _add_operators(out, sim, 1)
+    for rank in range(table.pp):
+        pid, actions = rank + 2, list(rank_actions(sim, rank))
+        out.process(pid, f"Pipeline rank {rank:0{len(str(table.pp - 1))}}", TRACKS)
+        _add_gathers(out, sim, pid, range(rank * table.chunks, (rank + 1) * table.chunks))
+        _add_passes(out, sim, pid, actions, traffic_s)
+        _add_ending(out, sim, pid, rank, actions)
+        _add_memory(out, sim, pid, rank, actions)
+    about = {"plan": sim.plan.summary(), "step_time_s": sim.timeline.step_time_s}
+    trace = {"traceEvents": out.events, "displayTimeUnit": "ms", "otherData": about}
+    return json.dumps(trace, separators=(",", ":"))
