@@ -168,7 +168,7 @@ def read_collective_log(
                 f"{path}: every time is 1000.00 us, which the HCCL simulator prints: it is not a "
                 "measurement; run hccl_test on real devices"
             )
-        problems = []
+        problems: list[str] = []
         try:
             name = _collective(test, path, collective, notify)
         except InputError as error:

@@ -1,4 +1,4 @@
-"""Measured runs: one JSON object a line, as in the shipped `runs.jsonl`."""
+"""Measured runs: JSON lines as in the shipped `runs.jsonl`, or a CSV of scenario files and step times."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -8,16 +8,29 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, suggest
 from pangusim.spec.documents import Document
 from pangusim.spec.fields import Factor, Spec, validate
 from pangusim.spec.files import is_file
 from pangusim.spec.loading import load_scenario
 from pangusim.spec.measurements import MeasuredRun
 from pangusim.spec.scenario import Scenario
+from pangusim.spec.tables import Row, Table, refuse
 from pangusim.spec.units import parse_number, parse_seconds
 
 MAX_RUNS = 10_000
+_STEP_TIME_COLUMNS = {
+    "step_time_s": 1.0,
+    "step_time": 1.0,
+    "measured_s": 1.0,
+    "seconds": 1.0,
+    "step_time_ms": 1e-3,
+}
+_COLUMNS = {
+    "scenario": ("scenario", "scenario_file", "file", "path"),
+    "step_time_s": tuple(_STEP_TIME_COLUMNS),
+    **{key: (key,) for key in ("peak_memory_gib", "id", "set", "family", "scored", "source", "note")},
+}
 
 
 def _seconds(value: object) -> float:
@@ -142,3 +155,41 @@ def read_runs(text: str, path: Path, changes: Mapping[str, Any]) -> list[Measure
         return build_run(_decode(line, f"{path}:{number}"), path, number, changes)
 
     return gather_runs(path, (partial(read, *line) for line in lines))
+
+
+def is_run_table(table: Table) -> bool:
+    return any(name in _COLUMNS["scenario"] or name in _STEP_TIME_COLUMNS for name in table.names)
+
+
+def _table_columns(table: Table) -> dict[str, int]:
+    found = {key: index for key, names in _COLUMNS.items() if (index := table.column(*names)) is not None}
+    where, known = table.where(table.header), [name for names in _COLUMNS.values() for name in names]
+    refuse(
+        [f"{where}has no column {key}; add it" for key in ("scenario", "step_time_s") if key not in found]
+        + [
+            f"{where}unknown column {name!r}; {suggest(name, _COLUMNS)}"
+            for name in table.names
+            if name and name not in known
+        ]
+    )
+    return found
+
+
+def read_run_table(table: Table, changes: Mapping[str, Any]) -> list[MeasuredRun]:
+    """Scenario files, found beside the table, with their step times."""
+    columns, path = _table_columns(table), Path(table.path)
+    unit_s = _STEP_TIME_COLUMNS[table.names[columns["step_time_s"]]]
+
+    def read(row: Row) -> MeasuredRun:
+        run: dict[str, Any] = {key: row.cells[index] for key, index in columns.items() if row.cells[index]}
+        time = run.pop("step_time_s", "")
+        measured = {
+            "step_time_s": time if time[-1:].isalpha() else table.number(row, columns["step_time_s"]) * unit_s
+        }
+        if run.pop("peak_memory_gib", None):
+            measured["peak_memory_gib"] = table.number(row, columns["peak_memory_gib"])
+        if "scenario" in run:
+            run["scenario"] = run["scenario"].replace("\\", "/")
+        return build_run(run | {"measured": measured}, path, row.line, changes)
+
+    return gather_runs(path, (partial(read, row) for row in table.rows))
