@@ -18,6 +18,8 @@ class Paths:
     """Paths that end with the last backward of the first stage."""
     staying: NDArray[np.float32]
     """Paths that end with their own rank's last action."""
+    whole: NDArray[np.float32]
+    """For each rank, a path through all of its actions. More micro-batches add their work to it."""
 
 
 def _trips(table: Table, batch: int) -> dict[int, NDArray[np.float32]]:
@@ -53,7 +55,7 @@ def paths_of(table: Table) -> Paths:
         made = np.bincount(table.moves[first : last + 1], minlength=len(table.move_rank) + 1)
         return np.asarray(arriving[first] + made, dtype=np.float32)
 
-    draining, staying = [], []
+    draining, staying, whole = [], [], []
     for rank in range(table.pp):
         own = slice(rank * table.chunks, (rank + 1) * table.chunks)
         entries = (int(table.rank_starts[rank]), int(first_backwards[own].min()))
@@ -63,5 +65,6 @@ def paths_of(table: Table) -> Paths:
         ]
         if (end := int(table.rank_starts[rank + 1]) - 1) != exits[0] or rank == 0:
             staying += [stay(first, end) for first in entries]
-    _paths[table] = Paths(np.array(draining), np.array(staying))
+        whole.append(stay(entries[0], end) + (leaving[end] if table.whole_backwards else 0))
+    _paths[table] = Paths(np.array(draining), np.array(staying), np.array(whole))
     return _paths[table]

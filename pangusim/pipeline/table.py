@@ -41,6 +41,11 @@ class Table:
         return self.pp * self.chunks
 
     @cached_property
+    def whole_backwards(self) -> bool:
+        """No weight gradient is put off."""
+        return bool((self.input_slot == self.weight_slot).all())
+
+    @cached_property
     def slot_stage(self) -> Indices:
         return np.asarray(np.argsort(self.lanes.ravel()) % self.lanes.shape[1])
 

@@ -16,7 +16,7 @@ from pangusim.cost.state import Replicas, StateCosts, send_time_s
 from pangusim.planner.space import Space
 from pangusim.spec.rules import PlanView, Rule
 from pangusim.step.clock import straggler_factor
-from pangusim.step.costs import Costs, combine, stack_blocks
+from pangusim.step.costs import Costs, combine, stack_blocks, with_zero_traffic_s
 from pangusim.step.simulation import burst_share
 
 Index = NDArray[np.intp]
@@ -41,7 +41,7 @@ def decided_by(rule: Rule, *keys: str) -> bool:
 
 
 class Cells:
-    """Columns, with the smallest bound first. `row` indexes the priced shardings."""
+    """Columns. `row` indexes the priced shardings."""
 
     def __init__(self, space: Space, rejected: Counter[str]) -> None:
         self.space, self.scenario = space, space.scenario
@@ -98,12 +98,9 @@ class Cells:
         static_bytes = np.array([held @ state.static_bytes for state in states])[:, kind] / pp
         too_big = static_bytes > replicas.limit_bytes[kind]
         rejected[OUT_OF_MEMORY] += int((too_big * shapes_each).sum()) * self.policies_each
-        state, cell = np.nonzero(~too_big)
-        order = np.argsort(bound_s[state, cell], kind="stable")
-        self.state, cell = state[order], cell[order]
-        self.bound_s = bound_s[self.state, cell]
+        self.state, cell = np.nonzero(~too_big)
+        self.bound_s, self.once_s = bound_s[~too_big], (once_s[:, kind] / pp)[~too_big]
         self.row, self.pp, self.micro_batches = row[cell], pp[cell], micro_batches[cell]
-        self.shapes_each = shapes_each[cell]
         self.limit_bytes = replicas.limit_bytes[kind[cell]]
         self._state_column = self.state * len(first) + kind[cell]
         self.send_s = send_time_s(scenario, pp, shard.hidden_bytes[row])[cell]
@@ -115,6 +112,14 @@ class Cells:
         return stack_blocks(
             [policy_costs(block.take(rows), self.scenario, recomputes, swaps) for block in self.blocks]
         )
+
+    def fastest_times_s(self, cells: Index) -> Floats:
+        """[way, block, cell] below those of any policy."""
+        time_s, columns = self.fastest.time_s[:, :, -1, 0, self.row[cells]], self._state_column[cells]
+        forward_s, backward_s = (
+            self._states[f"{way}_traffic_s"][:, columns] for way in ("forward", "backward")
+        )
+        return with_zero_traffic_s(time_s, forward_s, backward_s, self.scenario.hardware.stack.contention)
 
     def costs(
         self, cells: Index, policies: PolicyCosts, pick: tuple[Any, Any, Any], overlap: Options

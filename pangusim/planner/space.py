@@ -15,13 +15,13 @@ from pangusim.network.groups import members_within
 from pangusim.spec.frameworks import FRAMEWORK_RULES, layout_refusals, usable_overlap
 from pangusim.spec.layout import format_layout, parse_layout
 from pangusim.spec.plan import DUALPIPES, Plan, Schedule, stage_count
-from pangusim.spec.rules import RULES, Rule, divisors, unusable_options
+from pangusim.spec.rules import RULES, PlanView, Rule, divisors, unusable_options
 from pangusim.spec.scenario import Scenario
 from pangusim.step.layouts import default_stages
 
 MAX_PP = 64
 VPPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
-MICRO_BATCHES = (1, 2, 3, 4, 8)
+MICRO_BATCHES = (1, 2, 4, 8)
 MIN_CP_TOKENS = 1024  # of one sequence on a rank
 MIN_EXPERT_SLICE = 2048  # narrower experts are split only as far as tp
 
@@ -50,6 +50,10 @@ class Shape:
     overlap: Options
 
 
+def is_shape_rule(rule: Rule) -> bool:
+    return bool(rule.reads) and set(rule.reads.split()) <= set(Shape.__dataclass_fields__)
+
+
 class Space:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
@@ -71,6 +75,8 @@ class Space:
         scenario, devices = self.scenario, self.scenario.cluster.devices
         seq_len, heads = scenario.training.seq_len, scenario.model.num_attention_heads
         widest = min(max(scenario.hardware.scale_up.domain_devices, 8), 16)
+        # A factor of 3 in the batch that dp cannot take may go to the micro-batch.
+        sizes = MICRO_BATCHES + (3,) * (scenario.training.global_batch % 3 == 0 and devices % 3 != 0)
         shortest_cp = self.given.get("ulysses", 1)
         return [
             (tp, cp, ulysses, micro_batch, split)
@@ -79,9 +85,7 @@ class Space:
             if "cp" in self.given or cp == shortest_cp or seq_len // cp >= MIN_CP_TOKENS
             for ulysses in self._or("ulysses", divisors(gcd(cp, heads)))
             # Halving both cp and the micro-batch gives the same sizes with less traffic.
-            for micro_batch in self._or(
-                "micro_batch", MICRO_BATCHES if cp == 1 or "cp" in self.given else [1]
-            )
+            for micro_batch in self._or("micro_batch", sizes if cp == 1 or "cp" in self.given else [1])
             for split in self._or("sequence_parallel", [seq_len // cp % tp == 0])
         ]
 
@@ -160,7 +164,9 @@ class Space:
                 overlaps = [self._overlap(schedule, vpp, paired) for paired in (False, True)[: 1 + pairs]]
                 if stage_count(schedule, pp, vpp) in counts:
                     shapes += [Shape(pp, schedule, vpp, overlap) for overlap in self._or("overlap", overlaps)]
-        return shapes
+        rules = list(filter(is_shape_rule, self.rules))
+        views = {shape: PlanView(self.scenario, **vars(shape)) for shape in shapes}
+        return [shape for shape, view in views.items() if not any(rule.broken(view) for rule in rules)]
 
     def _stages(self, shape: Shape) -> tuple[str, ...] | None:
         """None if the framework refuses the layout."""

@@ -120,8 +120,8 @@ def _sequence_parts(v: PlanView) -> Any:
     return v.cp * np.lcm(np.where(v.cp > v.ulysses, 2, 1), np.where(v.sequence_parallel, v.tp, 1))
 
 
-def _fewest_micro_batches(v: PlanView) -> Any:
-    return 2 * v.pp if v.schedule in DUALPIPES else 1
+def fewest_micro_batches(schedule: str, pp: Any, vpp: int) -> Any:
+    return 2 * pp if schedule in DUALPIPES else pp if schedule == "1f1b" and vpp > 1 else 1
 
 
 def _micro_batch_step(v: PlanView) -> Any:
@@ -276,7 +276,7 @@ RULES = (
         lambda v: (
             (v.micro_batches > 0)
             & (
-                (v.micro_batches < (v.pp if v.vpp > 1 and v.schedule == "1f1b" else _fewest_micro_batches(v)))
+                (v.micro_batches < fewest_micro_batches(v.schedule, v.pp, v.vpp))
                 | (v.micro_batches % _micro_batch_step(v) != 0)
             )
         ),

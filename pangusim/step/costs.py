@@ -54,15 +54,13 @@ def stack_blocks(policies: Sequence[PolicyCosts]) -> PolicyCosts:
     )
 
 
-def with_zero_traffic_s(time_s: Floats, state: StateCosts, *, overlapped: bool, contention: float) -> Floats:
+def with_zero_traffic_s(time_s: Floats, forward_s: Floats, backward_s: Floats, contention: float) -> Floats:
     """[way, block, plan] times, with the traffic that ZeRO 2 and 3 add to every micro-batch."""
-    forward, backward = state.forward_traffic_s, state.backward_traffic_s
-    if not backward.any():
+    if not backward_s.any():
         return time_s
-    traffic_s = np.stack(
-        [forward, backward * INPUT_GRAD_SHARE, backward * (1 - INPUT_GRAD_SHARE), forward + backward]
-    )
-    return beside_s(time_s, traffic_s, contention if overlapped else 1.0)
+    input_grad_s = backward_s * INPUT_GRAD_SHARE
+    traffic_s = np.array([forward_s, input_grad_s, backward_s - input_grad_s, forward_s + backward_s])
+    return beside_s(time_s, traffic_s, contention)
 
 
 def combine(
@@ -94,7 +92,10 @@ def combine(
     }
     return Costs(
         time_s=with_zero_traffic_s(
-            policies.time_s[index], state, overlapped=dp_overlap, contention=contention
+            policies.time_s[index],
+            state.forward_traffic_s,
+            state.backward_traffic_s,
+            contention if dp_overlap else 1.0,
         ),
         memory_bytes=np.stack(list(uses.values())),
         update_s=state.update_s + state.placement_s,

@@ -1,6 +1,7 @@
 """The default split of layers over stages."""
 
 import heapq
+import math
 from functools import lru_cache
 
 from pangusim.cost.blocks import Block, blocks_of, operators
@@ -47,6 +48,38 @@ def spell_stages(counts: list[int], mtp_layers: int) -> tuple[str, ...]:
     return tuple(stages)
 
 
+@lru_cache(maxsize=2**15)
+def _balanced(
+    layers: int,
+    mtp_layers: int,
+    pinned: int,
+    schedule: str,
+    pp: int,
+    vpp: int,
+    first_load: float,
+    last_load: float,
+) -> tuple[str, ...]:
+    """`pinned` bodies go to the last stage whatever its load."""
+    held: dict[int, set[int]] = {}
+    for lane in SCHEDULES[schedule].lanes(pp, vpp):
+        for stage, (rank, _) in enumerate(lane):
+            held.setdefault(rank, set()).add(stage)
+    groups = list(dict.fromkeys(tuple(sorted(held[rank], reverse=True)) for rank in range(pp)))
+    counts = [0] * (sum(map(len, groups)) - 1) + [pinned]
+    loads = [float(count) for count in counts]
+    loads[0] += first_load
+    loads[-1] += last_load
+    heap = [(sum(loads[stage] for stage in group), -i, group) for i, group in enumerate(groups)]
+    heapq.heapify(heap)
+    for _ in range(layers + mtp_layers - pinned):
+        load, tie, group = heap[0]
+        stage = min(group, key=loads.__getitem__)
+        loads[stage] += 1
+        counts[stage] += 1
+        heapq.heapreplace(heap, (load + 1, tie, group))
+    return spell_stages(counts, mtp_layers)
+
+
 def balanced_stages(
     scenario: Scenario, schedule: str, pp: int, vpp: int, first_load: float, last_load: float
 ) -> tuple[str, ...]:
@@ -55,27 +88,14 @@ def balanced_stages(
     The first and last stage start with a load, in layers. Ties go to later ranks, which hold fewer
     micro-batches.
     """
-    model = scenario.model
-    held: dict[int, set[int]] = {}
-    for lane in SCHEDULES[schedule].lanes(pp, vpp):
-        for stage, (rank, _) in enumerate(lane):
-            held.setdefault(rank, set()).add(stage)
-    groups = list(dict.fromkeys(tuple(sorted(held[rank], reverse=True)) for rank in range(pp)))
-    counts = [0] * sum(map(len, groups))
-    if schedule == "dualpipe_v" and scenario.software.framework != "any":
-        counts[-1] = model.num_nextn_predict_layers  # MindSpeed's DualPipeV keeps MTP with the head
-    loads = [float(count) for count in counts]
-    loads[0] += first_load
-    loads[-1] += last_load
-    heap = [(sum(loads[stage] for stage in group), -i, group) for i, group in enumerate(groups)]
-    heapq.heapify(heap)
-    for _ in range(model.num_hidden_layers + model.num_nextn_predict_layers - counts[-1]):
-        load, tie, group = heap[0]
-        stage = min(group, key=loads.__getitem__)
-        loads[stage] += 1
-        counts[stage] += 1
-        heapq.heapreplace(heap, (load + 1, tie, group))
-    return spell_stages(counts, model.num_nextn_predict_layers)
+    layers, mtp = scenario.model.num_hidden_layers, scenario.model.num_nextn_predict_layers
+    # MindSpeed's DualPipeV keeps MTP with the head.
+    pinned = mtp if schedule == "dualpipe_v" and scenario.software.framework != "any" else 0
+    # Layers are whole, so only the order of these loads among whole numbers matters.
+    first_load, last_load = (
+        math.floor(load) + share for load, share in ((first_load, 0.25), (last_load, 0.5))
+    )
+    return _balanced(layers, mtp, pinned, schedule, pp, vpp, first_load, last_load)
 
 
 def default_stages(scenario: Scenario, schedule: str, pp: int, vpp: int) -> tuple[str, ...]:

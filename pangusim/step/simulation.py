@@ -21,7 +21,7 @@ from pangusim.spec.scenario import Scenario
 from pangusim.step.clock import Clock, Timeline
 from pangusim.step.costs import Costs, combine, stack_blocks
 from pangusim.step.layouts import default_stages
-from pangusim.step.staging import Staging, stage_blocks
+from pangusim.step.staging import Staging, skeleton_of, stage_blocks
 
 AS_PLANNED, BALANCED = range(2)
 """The plan axis of a simulation: the second is the same plan under forced balance."""
@@ -72,6 +72,7 @@ class Simulation:
         self.state = self.replicas.costs(plan.zero, "optimizer" in plan.swap)
         self.send_s = send_time_s(scenario, plan.pp, self.shard.hidden_bytes)
         self.table = schedule_table(plan.schedule, plan.pp, plan.vpp, self.micro_batches, plan.overlap)
+        self.skeleton = skeleton_of(scenario.model)
         self.stages = parse_layout(plan.layout or "")
         counts = MAX_LAYERS * 2 if plan.recompute_layers == "all" else plan.recompute_layers
         self.recompute_layers: list[int] = np.broadcast_to(counts, plan.pp).tolist()
@@ -102,7 +103,7 @@ class Simulation:
     def restaged(self, stages: Sequence[str], recompute_layers: Sequence[int]) -> Staging:
         paired = "ep" in self.plan.overlap
         return stage_blocks(
-            self.scenario.model, stages, self.table, paired=paired, recompute_layers=recompute_layers
+            self.skeleton, stages, self.table, paired=paired, recompute_layers=recompute_layers
         )
 
     @cached_property

@@ -6,12 +6,12 @@ are built once and then serve any number of plans.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pangusim.cost.blocks import blocks_of
+from pangusim.cost.blocks import Block, blocks_of
 from pangusim.cost.policies import LONE_FORWARD, LONE_INPUT_GRAD, LONE_WEIGHT_GRAD, PAIR
 from pangusim.cost.pricing import Floats
 from pangusim.pipeline.paths import paths_of
@@ -55,16 +55,20 @@ class Staging:
             ways[:, LONE_WEIGHT_GRAD] -= ways[:, PAIR]
         return ways.reshape(len(ways), -1)
 
-    @cached_property
-    def path_ways(self) -> tuple[Floats, Floats]:
-        """[path, way x variant x block + 2] for draining and for staying paths.
+    def along(self, paths: NDArray[np.float32]) -> Floats:
+        """[path, way x variant x block + 2] what each path runs.
 
-        The last two columns count the sends that a path makes, and those that it waits for.
+        The last two columns count the sends that it makes, and those that it waits for.
         """
         by_move = np.zeros((len(self.move_ways) + 1, self.move_ways.shape[1] + 2))
         by_move[:-1, :-2], by_move[:-1, -2], by_move[-1, -1] = self.move_ways, self.table.move_sends, 1
+        return np.asarray(paths @ by_move)
+
+    @cached_property
+    def path_ways(self) -> tuple[Floats, Floats]:
+        """For the draining paths, and for the staying ones."""
         paths = paths_of(self.table)
-        return np.asarray(paths.draining @ by_move), np.asarray(paths.staying @ by_move)
+        return self.along(paths.draining), self.along(paths.staying)
 
     @cached_property
     def rank_held(self) -> Floats:
@@ -100,8 +104,32 @@ class Staging:
         return ranks, uses
 
 
+@dataclass(frozen=True, eq=False)
+class Skeleton:
+    """A model's blocks in order, without their sizes. Models that differ only in size share one."""
+
+    blocks: tuple[Block, ...]
+    bodies_before: Floats
+    """[body + 1, block] how many of each block the layers and MTP bodies before this one hold."""
+    mtp_layers: int
+    tied: bool
+
+
+@lru_cache(maxsize=1024)
+def _skeleton(blocks: tuple[Block, ...], layers: tuple[Layer, ...], mtp_layers: int, tied: bool) -> Skeleton:
+    bodies = [(), *((layer,) for layer in layers), *[(layers[-1], "mtp")] * mtp_layers]
+    held = np.array([[block in body for block in blocks] for body in bodies], dtype=float)
+    return Skeleton(blocks, held.cumsum(axis=0), mtp_layers, tied)
+
+
+def skeleton_of(model: Model) -> Skeleton:
+    return _skeleton(
+        blocks_of(model), model.layers, model.num_nextn_predict_layers, model.tie_word_embeddings
+    )
+
+
 def stage_blocks(
-    model: Model,
+    skeleton: Skeleton,
     stages: Sequence[str],
     table: Table,
     *,
@@ -109,34 +137,22 @@ def stage_blocks(
     recompute_layers: Sequence[int] | None = None,
 ) -> Staging:
     """`recompute_layers` has one count for each rank. None: every layer is recomputed alike."""
-    blocks = blocks_of(model)
-    index = {block: i for i, block in enumerate(blocks)}
-    mtp = model.num_nextn_predict_layers
-    bodies = np.array([index[layer] for layer in (*model.layers, *model.layers[-1:] * mtp)])
-    sizes = np.array([stage.count("t") + stage.count("m") for stage in stages])
-    body_stage = np.repeat(np.arange(len(stages)), sizes)
-    place_in_stage = np.arange(len(bodies)) - (np.cumsum(sizes) - sizes)[body_stage]
-
-    runs = np.zeros((table.slots, 1 if recompute_layers is None else 2, len(blocks)))
-    for lane in table.lanes:
-        slots = lane[body_stage]
-        plain = (
-            0
-            if recompute_layers is None
-            else place_in_stage >= np.array(recompute_layers)[slots // table.chunks]
-        )
-        np.add.at(runs, np.broadcast_arrays(slots, plain * 1, bodies), 1)
-        runs[lane[0], 0, index["embedding"]] = 1
-        runs[lane[-1], 0, index["head"]] = 1 + mtp
-        if mtp:
-            np.add.at(runs, (slots[-mtp:], 0, index["mtp"]), 1)
-
+    index, before = skeleton.blocks.index, skeleton.bodies_before
+    edges = np.cumsum([0, *(len(stage.strip("EL")) for stage in stages)])
+    cuts = [edges[table.slot_stage], edges[table.slot_stage + 1]]
+    if recompute_layers is not None:
+        cuts.insert(1, np.minimum(cuts[0] + np.repeat(recompute_layers, table.chunks), cuts[1]))
+    runs = np.diff(before[np.transpose(cuts)], axis=1)
+    first, last = table.lanes[:, 0], table.lanes[:, -1]
+    runs[first, 0, index("embedding")] = runs[last, 0, index("head")] = 1
     held = runs.copy()
-    held[:, :, index["head"]] = held[:, :, index["head"]] > 0
-    for lane in table.lanes:
-        borrowers = [*lane[body_stage[len(bodies) - mtp :]], *lane[-1:][: model.tie_word_embeddings]]
-        for rank, slot in {slot // table.chunks: slot for slot in borrowers}.items():
-            if rank not in table.lanes[:, 0] // table.chunks:
-                held[slot, 0, index["embedding_copy"]] = 1
-    moe = np.array([isinstance(block, Layer) and block.feed_forward == "moe" for block in blocks])
+    runs[last, 0, index("head")] += skeleton.mtp_layers
+
+    borrowers = last.tolist() * skeleton.tied
+    if skeleton.mtp_layers:
+        borrowers += np.flatnonzero(runs[:, :, index("mtp")].any(axis=1)).tolist()
+    for rank, slot in {slot // table.chunks: slot for slot in borrowers}.items():
+        if rank not in first // table.chunks:
+            held[slot, 0, index("embedding_copy")] = 1
+    moe = np.array([isinstance(block, Layer) and block.feed_forward == "moe" for block in skeleton.blocks])
     return Staging(table, runs, held, moe, paired)
