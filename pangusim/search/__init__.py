@@ -1,0 +1,1 @@
+"""The architecture search: propose shapes, plan each one, and recommend one from the Pareto front."""

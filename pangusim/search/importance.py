@@ -1,0 +1,70 @@
+"""Which keys matter: an additive fit of an objective to the keys that vary.
+
+Limits tie the keys together (a deeper model must be narrower), so a key's own correlation with speed
+misleads. Fitting all keys at once gives each one's effect with the others held fixed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pangusim.search.front import Floats, Trial
+from pangusim.spec.space import Objective
+
+TRIALS_PER_TERM = 4
+
+
+@dataclass(frozen=True)
+class Effect:
+    key: str
+    lowest: int
+    highest: int
+    """The ends of what was tried."""
+    change: float
+    """The objective's relative change from the lowest value to the highest."""
+    share: float
+    """Of the spread that the fitted keys cause."""
+
+
+@dataclass(frozen=True)
+class Importance:
+    effects: tuple[Effect, ...]
+    explained: float
+    """The share of the objective's variance that the fit reproduces."""
+
+
+def _terms(column: Floats, by_value: bool) -> Floats:
+    """A term for each value, so that an awkward one shows; or, from few trials, a single slope."""
+    return (column[:, None] == np.unique(column)[1:]).astype(float) if by_value else np.log1p(column)[:, None]
+
+
+def importance(trials: Sequence[Trial], objective: Objective) -> Importance | None:
+    """None where the trials are too few or too alike to tell."""
+    trials = [trial for trial in trials if trial.feasible]
+    columns = {
+        key: column
+        for key in trials[0].architecture.values
+        if np.ptp(column := np.array([trial.architecture.values[key] for trial in trials], dtype=float))
+    }
+    target = np.log([trial.value(objective) + (objective == "loss") for trial in trials])
+    if len(trials) < TRIALS_PER_TERM * (len(columns) + 1) or not np.ptp(target):
+        return None
+    by_value = len(trials) >= TRIALS_PER_TERM * sum(len(np.unique(column)) for column in columns.values())
+    terms = [_terms(column, by_value) for column in columns.values()]
+    terms, target = [block - block.mean(axis=0) for block in terms], target - target.mean()
+    weights = np.linalg.lstsq(np.hstack(terms), target)[0]
+    splits = np.cumsum([block.shape[1] for block in terms])[:-1]
+    parts = [block @ own for block, own in zip(terms, np.split(weights, splits), strict=True)]
+    spread = sum(part.std() for part in parts) or 1
+    effects = tuple(
+        Effect(
+            key,
+            lowest=int(column.min()),
+            highest=int(column.max()),
+            change=float(np.expm1(part[column.argmax()] - part[column.argmin()])),
+            share=float(part.std() / spread),
+        )
+        for (key, column), part in zip(columns.items(), parts, strict=True)
+    )
+    return Importance(effects, explained=float(np.sum(parts, axis=0).var() / target.var()))

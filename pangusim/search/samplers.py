@@ -1,0 +1,216 @@
+"""Who proposes the next architecture. Every proposal is new and within the limits.
+
+A sampler is asked for a batch and then told its results, and the batches do not depend on the number of
+workers or trials. So the same seed gives the same proposals, which is all that resuming needs.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, IntDistribution
+from optuna.trial import FrozenTrial
+
+from pangusim.errors import InputError
+from pangusim.search.front import Trial, non_dominated
+from pangusim.search.grid import Grid, Point
+
+POPULATION = 16
+FIRST_BATCH, LARGEST_BATCH = 16, 512
+MAX_SCANNED = 250_000
+"""Grids up to this size are looked through to their end before a sampler gives up."""
+MAX_MISSES = 20_000
+"""In a larger grid, this many draws in a row that break a limit end the search."""
+MAX_EXHAUSTIVE = 2_000_000
+MUTATION_TRIES = 48
+TPE_MEMORY = 128
+"""How many recent results TPE sees, beside the front. Its cost grows with what it sees."""
+NO_PLAN_COST = 1e6
+
+
+def batch_size(done: int) -> int:
+    """Small while each result teaches much, and later large enough to fill a cluster."""
+    return min(max(done // 8, FIRST_BATCH), LARGEST_BATCH)
+
+
+class Random:
+    """Draws without replacement. The other samplers fall back on it when they stall."""
+
+    def __init__(self, grid: Grid, seed: int) -> None:
+        self.grid = grid
+        self.seed = seed
+        self.rng = random.Random(seed)
+        self.taken: set[Point] = set()
+        self.patience = grid.size if grid.size <= MAX_SCANNED else MAX_MISSES
+        self.gave_up = False
+        """Whether it stopped with part of the grid unseen."""
+        self._positions = self._order()
+
+    def ask(self) -> Point | None:
+        """None when no architecture is left."""
+        point = self._propose()
+        if point is not None:
+            self.taken.add(point)
+        return point
+
+    def tell(self, batch: Sequence[tuple[Point, Trial]]) -> None:
+        """The results of all that was asked since the last call, in order."""
+
+    def _propose(self) -> Point | None:
+        return self._draw()
+
+    def _order(self) -> Iterator[int]:
+        """A Fisher-Yates shuffle that stores only the swaps, as the grid may be vast."""
+        swapped: dict[int, int] = {}
+        for front in range(self.grid.size):
+            pick = self.rng.randrange(front, self.grid.size)
+            yield swapped.get(pick, pick)
+            swapped[pick] = swapped.pop(front, front)
+
+    def _is_open(self, point: Point) -> bool:
+        return point not in self.taken and self.grid.admits(point)
+
+    def _draw(self) -> Point | None:
+        for misses, position in enumerate(self._positions):
+            if self._is_open(point := self.grid.point(position)):
+                return point
+            if misses >= self.patience:
+                self.gave_up = True
+                break
+        return None
+
+
+class Exhaustive(Random):
+    def __init__(self, grid: Grid, seed: int) -> None:
+        if grid.size > MAX_EXHAUSTIVE:
+            raise InputError(
+                f"--sampler exhaustive: the grid has {grid.size:,} points, over the limit of "
+                f"{MAX_EXHAUSTIVE:,}; narrow the ranges or use nsga2"
+            )
+        super().__init__(grid, seed)
+        self.patience = grid.size
+
+    def _order(self) -> Iterator[int]:
+        return iter(range(self.grid.size))
+
+
+class _Guided(Random):
+    """Optuna works on the indexes of values, so that neighbouring values are near each other."""
+
+    def __init__(self, grid: Grid, seed: int) -> None:
+        super().__init__(grid, seed)
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.distributions: dict[str, BaseDistribution] = {
+            key: IntDistribution(0, len(values) - 1) for key, values in grid.space.axes.items()
+        }
+
+    def _study(self, sampler: optuna.samplers.BaseSampler) -> optuna.Study:
+        return optuna.create_study(sampler=sampler, directions=["minimize"] * len(self.grid.space.objectives))
+
+    def _params(self, point: Point) -> dict[str, int]:
+        return dict(zip(self.distributions, point, strict=True))
+
+    def _point(self, params: dict[str, Any]) -> Point:
+        return tuple(params[key] for key in self.distributions)
+
+    def _costs(self, trial: Trial) -> tuple[float, ...]:
+        objectives = self.grid.space.objectives
+        return trial.costs(objectives) if trial.feasible else (NO_PLAN_COST,) * len(objectives)
+
+    def _open_near(self, start: Callable[[], Point]) -> Point | None:
+        """Mutate what `start` gives, ever more strongly, until the result is new and within the limits."""
+        for attempt in range(MUTATION_TRIES):
+            if self._is_open(point := self._mutated(start(), attempt / MUTATION_TRIES)):
+                return point
+        return None
+
+    def _mutated(self, point: Point, strength: float) -> Point:
+        moved = list(point)
+        for axis, length in enumerate(self.grid.shape):
+            if self.rng.random() < 1 / len(point) + strength / 2:
+                reach = 1 + int(self.rng.expovariate(1) * length * (0.1 + strength / 4))
+                moved[axis] = min(max(point[axis] + self.rng.choice((-reach, reach)), 0), length - 1)
+        return tuple(moved)
+
+
+class _Selection(optuna.samplers.NSGAIISampler):
+    """Optuna's NSGA-II keeps the generations and picks the survivors. Children come from outside, because
+    its own would mostly be repeats or out of limits."""
+
+    def __init__(self, seed: int, distributions: dict[str, BaseDistribution]) -> None:
+        super().__init__(population_size=POPULATION, seed=seed)
+        self.distributions = distributions
+        self.child: dict[str, int] = {}
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return self.distributions
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        self.get_trial_generation(study, trial)  # enrols the trial in its generation
+        return self.child
+
+
+class Nsga2(_Guided):
+    """Each batch is one generation."""
+
+    def __init__(self, grid: Grid, seed: int) -> None:
+        super().__init__(grid, seed)
+        self._selection = _Selection(seed, self.distributions)
+        self._history = self._study(self._selection)
+        self._generation = 0
+        self._parents: list[Point] = []
+
+    def _propose(self) -> Point | None:
+        return (self._open_near(self._crossed) if self._parents else None) or self._draw()
+
+    def _crossed(self) -> Point:
+        one, other = self.rng.choices(self._parents, k=2)
+        return tuple(a if self.rng.random() < 0.5 else b for a, b in zip(one, other, strict=True))
+
+    def tell(self, batch: Sequence[tuple[Point, Trial]]) -> None:
+        asked = []
+        for point, _ in batch:
+            self._selection.child = self._params(point)
+            asked.append(self._history.ask(self.distributions))
+        for ticket, (_, trial) in zip(asked, batch, strict=True):
+            self._history.tell(ticket, self._costs(trial))
+        self._generation += 1
+        survivors = self._selection.get_parent_population(self._history, self._generation)
+        self._parents = [self._point(s.params) for s in survivors if s.values[0] < NO_PLAN_COST]
+
+
+class Tpe(_Guided):
+    def __init__(self, grid: Grid, seed: int) -> None:
+        super().__init__(grid, seed)
+        self._memory: list[FrozenTrial] = []
+        self._model: optuna.Study | None = None
+
+    def _propose(self) -> Point | None:
+        if self._model is None:
+            return self._draw()
+        wish = self._point(self._model.ask(self.distributions).params)
+        return wish if self._is_open(wish) else self._open_near(lambda: wish) or self._draw()
+
+    def tell(self, batch: Sequence[tuple[Point, Trial]]) -> None:
+        known = self._memory + [
+            optuna.trial.create_trial(
+                params=self._params(point), distributions=self.distributions, values=self._costs(trial)
+            )
+            for point, trial in batch
+        ]
+        front = non_dominated(np.array([trial.values for trial in known]))
+        kept = {*self.rng.sample(front, min(len(front), TPE_MEMORY)), *range(len(known))[-TPE_MEMORY:]}
+        self._memory = [known[index] for index in sorted(kept)]
+        self._model = self._study(
+            optuna.samplers.TPESampler(seed=self.rng.getrandbits(32), constant_liar=False)
+        )
+        self._model.add_trials(self._memory)
+
+
+SAMPLERS: dict[str, type[Random]] = {"nsga2": Nsga2, "tpe": Tpe, "random": Random, "exhaustive": Exhaustive}

@@ -1,0 +1,154 @@
+"""Where plan searches run: this process, joblib's workers or a Dask cluster, each behind an Executor."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, wait
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from pangusim.errors import InputError
+
+MAX_ATTEMPTS = 3
+"""How often in a row workers may be lost with no task finishing in between."""
+CONNECT_TIMEOUT_S = 10
+WORKER_TIMEOUT_S = 60
+_ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "NUMBA")}
+_RESUME = "Finished trials are saved: run the same command to resume"
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class _Inline(Executor):
+    def submit(self, task: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_result(task(*arguments, **options))
+        return future
+
+
+class Pool:
+    """The same workers serve a whole search, because their caches warm up."""
+
+    def __init__(
+        self,
+        start: Callable[[], Executor],
+        size: int,
+        lost: tuple[type[BaseException], ...] = (BrokenExecutor,),
+    ) -> None:
+        self.size = size
+        self._start, self._lost = start, lost
+        self._executor = start()
+
+    def run(self, tasks: Iterable[tuple[K, Callable[[], T]]]) -> Iterator[tuple[K, T]]:
+        """Each task's key and result, as it finishes. Tasks that were lost with a worker run again."""
+        running: dict[Future[T], tuple[K, Callable[[], T]]] = {}
+        lost: list[tuple[K, Callable[[], T]]] = []
+        attempts = 0
+
+        def collect(timeout_s: float | None) -> Iterator[tuple[K, T]]:
+            nonlocal attempts
+            for future in wait(running, timeout_s, FIRST_COMPLETED).done:
+                key, task = running.pop(future)
+                try:
+                    result = future.result()
+                except self._lost:
+                    lost.append((key, task))
+                else:
+                    attempts = 0
+                    yield key, result
+
+        while True:
+            for key, task in tasks:
+                try:
+                    running[self._executor.submit(task)] = key, task
+                except self._lost:
+                    lost.append((key, task))
+                yield from collect(0)
+            while running:
+                yield from collect(None)
+            if not lost:
+                return
+            if (attempts := attempts + 1) >= MAX_ATTEMPTS:
+                raise InputError(
+                    f"workers keep dying, perhaps for lack of memory; use fewer --jobs. {_RESUME}"
+                )
+            tasks, lost = lost, []
+            self._executor = self._start()
+
+
+def _serve(parent: int) -> None:
+    """In a worker: leave Ctrl-C to the search, and exit if the search is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def _local(jobs: int) -> Iterator[Pool]:
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    started: list[Any] = []
+
+    def start() -> Any:
+        started.append(
+            ProcessPoolExecutor(jobs, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD)
+        )
+        return started[-1]
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "A worker stopped")  # joblib replaces one that has grown
+            yield Pool(start, jobs)
+    finally:
+        for executor in started:
+            executor.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _dask(address: str) -> Iterator[Pool]:
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise InputError("--scheduler needs Dask; install it with: pip install 'pangusim[dask]'") from None
+    try:
+        client = Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"--scheduler {address}: cannot connect ({error}); give a running scheduler, as tcp://HOST:8786"
+        ) from None
+
+    def start() -> Any:
+        if client.status != "running":
+            raise InputError(f"--scheduler {address}: the connection was lost. {_RESUME}")
+        return client.get_executor(pure=False)
+
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=WORKER_TIMEOUT_S)
+        except TimeoutError:
+            raise InputError(
+                f"--scheduler {address}: has no workers; start some with: dask worker {address}"
+            ) from None
+        yield Pool(start, sum(client.nthreads().values()), (KilledWorker, CancelledError))
+
+
+@contextmanager
+def open_pool(jobs: int | None, scheduler: str | None) -> Iterator[Pool]:
+    """`jobs` local workers (one a core if None), or the workers of the Dask `scheduler`."""
+    from joblib import cpu_count
+
+    jobs = jobs or cpu_count()
+    if scheduler is None and jobs == 1:
+        yield Pool(_Inline, 1)
+    else:
+        with _local(jobs) if scheduler is None else _dask(scheduler) as pool:
+            yield pool
