@@ -1,0 +1,107 @@
+import pytest
+
+from pangusim import best_plans, load_scenario
+from pangusim.capacity.budget import Budget, Question
+from pangusim.capacity.sizes import possible_sizes, round_sizes
+from pangusim.capacity.sizing import size_cluster
+
+FIXED = {"tp": 1, "pp": 2, "ep": 8}
+
+
+def every_size(scenario, most):
+    """The best plan on each count of nodes, found without the search under test."""
+    scenarios = (load_scenario(scenario, {"cluster.devices": n}) for n in range(8, most + 1, 8))
+    return [plan for sized in scenarios for plan in best_plans(sized, top=1)]
+
+
+def test_the_search_finds_what_planning_every_size_finds(job):
+    changes = {"training.global_batch": 240, "cluster.scale.memory_capacity": 0.07}
+    scenario = load_scenario(job(), changes)
+    plans = every_size(scenario, 128)
+    budgets = [Budget(plan, Question(tokens="1T")) for plan in plans]
+    assert budgets[0].devices > 8
+    assert {budget.devices for budget in budgets} <= set(possible_sizes(scenario, 128))
+    for target in (budgets[1], budgets[len(budgets) // 2]):
+        days = target.days * 1.001
+        sizing = size_cluster(scenario, Question(tokens="1T", deadline=f"{days} d", max_devices=128))
+        assert sizing.rows[0].devices == budgets[0].devices
+        assert sizing.recommended.devices == min(b.devices for b in budgets if b.days <= days)
+        safe = min((b.devices for b in budgets if b.days_range[1] <= days), default=None)
+        assert (sizing.safe and sizing.safe.devices) == safe
+
+
+def test_fixed_keys_leave_few_sizes(job):
+    # dp divides 64, and ep x pp is 16.
+    assert possible_sizes(load_scenario(job(FIXED)), 10_000) == [16, 32, 64, 128]
+    assert round_sizes([24, 40, 48, 56, 72, 96, 128]) == [24, 48, 128]
+
+
+def test_without_a_deadline_the_own_size_is_recommended(cli, job):
+    result = cli("capacity", job(FIXED), "--tokens", "100B", "--price", "1.5", "--json")
+    answer = result.json()
+    assert (result.status, result.err) == (0, "")
+    assert answer["recommended"]["devices"] == 16 and answer["recommended"] in answer["rows"]
+    for row in answer["rows"]:
+        assert row["days"] == pytest.approx(100e9 / row["estimate"]["tokens_per_s"] / row["goodput"] / 86400)
+        assert row["device_hours"] == pytest.approx(row["devices"] * row["days"] * 24)
+        assert row["cost"] == pytest.approx(1.5 * row["device_hours"])
+        assert row["estimate"]["plan"].items() >= FIXED.items()
+        assert 0 < row["goodput"] < 1 and 0 < row["scaling_efficiency"] <= 1
+
+
+def test_no_failures_give_goodput_1(cli, job):
+    rows = cli("capacity", job(FIXED), "--tokens", "1T", "--failure-rate", "0", "--json").json()["rows"]
+    assert {(row["goodput"], row["checkpoint_interval_s"]) for row in rows} == {(1, None)}
+
+
+def test_an_unreachable_deadline_gives_the_reasons_and_the_fastest_size(cli, job):
+    result = cli("capacity", job(FIXED), "--tokens", "15T", "--deadline", "1d", "--json")
+    answer = result.json()
+    fastest = min(answer["rows"], key=lambda row: row["days"])["devices"]
+    assert result.status == 1 and answer["recommended"] is None and answer["fastest_devices"] == fastest
+    assert f"{fastest} devices" in result.err and "--replan" in result.err and "global batch" in result.err
+
+
+def test_a_size_limit_is_named_as_the_reason(cli, job):
+    result = cli("capacity", job(FIXED), "--tokens", "15T", "--deadline", "1d", "--max-devices", "32")
+    assert result.status == 1 and "--max-devices" in result.err and "32 devices" in result.err
+
+
+def test_a_cluster_that_is_too_small_is_told_the_smallest_that_fits(cli, job):
+    small = ["--set", "cluster.devices=8", "--set", "cluster.scale.memory_capacity=0.07"]
+    result = cli("capacity", job(), "--tokens", "1T", *small, "--json")
+    assert result.status == 1
+    assert f"smallest size that fits is {result.json()['rows'][0]['devices']} devices" in result.err
+
+
+def test_a_job_that_never_gets_going_is_infeasible(cli, job):
+    result = cli("capacity", job(FIXED), "--tokens", "1T", "--failure-rate", "1e6", "--json")
+    assert result.status == 1 and result.json()["rows"] == [] and "failure rate" in result.err
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("--tokens", "0", "--tokens"),
+        ("--tokens", "lots", "15T"),
+        ("--deadline", "60", "needs a unit"),
+        ("--failure-rate", "-1", "--failure-rate"),
+        ("--price", "nan", "--price"),
+        ("--pue", "0.5", "1 or more"),
+        ("--preset", "huawie", "did you mean 'huawei'"),
+        ("--checkpoint-bandwidth", "0GB/s", "--checkpoint-bandwidth"),
+    ],
+)
+def test_bad_options_are_named(cli, job, option, value, message):
+    result = cli("capacity", job(FIXED), "--tokens", "1T", option, value)
+    assert result.status == 2 and message in result.err
+
+
+def test_the_report_labels_vendor_figures_and_carries_the_batch_warning(cli, job, tmp_path):
+    report = tmp_path / "capacity.html"
+    options = ["--tokens", "10M", "--deadline", "1w", "--preset", "huawei", "--report", report]
+    result = cli("capacity", job(FIXED), *options)
+    assert "Use 16 x ascend-910b2" in result.out and "past the useful size" in result.err
+    page = report.read_text()
+    assert "vendor claims" in page and "past the useful size" in page and "--preset huawei" in page
+    assert (tmp_path / "capacity-sizes.csv").is_file()
