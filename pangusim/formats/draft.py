@@ -107,7 +107,8 @@ class Draft:
     def _locate(self, problem: str) -> str:
         placeholder = problem.startswith("cluster.devices") and "cluster.devices" not in self.changes
         hint = "; the file's node count may be a placeholder: give --devices N" * placeholder
-        return f"{self.name}: {problem}{hint}"
+        assumed = "cluster.hardware" not in self.changes and f"{self.values['cluster.hardware']} " in problem
+        return f"{self.name}: {problem}{hint}" + "; or give --hardware" * assumed
 
     def _load(self, values: Mapping[str, Any], held_back: tuple[str, ...]) -> Scenario:
         changes = {key: value for key, value in self.changes.items() if key not in held_back}

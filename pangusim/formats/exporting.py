@@ -54,6 +54,7 @@ def _lost_model_keys(model: Model, args: list[str]) -> list[str]:
 
 def _warnings(scenario: Scenario, framework: str, args: list[str]) -> list[str]:
     plan, title, mindspeed = scenario.plan, TITLES[framework], framework == "mindspeed"
+    host = scenario.software.host
     lost = ", ".join(_lost_model_keys(scenario.model, args))
     usable = usable_overlap(scenario, framework, schedule=plan.schedule, vpp=plan.vpp, paired=False)
     cases = {
@@ -66,8 +67,8 @@ def _warnings(scenario: Scenario, framework: str, args: list[str]) -> list[str]:
         "overlap": "pp" in plan.overlap and plan.pp > 1 and "pp" not in usable,
         "MC2 excludes experts with grouped GEMM, so tp overlap is asked of CoC, which is not known to work "
         "with them": "--use-ascend-coc" in args,
-        f"MindSpeed has no flag for software.host {scenario.software.host}: the host must be tuned by "
-        "other means": mindspeed and scenario.software.host != "eager",
+        f"no flag gives software.host {host} here: tune the host by other means": host != "eager"
+        and "--cuda-graph-impl" not in args,
         "MLA, MTP and sandwich norms may also need MindSpeed-LLM's --spec for the model": mindspeed
         and (scenario.model.is_mla or scenario.model.sandwich_norm),
     }
@@ -85,7 +86,8 @@ def _script(
     arrays = {f"{title}_ARGS": flags for title, flags in groups.items() if flags}
     lines = [
         "#!/bin/bash",
-        f"# Written by pangusim for {_REPOSITORIES[framework]}: {scenario.plan.summary()}.",
+        f"# Written by pangusim for {_REPOSITORIES[framework]}.",
+        f"# Plan: {scenario.plan.summary()}.",
         "# Run it in that repository on every node, with NODE_RANK and MASTER_ADDR set. Add the data,",
         "# tokenizer, learning-rate and checkpoint flags as its arguments.",
         *[f"{HARDWARE_COMMENT}{hardware}"] * (hardware in profile_names()),

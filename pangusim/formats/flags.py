@@ -42,7 +42,7 @@ _NO_EFFECT = re.compile(
     # Data, checkpoints, evaluation and logs.
     r"|(^|-)(data|dataset|tokenizer|tokens?-(id|per)|ckpt|load|save|eval|log|logging|tensorboard|wandb)($|-)"
     r"|^(train-|split$|vocab-|merge-|num-workers|dataloader|mock|exit|finetune|stage$|prompt|is-instr|eod)"
-    r"|^(timing|profile|no-mmap|no-check|check-|rerun|auto-detect|dist-|trust|override|no-create|no-one)"
+    r"|^(tiktoken|calculate-per-token|timing|profile|no-mmap|no-check|check-|rerun|auto-detect|dist-|trust|override|no-create|no-one)"
     # Settings that every run has.
     r"|^(distributed-(backend|timeout)|use-mcore|transformer-impl|model-type|enable-experimental|use-glm)"
     r"|^moe-router-(score|enable-expert-bias|bias|dtype)|^moe-(token-drop|input-jitter|per-layer)"

@@ -16,6 +16,7 @@ from pangusim.spec.profiles import load_profile
 HARDWARE_COMMENT = "# pangusim hardware: "
 _TRAINING_FLAGS = {"num-layers", "hidden-size", "seq-length", "micro-batch-size", "global-batch-size"}
 _ASCEND = re.compile(r"NPUS?_|_NPU|ASCEND|HCCL_|mindspeed|msrun", re.IGNORECASE)
+_SIZE_DEFAULT = r"(?!CUDA_|NCCL_|HCCL_|\w*(PORT|RANK)=)\w+=\d+"
 _SHORT_OPTIONS = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks"}
 _SLURM_VARIABLES = {
     "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
@@ -89,7 +90,7 @@ def _note_unseen(script: Script, words: Sequence[str], draft: Draft) -> None:
     for command in script.commands:
         if command.words[0].startswith("--"):
             draft.note(f"line {command.line}: these flags reach no command; is a backslash missing above?")
-    sizes = [item for item in dict.fromkeys(script.defaulted) if re.fullmatch(r"\w+=\d+", item)]
+    sizes = [item for item in dict.fromkeys(script.defaulted) if re.fullmatch(_SIZE_DEFAULT, item)]
     if sizes:
         draft.note(f"the script's own defaults are taken: {', '.join(sizes[:20])}")
 

@@ -15,7 +15,7 @@ from pangusim.formats.layer_patterns import MAX_SLOTS, layout_of
 from pangusim.spec.documents import Document, strict
 from pangusim.spec.fields import MAX_DIMENSION
 from pangusim.spec.model import MAX_LAYERS
-from pangusim.spec.model_sources import load_model, preset_names
+from pangusim.spec.model_sources import load_model
 from pangusim.spec.units import parse_size
 
 _MODEL = "model.model_config"
@@ -23,7 +23,7 @@ _MODEL = "model.model_config"
 _SHAPE = {
     "num_hidden_layers": "num_layers",
     "hidden_size": "",
-    "vocab_size": "",
+    "vocab_size": "padded_vocab_size",
     "intermediate_size": "ffn_hidden_size",
     "num_attention_heads": "num_heads",
 }
@@ -55,7 +55,8 @@ _OPTIONAL_FOR_EXPERTS = {
     "n_group": "moe_router_num_groups",
     "topk_group": "moe_router_group_topk",
 }
-_DEEPSEEK_DEFAULTS = ("q_lora_rank", "n_shared_experts", "first_k_dense_replace")
+_CLASS_DEFAULTS = {"deepseek_v3": "deepseek-v3"}  # model_type: the preset with the same shape
+_DEEPSEEK_KEYS = ("q_lora_rank", "n_shared_experts", "first_k_dense_replace")
 _SIZES = {"tp": "model_parallel", "pp": "pipeline_stage", "cp": "context_parallel", "ep": "expert_parallel"}
 _DISPATCHERS = {"alltoall_deredundency": "hierarchical", "alltoall": "alltoall"}
 _NOT_MODELLED = (
@@ -75,6 +76,8 @@ class _Reader:
     def get(self, key: str) -> Any:
         value = self.document.data
         for part in key.split("."):
+            if isinstance(value, list):
+                value = {str(index): item for index, item in enumerate(value)}
             value = value.get(part) if isinstance(value, dict) else None
         return None if str(value).lower() == "none" else value
 
@@ -113,53 +116,55 @@ class _Reader:
         ]
         return next((value for value in map(self.get, places) if value is not None), None)
 
-    def pretrained(self) -> dict[str, Any]:
-        """The Hugging Face config in `pretrained_model_dir`, if that folder is here."""
+    def base_model(self, kind: str) -> dict[str, Any]:
+        """What the file's own keys are laid over: the pretrained config, or the model class's defaults."""
         folder = self.get("pretrained_model_dir")
+        source = folder or _CLASS_DEFAULTS.get(kind)
         try:
-            return load_model(str(folder), self.document).model_dump() if folder else {}
+            base = load_model(str(source), self.document).model_dump(exclude={"name"}) if source else {}
         except InputError:
             self.draft.note("pretrained_model_dir holds no config.json that can be read here")
             return {}
+        if base and not folder:
+            self.draft.note(f"what the file leaves out of the model takes the {kind} class's defaults")
+        return base
+
+    def has_experts(self, experts: object, kind: str) -> bool:
+        if experts is not None:
+            return experts not in (0, 1)
+        return "deepseek" in kind or "moe" in kind or self.size("parallel_config.expert_parallel") > 1
 
     def read_model(self) -> None:
-        base, kind = self.pretrained(), self.word(f"{_MODEL}.model_type") or self.word(f"{_MODEL}.type")
+        kind = self.word(f"{_MODEL}.model_type") or self.word(f"{_MODEL}.type")
         tables = _SHAPE | _EXPERTS | _MLA | _OPTIONAL | _OPTIONAL_FOR_EXPERTS
         own = {key: self.model_value(key, aliases) for key, aliases in tables.items()}
+        base, deepseek = self.base_model(kind), "deepseek" in kind
         found = base | {key: value for key, value in own.items() if value is not None}
-        deepseek, experts = "deepseek" in kind, found.get("n_routed_experts")
         mla = deepseek or bool(found.get("kv_lora_rank")) or self.on(f"{_MODEL}.multi_latent_attention")
-        moe = (
-            experts not in (0, 1)
-            if experts is not None
-            else deepseek or "moe" in kind or self.size("parallel_config.expert_parallel") > 1
-        )
-        if not moe:
-            found = {
-                key: value for key, value in found.items() if key not in _EXPERTS | _OPTIONAL_FOR_EXPERTS
-            }
-        elif not deepseek:
+        moe = self.has_experts(found.get("n_routed_experts"), kind)
+        found.setdefault("qk_norm", kind.startswith("qwen3"))
+        if moe and not self.get(f"{_MODEL}.model_type") and not deepseek:  # the older schema has one width
             found.setdefault("moe_intermediate_size", found.get("intermediate_size"))
-        found["qk_norm"] = not mla and found.get("qk_norm", kind.startswith("qwen3"))
+        unused = ["qk_norm", "num_key_value_heads"] * mla + [*_EXPERTS, *_OPTIONAL_FOR_EXPERTS] * (not moe)
         required = [*_SHAPE, *(_EXPERTS if moe else ()), *(_MLA if mla else ())]
-        required += _DEEPSEEK_DEFAULTS if deepseek and not base else ()
-        preset = kind.replace("_", "-")
-        hint = f" (--set model={preset} gives the whole model)" if preset in preset_names() else ""
+        required += _DEEPSEEK_KEYS if deepseek and not base else ()
 
         def value(key: str) -> Any:
             if key in required and found.get(key) is None:
-                raise Unknown(f"{key} is left to the model class's default{hint}")
-            return found.get(key)
+                raise Unknown(f"{key} is left to the model's own config (--set model=PATH gives all of it)")
+            return None if key in unused else found.get(key)
 
         for key in dict.fromkeys([*required, *found]):
             self.draft.put(f"model.{key}", partial(value, key))
 
     def layout(self) -> str:
         layers = self.draft.size("model.num_hidden_layers", most=MAX_LAYERS)
-        mtp, offsets = (
-            self.draft.size("model.num_nextn_predict_layers", 0, most=16),
-            self.table(f"{_MODEL}.offset"),
-        )
+        mtp = self.draft.size("model.num_nextn_predict_layers", 0, most=16)
+        if self.draft.size("plan.pp") == 1:
+            return layout_of([layers], mtp)
+        offsets = self.table(f"{_MODEL}.offset")
+        if self.draft.get("plan.schedule") == "zb_v":  # the second chunk runs back through the ranks
+            offsets = np.stack([offsets[0], offsets[1, ::-1]])
         for counted_mtp in (0, mtp):  # the older schema counts MTP among the layers
             counts = (offsets + (layers + counted_mtp) // offsets.size).ravel().tolist()
             if sum(counts) == layers + counted_mtp:
@@ -252,9 +257,11 @@ class _Reader:
         return self.draft.size("plan.micro_batch") * self.draft.data_parallel() * self.size(key)
 
     def seq_len(self) -> int:
-        if self.get(f"{_MODEL}.seq_length") is None:
-            raise Unknown("seq_length is left to the model class's default")
-        return self.size(f"{_MODEL}.seq_length")
+        in_dataset = [p for p in self.document.lines if p[:1] == ("train_dataset",) and p[-1] == "seq_length"]
+        for key in (f"{_MODEL}.seq_length", *(".".join(map(str, path)) for path in in_dataset)):
+            if self.get(key) is not None:
+                return self.size(key)
+        raise Unknown("seq_length is not in the file")
 
     def read_job(self) -> None:
         draft = self.draft

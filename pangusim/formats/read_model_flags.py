@@ -16,14 +16,14 @@ MLA_FLAGS = {
     "qk_rope_head_dim": ("qk-pos-emb-head-dim", 64),
     "v_head_dim": ("v-head-dim", 128),
 }
-LINEAR_ATTENTION_FLAGS = {  # recalled
+LINEAR_ATTENTION_FLAGS = {
     "linear_num_key_heads": ("linear-num-key-heads", 16),
     "linear_num_value_heads": ("linear-num-value-heads", 32),
     "linear_key_head_dim": ("linear-key-head-dim", 128),
     "linear_value_head_dim": ("linear-value-head-dim", 128),
     "linear_conv_kernel_dim": ("linear-conv-kernel-dim", 4),
 }
-INDEXER_FLAGS = {  # recalled
+INDEXER_FLAGS = {  # the defaults are DeepSeek-V3.2's
     "index_n_heads": ("dsa-indexer-n-heads", 64),
     "index_head_dim": ("dsa-indexer-head-dim", 128),
     "index_topk": ("dsa-indexer-topk", 2048),

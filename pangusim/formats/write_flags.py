@@ -174,6 +174,8 @@ class _Megatron(_Writer):
 
     def kernels(self) -> Arguments:
         host, flash = self.software.host, self.software.flash_attention
+        if host == "tuned" and "full" in self.recomputed:  # graphs of part of a layer exclude it
+            host = "eager"
         return {
             "use-flash-attn": flash,
             "attention-backend": not flash and "unfused",

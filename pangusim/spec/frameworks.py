@@ -79,7 +79,7 @@ def _megatron_core_rules(title: str, schedules: tuple[str, ...]) -> tuple[Rule, 
             lambda v: (_interleaved(v) and "pp" not in v.overlap) & (v.pp == 2),
             "add pp, or use plan.vpp 1",
         ),
-        _rule(  # recalled
+        _rule(  # megatron-core 0.16.1, moe_layer.py
             "plan.sequence_parallel",
             "tp sequence_parallel",
             f"{title} trains experts under tp only with sequence parallelism",
@@ -164,7 +164,7 @@ _MEGATRON = (
         lambda v: _paired(v) & (v.scenario.model.num_nextn_predict_layers > 1),
         "remove ep",
     ),
-    _rule(  # recalled
+    _rule(  # megatron-core 0.16.1, optimizer_config.py
         "plan.zero",
         "zero swap",
         "Megatron swaps or narrows only a distributed optimizer",

@@ -122,6 +122,7 @@ def launchable(draw):
             continue
         if not plan_problems(changed) and not refusals(changed, framework):
             scenario = changed
+    assume(not (scenario.software.host == "tuned" and scenario.plan.recompute == "full"))  # has no flag
     # Megatron's ring has no switch for its overlap.
     if scenario.plan.cp > scenario.plan.ulysses and (framework == "megatron" or pick(True, False)):
         scenario = pangusim.load_scenario(scenario, {"plan.overlap": [*scenario.plan.overlap, "cp"]})

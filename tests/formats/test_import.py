@@ -307,15 +307,21 @@ def test_a_real_log_excerpt_needs_the_rest_by_hand(cli):
 
 
 def test_mindformers(run_import):
-    refused = run_import(MINDFORMERS, name="run.yaml")
+    refused = run_import(MINDFORMERS + "pretrained_model_dir: /elsewhere", name="run.yaml")
     assert all(f"--set model.{key}=" in refused.err for key in ("num_attention_heads", "n_routed_experts"))
-    result = run_import(MINDFORMERS, "--set", "model=deepseek-v3", name="run.yaml")
+    result = run_import(MINDFORMERS, name="run.yaml")
     scenario = result.json()
+    assert (scenario["model"]["num_attention_heads"], scenario["model"]["n_routed_experts"]) == (128, 256)
     assert (scenario["cluster"]["devices"], scenario["training"]["global_batch"]) == (256, 64)
     assert layers_per_stage(scenario) == [4] * 15 + [1]
     assert scenario["plan"]["recompute_layers"] == [2, 2, 2, 2, 1, 1, 0, 0]
     assert (scenario["plan"]["ep"], scenario["plan"]["dispatcher"]) == (32, "hierarchical")
     assert "select_comm_recompute" in result.err
+
+
+def test_a_named_model_replaces_the_files(run_import):
+    scenario = run_import(f"{LAUNCHER} pretrain_gpt.py {BASE} {PP4}", "--set", "model=mixtral-8x22b").json()
+    assert (scenario["model"]["n_routed_experts"], layers_per_stage(scenario)) == (8, [14] * 4)
 
 
 def test_mindformers_without_a_pipeline(run_import):
@@ -354,4 +360,4 @@ def test_damaged_files_raise_only_input_errors(tmp_path_factory, sample, data):
     path = tmp_path_factory.getbasetemp() / name
     path.write_text(text[:at] + data.draw(damage) + text[at + data.draw(st.integers(0, 3)) :])
     with contextlib.suppress(pangusim.InputError):
-        read_run(path, {"model": "deepseek-v3"} if name == "d.yaml" else {})[0].finish()
+        read_run(path, {})[0].finish()
