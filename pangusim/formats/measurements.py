@@ -17,7 +17,7 @@ from pangusim.spec.tables import parse_table
 
 MAX_MEASUREMENT_BYTES = 256 * 2**20
 _LOG = logging.getLogger("pangusim")
-_JSON = re.compile(r"(?:\s*#.*\n)*+\s*+(?:\[\s*+)?\{")
+_JSON = re.compile(r"(?:\s*+(?:#|//|```).*\n)*+\s*+(?:\[\s*+)?\{")
 
 
 def _logged_run(

@@ -18,6 +18,7 @@ _STEP_TIME = re.compile(r"elapsed time per iteration \(ms\):\s*(\d{1,9}(?:\.\d+)
 _BATCH = re.compile(r"global batch size:\s*(\d{1,9})\s*\|")
 _PEAK_MEMORY = re.compile(r"max allocated:\s*(\d{1,9}(?:\.\d+)?)")
 _PADDED_VOCABULARY = re.compile(r"padded vocab \(size: \d+\) with \d+ dummy tokens \(new size: (\d+)\)")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _STORED_AS = {
     "fp8": "fp8-format",
     "virtual-pipeline-model-parallel-size": "num-virtual-stages-per-pipeline-rank",
@@ -41,7 +42,10 @@ def _arguments(text: str) -> dict[str, tuple[str, int]]:
     found = {}
     for number, line in enumerate(text.split("\n"), 1):
         if (" ." in line or "\t." in line or "_" in line) and (match := _ARGUMENT.search(line[:4096])):
-            found[(match[1] or match[2]).replace("_", "-")] = (RESERVED.sub("", match[3]).strip(), number)
+            found[(match[1] or match[2]).replace("_", "-")] = (
+                _COLOUR.sub("", RESERVED.sub("", match[3])).strip(),
+                number,
+            )
     return found
 
 

@@ -1,6 +1,7 @@
 """Measured runs: JSON lines as in the shipped `runs.jsonl`, or a CSV of scenario files and step times."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from pangusim.spec.tables import Row, Table, refuse
 from pangusim.spec.units import parse_number, parse_seconds
 
 MAX_RUNS = 10_000
+_SKIPPED = re.compile(r"\s*(#|//|```|$)")
 _STEP_TIME_COLUMNS = {
     "step_time_s": 1.0,
     "step_time": 1.0,
@@ -145,7 +147,7 @@ def _decode(text: str, place: str) -> Any:
 
 def read_runs(text: str, path: Path, changes: Mapping[str, Any]) -> list[MeasuredRun]:
     """JSON lines; or one JSON run or list of runs, whose messages count runs in place of lines."""
-    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()[:1] not in ("", "#")]
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if not _SKIPPED.match(line)]
     if lines and (lines[0][1].strip() == "{" or lines[0][1].lstrip().startswith("[")):
         whole = _decode(text, str(path))
         runs = enumerate(whole if isinstance(whole, list) else [whole], 1)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 
 MAX_VALUE_LENGTH = 2**18
+MAX_EXPANDED = 2**22  # characters, over a whole script
 MAX_ARITHMETIC = 2**63
 
 Variables = dict[str, tuple[str, ...]]
@@ -114,6 +115,7 @@ def _calculate(node: ast.expr) -> int:
 class Expander:
     def __init__(self) -> None:
         self.variables: Variables = {}
+        self._expanded = 0
         self.defaulted: list[str] = []
         """Each `NAME=default` that stood in for an argument or the environment."""
 
@@ -152,6 +154,9 @@ class Expander:
             pieces.append(piece)
             if (length := length + len(piece)) > MAX_VALUE_LENGTH:
                 raise OverflowError(f"a value grows past the limit of {MAX_VALUE_LENGTH:,} characters")
+        self._expanded += max(length, len(text))
+        if self._expanded > MAX_EXPANDED:
+            raise OverflowError(f"the script expands past the limit of {MAX_EXPANDED:,} characters")
         return "".join(pieces)
 
     def _pieces(self, text: str, split: bool) -> Iterator[str]:

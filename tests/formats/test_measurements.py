@@ -64,7 +64,7 @@ def test_shipped_runs():
 def test_a_run_needs_only_a_scenario_and_a_time(read):
     [run] = read(RUN, "mine.jsonl")
     assert (run.id, run.family, run.set) == ("mine-1", "mine-1", "ascend-dense")
-    assert read(RUN, hardware="h100")[0].set == "gpu-dense"
+    assert read(f"// last week\n{RUN}\n", hardware="h100")[0].set == "gpu-dense"
     assert len(read(json.dumps([json.loads(RUN)] * 2, indent=2))) == 2
 
 

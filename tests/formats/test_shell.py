@@ -74,6 +74,7 @@ def test_nothing_is_run(tmp_path):
     [
         ("A=xx\n" + "A=$A$A\n" * 40, "limit"),
         ("A=(x)\n" + "A=(${A[@]} ${A[@]})\n" * 40, "limit"),
+        ("A=xx\n" + "A=$A$A\n" * 15 + "B=$A\n" * 100, "expands past the limit"),
         ("f() { f; }; f", "too deeply"),
         ('X=1\nA="--a 1\n', "s.sh:2: not valid bash"),
     ],
