@@ -112,7 +112,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Predict the step time, throughput and memory of one plan."""
-    result = estimate(read_scenario(scenario, settings))
+    result = estimate(read_scenario(scenario, settings, default_plan=True))
     if trace:
         from pangusim.report.trace import chrome_trace
         from pangusim.step.simulation import Simulation

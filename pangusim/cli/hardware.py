@@ -61,7 +61,7 @@ def _print_profiles(profiles: list[dict[str, Any]]) -> None:
     print_table(["profile", "TFLOP/s", "GiB", "domain", "Gb/s", "description"], rows, text_columns=(0, 5))
     print()
     say(
-        "For one device: the dense BF16 peak, usable memory, the size of its fast domain, and its scale-out port.",
+        "For one device: the dense BF16 peak, the memory, the size of its fast domain, its scale-out port.",
         f"* {_NO_RUNS}",
         "`pangusim hardware NAME` gives every constant with its source.",
     )

@@ -1,5 +1,6 @@
 """`pangusim plan`: the best plans for a scenario."""
 
+import shutil
 import sys
 from typing import Annotated
 
@@ -24,6 +25,8 @@ from pangusim.report import words
 from pangusim.spec.documents import to_yaml
 from pangusim.spec.scenario import Scenario
 from pangusim.step.result import Estimate
+
+ONE_TABLE_WIDTH = 130  # a narrower terminal gets the figures and the plans apart
 
 
 def _search(scenario: Scenario, top: int) -> PlanSearch:
@@ -58,7 +61,12 @@ def _print_plans(search: PlanSearch, launchable: Estimate | None) -> None:
         for name, plan in named.items()
     ]
     header = ["#", "tokens/s", "", "step s", "MFU", "GiB", "accepted by", "plan"]
-    print_table(header, rows, text_columns=(0, 6, 7))
+    if sys.stdout.isatty() and shutil.get_terminal_size().columns < ONE_TABLE_WIDTH:
+        print_table(header[:-1], [row[:-1] for row in rows], text_columns=(0, 6))
+        print()
+        print_table(["#", "plan"], [(row[0], row[-1]) for row in rows], text_columns=(0, 1))
+    else:
+        print_table(header, rows, text_columns=(0, 6, 7))
 
 
 def _print(search: PlanSearch, launchable: Estimate | None) -> None:

@@ -41,7 +41,9 @@ def _table(table: Table, file: str) -> Iterator[str]:
     link = f"([CSV]({quote(file)}))"
     yield f"**{_text(table.title)}** {link}"
     if not table.folded:
-        yield _grid([_text(heading) for heading in part.headings], part.numeric, rows)
+        yield _grid(
+            [_text(heading) for heading in part.headings], [kind == "number" for kind in part.kinds], rows
+        )
         yield _prose(part.caption)
 
 
@@ -52,7 +54,7 @@ def _paragraphs(report: Report, file_of: Callable[[Chart | Table], str]) -> Iter
     if figures := report.headlines:
         rows = [[f"**{_text(f.value)}**" for f in figures], [_text(f.note) for f in figures]]
         yield _grid([_text(f.label) for f in figures], [False] * len(figures), rows)
-    yield from (f"> **Warning.** {_prose(warning)}" for warning in report.warnings)
+    yield from (f"> **Warning:** {_prose(warning)}" for warning in report.warnings)
     for section in report.sections:
         yield f"## {_text(section.title)}"
         for block in section.blocks:

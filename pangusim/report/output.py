@@ -1,5 +1,6 @@
 """Writing a report, with the files that go beside it."""
 
+import os
 import re
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def write_report(report: Report, path: str | Path) -> list[Path]:
     Beside `plan.md` go `plan-TABLE.csv` and the charts, `plan-1.png` and so on. HTML has only the CSV files.
     """
     path = Path(path)
-    if not path.name:
+    if os.path.isdir(path):
         raise InputError(f"{path}: is a folder; name a file, such as report.html")
     if path.suffix.lower() == ".md":
         files = _markdown_files(report, path)

@@ -12,10 +12,11 @@ from pangusim import __version__
 from pangusim.report.charts import legend
 from pangusim.report.document import Report
 from pangusim.report.interactive import figure
-from pangusim.report.tables import csv_file, shown
+from pangusim.report.tables import MISSING, csv_file, shown
 
 
 def _prose(text: str) -> Markup:
+    text = re.sub(r"(?<=\d) (?=(s|GiB)\b)", "\u00a0", text)  # a figure stays with its unit
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
@@ -39,4 +40,5 @@ def to_html(report: Report) -> str:
         figure=figure,
         legend=legend,
         shown=shown,
+        missing=MISSING,
     )

@@ -256,5 +256,5 @@ def sections(estimate: Estimate) -> list[Section]:
 
 
 def scenario_section(scenario: Scenario, title: str = "The scenario to copy") -> Section:
-    text = "Save this as a file for `pangusim estimate`, or for `pangusim export` to write a launch script."
+    text = "Saved as a file, this is the input of `pangusim estimate`, `whatif`, `capacity` and `export`."
     return Section(title, [text, Code(words.scenario_yaml(scenario))])

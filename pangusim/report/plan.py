@@ -15,7 +15,7 @@ def _alternatives(search: PlanSearch, launchable: Estimate | None) -> Section:
     rows = [
         {
             "place": name,
-            "against_best": plan.tokens_per_s / best.tokens_per_s - 1,
+            "against_best": None if plan is best else plan.tokens_per_s / best.tokens_per_s - 1,
             "too_close_to_call": None if plan is best else plan.too_close_to(best),
         }
         | pieces.plan_row(plan)
@@ -23,18 +23,20 @@ def _alternatives(search: PlanSearch, launchable: Estimate | None) -> Section:
     ]
     shown = list(pieces.PLAN_COLUMNS.items())
     columns = dict(
-        [("place", Column("#")), *shown[:2], ("against_best", Column("Against 1", "+.1%")), *shown[2:]]
+        [("place", Column("#")), *shown[:2], ("against_best", Column("Change", "+.1%")), *shown[2:]]
     )
+    today = " The last row is the best plan that can be launched today." * ("today" in named)
+    caption = words.ties(search.plans) + today
     table = Table(
         "plans",
         "The best plans",
         pd.DataFrame(rows),
         columns,
         highlight=[0],
-        caption=words.ties(search.plans),
+        caption=caption.strip(),
     )
     compared = {
-        f"Plan {name}": plan
+        "Launchable today" if name == "today" else f"Plan {name}": plan
         for place, (name, plan) in enumerate(named.items())
         if place < MAX_COMPARED or plan is launchable
     }
@@ -74,7 +76,7 @@ def plan_report(search: PlanSearch, launchable: Estimate | None = None, command:
         title=f"The best plan for {words.model_name(scenario)}",
         subtitle=f"{words.cluster(scenario)}; {words.workload(scenario)}",
         answer=[
-            f"Run {best.plan.summary()}.",
+            f"The fastest plan is {best.plan.summary()}.",
             " ".join([words.how_fast(best), words.how_sure(best), *lead]),
             words.launching(best, launchable),
         ],

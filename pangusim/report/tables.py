@@ -10,6 +10,8 @@ import pandas as pd
 
 from pangusim.report.document import Column, Table
 
+MISSING = "\u2013"
+LONG_CELL = 28  # characters; longer text wraps
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _AFTER_SEPARATOR = re.compile(r"([;\t\r\n][\s\"]*)(?=[=+\-@])")
 
@@ -42,7 +44,8 @@ class Shown:
     """The part of a table that a page shows, as text."""
 
     headings: list[str]
-    numeric: list[bool]
+    kinds: list[str]
+    """Of each column: number, short or long."""
     rows: list[list[str]]
     caption: str
 
@@ -53,7 +56,7 @@ def _is_number(value: object) -> bool:
 
 def _cell(value: Any, spec: str) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
-        return "\u2013"
+        return MISSING
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if not _is_number(value):
@@ -63,6 +66,12 @@ def _cell(value: Any, spec: str) -> str:
     return format(round(value) if spec.endswith("d") else value, spec)  # a gap turns integers into floats
 
 
+def _kind(values: list[Any], cells: list[str]) -> str:
+    if any(len(cell) > LONG_CELL for cell in cells):
+        return "long"
+    return "number" if any(_is_number(value) and not pd.isna(value) for value in values) else "short"
+
+
 def shown(table: Table) -> Shown:
     columns = table.columns or {name: Column(str(name)) for name in table.frame.columns}
     values = [table.frame[name].head(table.max_rows).tolist() for name in columns]
@@ -70,7 +79,7 @@ def shown(table: Table) -> Shown:
     cut = f"The first {table.max_rows} of {len(table.frame):,} rows; the CSV file has all."
     return Shown(
         headings=[column.heading for column in columns.values()],
-        numeric=[any(_is_number(value) and value == value for value in column) for column in values],
+        kinds=[_kind(column, texts) for column, texts in zip(values, cells, strict=True)],
         rows=[list(row) for row in zip(*cells, strict=True)],
         caption=f"{table.caption} {cut}".strip() if len(table.frame) > table.max_rows else table.caption,
     )

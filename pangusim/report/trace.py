@@ -147,7 +147,7 @@ def _add_memory(out: _Events, sim: Simulation, pid: int, rank: int, actions: Seq
     forward_only = (table.input_slot[moves] == NO_SLOT) & (table.weight_slot[moves] == NO_SLOT)
     during = np.where(forward_only, after, np.append(resting, after[:-1]) + working).clip(max=totals.max())
     out.memory(pid, 0, resting)
-    for number in np.flatnonzero(np.diff(during, prepend=resting)):
+    for number in np.flatnonzero(np.diff(during, prepend=resting)).tolist():
         out.memory(pid, actions[number].start_s, float(during[number]))
     out.memory(pid, actions[-1].end_s, resting)
 

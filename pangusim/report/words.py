@@ -7,6 +7,7 @@ from pangusim.cost.counts import count_model
 from pangusim.spec.documents import to_yaml
 from pangusim.spec.frameworks import TITLES, refusals
 from pangusim.spec.model_sources import load_model, preset_names
+from pangusim.spec.plan import Plan
 from pangusim.spec.scenario import Scenario
 from pangusim.spec.units import GIB, format_amount
 from pangusim.step.breakdown import CAUSES
@@ -82,7 +83,8 @@ def memory(estimate: Estimate) -> str:
     worst = max(estimate.stages, key=lambda stage: stage.peak_memory_gib)
     spare_gib = estimate.memory_limit_gib - worst.peak_memory_gib
     where = f" on pipeline rank {worst.rank}" * (len(estimate.stages) > 1)
-    verdict = f"{spare_gib:.1f} GiB under" if spare_gib >= 0 else f"{-spare_gib:.1f} GiB over"
+    margin = f"{abs(spare_gib):.1f} GiB" if abs(spare_gib) >= 0.1 else "just"
+    verdict = f"{margin} {'under' if spare_gib >= 0 else 'over'}"
     text = (
         f"Memory peaks at {worst.peak_memory_gib:.1f} GiB{where}, "
         f"{verdict} the limit of {estimate.memory_limit_gib:.1f} GiB."
@@ -109,6 +111,8 @@ def routing(estimate: Estimate) -> str:
             f"{seconds(time_s)} a step ({time_s / estimate.step_time_s:.1%})."
         )
     if effect.out_of_memory_imbalance:
+        if effect.out_of_memory_imbalance < effect.imbalance + 0.01:
+            return f"{text} Memory has no room for more."
         skew = effect.out_of_memory_zipf_exponent
         at = f" (a Zipf exponent of {skew:.2f})" if skew else ""
         return f"{text} Memory runs out at {effect.out_of_memory_imbalance:.2f} times the mean{at}."
@@ -132,6 +136,7 @@ def why_faster(winner: Estimate, other: Estimate, other_name: str = "the runner-
         text += ", which is too close to call"
     gains, losses = largest(1, 2), largest(-1, 1 if lead > 0 else 2)
     parts = [f"saves {gains}"] * bool(gains) + [f"loses {losses}"] * bool(losses)
+    parts = parts if lead > 0 else parts[::-1]
     return f"{text}: a step {', and '.join(parts)}." if parts else f"{text}."
 
 
@@ -154,6 +159,16 @@ def frameworks(estimate: Estimate) -> str:
     return f"{start}: {TITLES[own]} refuses its {listed(keys)}."
 
 
+def told_apart(plan: Plan, other: Plan) -> str:
+    """A plan's summary or, where the other's reads the same, the keys that differ."""
+    keys = [f"`{key}`" for key, value in plan if value != getattr(other, key)]
+    return (
+        f"the same with another {listed(keys)}"
+        if keys and plan.summary() == other.summary()
+        else plan.summary()
+    )
+
+
 def launching(best: Estimate, launchable: Estimate | None) -> str:
     """Whether the best plan can be launched today and, if not, what can."""
     scenario, text = best.scenario, frameworks(best)
@@ -167,7 +182,7 @@ def launching(best: Estimate, launchable: Estimate | None) -> str:
     loss = 1 - launchable.tokens_per_s / best.tokens_per_s
     return (
         f"{text} The best that {TITLES[own]} launches today has {abs(loss):.1%} "
-        f"{'less' if loss >= 0 else 'more'} throughput: {launchable.plan.summary()}."
+        f"{'less' if loss >= 0 else 'more'} throughput: {told_apart(launchable.plan, best.plan)}."
     )
 
 
@@ -184,7 +199,8 @@ def ties(plans: Sequence[Estimate]) -> str:
     close = sum(plan.too_close_to(plans[0]) for plan in plans)
     if close < 2:
         return ""
-    return f"Plans 1 {'and' if close == 2 else 'to'} {close} are too close to call: a short trial run should decide."
+    span = "1 and 2" if close == 2 else f"1 to {close}"
+    return f"Plans {span} are too close to call: a short trial run should decide."
 
 
 def coverage(considered: int, timed: int) -> str:

@@ -1,4 +1,5 @@
 const PRINT_WIDTH_PX = 680; // fits A4 and Letter inside the page margins
+const MIN_WIDTH_PX = 100; // a hidden page has no width, which Plotly refuses
 const charts = [...document.querySelectorAll(".chart")];
 
 for (const chart of charts) {
@@ -11,7 +12,7 @@ for (const chart of charts) {
 function fit(width) {
   for (const chart of charts) {
     const wanted = width || chart.clientWidth;
-    if (wanted !== chart.layout.width) Plotly.relayout(chart, { width: wanted });
+    if (wanted > MIN_WIDTH_PX && wanted !== chart.layout.width) Plotly.relayout(chart, { width: wanted });
   }
 }
 let printing = false;

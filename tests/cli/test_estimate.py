@@ -1,0 +1,67 @@
+import json
+import shlex
+import subprocess
+import sys
+
+from support import ROOT
+
+import pangusim
+
+PANGU = ROOT / "examples" / "pangu-ultra-moe.yaml"
+
+
+def test_json_is_what_python_gives(cli):
+    run = cli("estimate", PANGU, "--set", "training.seq_len=8k", "--json")
+    scenario = pangusim.load_scenario(PANGU, {"training.seq_len": 8192})
+    assert (run.status, run.json()) == (0, pangusim.estimate(scenario).to_dict())
+
+
+def test_the_terminal_tells_the_whole_story(cli):
+    result, out = cli("estimate", PANGU, "--json").json(), cli("estimate", PANGU).out
+    for expected in (
+        f"{result['tokens_per_s']:,.0f} tokens/s",
+        f"{result['mfu']:.1%} of {result['peak_tflops']:.0f} TFLOP/s",
+        f"{result['hidden_s']['ep']:.3f}",
+        f"{result['routing']['imbalance']:.2f} times the mean",
+        result["bottleneck"],
+        "Ett|(tt|)*29tm|L",
+        "80% range",
+        "MindSpeed",
+    ):
+        assert expected in out
+
+
+def test_a_plan_that_does_not_fit_is_still_an_answer(cli, tmp_path):
+    run = cli("estimate", ROOT / "examples" / "small-moe.yaml", "--report", tmp_path / "r.md")
+    assert run.status == 0
+    assert "DOES NOT FIT" in run.out and "warning: Does not fit" in run.err
+    assert "does not fit" in (tmp_path / "r.md").read_text(encoding="utf-8")[:300]
+
+
+def test_a_dense_model_has_no_routing_line(cli):
+    run = cli("estimate", ROOT / "examples" / "small-moe.yaml", "--set=model=llama-2-7b", "--set=plan.tp=8")
+    assert run.status == 0 and "expert" not in run.out.lower()
+
+
+def test_the_reports_command_writes_it_again(cli, tmp_path):
+    report, trace = tmp_path / "my report.md", tmp_path / "trace.json"
+    run = cli("estimate", PANGU, "--set", "plan.swap=[]", "--report", report, "--trace", trace, "--json")
+    assert json.loads(trace.read_text())["otherData"]["step_time_s"] == run.json()["step_time_s"]
+    text = report.read_text(encoding="utf-8")
+    report.unlink()
+    assert cli(*shlex.split(text.splitlines()[-2])[1:]).status == 0
+    assert report.read_text(encoding="utf-8") == text
+
+
+def test_bad_input_and_a_bad_output_path_exit_2(cli, tmp_path):
+    assert cli("estimate", PANGU, "--set", "plan.tp=7").status == 2
+    run = cli("estimate", PANGU, "--trace", tmp_path, "--json")
+    assert (run.status, run.out) == (2, "") and "cannot be written" in run.err
+
+
+def test_no_heavy_library_is_imported():
+    command = [sys.executable, "-X", "importtime", "-m", "pangusim", "estimate", PANGU]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.split("|")[-1].strip() for line in log.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"pandas", "plotly", "matplotlib", "jinja2", "scipy", "numba", "optuna"}

@@ -1,0 +1,36 @@
+import pytest
+from support import ROOT
+
+NAMES = sorted(path.stem for path in (ROOT / "hardware").glob("*.yaml"))
+
+
+def test_the_list_has_every_profile(cli):
+    profiles = {row["name"]: row for row in cli("hardware", "--json").json()["profiles"]}
+    assert list(profiles) == NAMES
+    assert profiles["a100-80g"]["peak_tflops"] == 312
+    out = cli("hardware").out
+    assert all(name in out for name in NAMES) and "ascend-950dt *" in out
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_constant_has_a_kind_and_a_source(cli, name):
+    constants = cli("hardware", name.upper(), "--json").json()["constants"]
+    assert len(constants) > 40
+    assert all(c["kind"] in ("datasheet", "measured", "fitted", "assumed") and c["source"] for c in constants)
+
+
+def test_an_own_profile_shows_its_changes_over_the_base(cli, tmp_path):
+    (path := tmp_path / "ours.yaml").write_text(
+        "extends: ascend-910b2\n"
+        "scale_out:\n  bandwidth: {value: 400 Gb/s, kind: measured, source: '[bold]our test'}\n"
+    )
+    constants = {c["key"]: c for c in cli("hardware", path, "--json").json()["constants"]}
+    assert constants["scale_out.bandwidth"]["value"] == 50e9
+    assert constants["chip.cores"]["value"] == 24
+    (row,) = (line for line in cli("hardware", path).out.splitlines() if "scale_out.bandwidth" in line)
+    assert row.split() == ["scale_out.bandwidth", "400", "Gb/s", "measured", "[bold]our", "test"]
+
+
+def test_a_misspelt_name_gets_the_nearest(cli):
+    run = cli("hardware", "cloudmatrix")
+    assert run.status == 2 and "cloudmatrix384" in run.err
