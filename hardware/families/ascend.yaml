@@ -40,6 +40,7 @@ host:
   memory_bytes: {value: 1.2 TB, kind: assumed, source: "80% of a common 1.5 TB node"}
   storage_bandwidth: {value: 25 GB/s, kind: assumed, source: "one 200 Gb/s port a node"}
   launch_s: {value: 40 us, kind: fitted, source: "published training runs"}
+  expert_launch_share: {value: 0, kind: assumed, source: "GroupedMatmul is one kernel"}
   sync_s: {value: 8000 us, kind: fitted, source: "published training runs"}
 
 stack:

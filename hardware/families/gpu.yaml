@@ -29,6 +29,7 @@ host:
   memory_bytes: {value: 1.6 TB, kind: assumed, source: "80% of 2 TB; NVIDIA/dgxc-benchmarking 841f546"}
   storage_bandwidth: {value: 50 GB/s, kind: assumed, source: "one 400 Gb/s port a node"}
   launch_s: {value: 40 us, kind: fitted, source: "published training runs"}
+  expert_launch_share: {value: 0.3, kind: fitted, source: "published training runs"}
   sync_s: {value: 800 us, kind: fitted, source: "published training runs"}
 
 stack:

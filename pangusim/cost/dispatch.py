@@ -56,10 +56,10 @@ def _hierarchical(x: Shard, links: Links, own_bytes: Column) -> Phases:
 def _deepep(x: Shard, links: Links, own_bytes: Column) -> Phases:
     """One copy for each node that a token needs, forwarded on arrival to each rank that needs it."""
     hardware = links.hardware
-    sent = own_bytes * _blocks_reached(x, links.domains) * (1 - 1 / links.domains) * _padding(x)
-    outside = links.to_all_domains_s(
-        sent, x.load.domain / _padding(x), links.domains - 1, hardware.scale_out.all_to_all_efficiency
-    )
+    reached = _blocks_reached(x, links.domains)
+    sent = own_bytes * reached * (1 - 1 / links.domains) * _padding(x)
+    skew = np.minimum(x.load.domain / _padding(x), links.domains / reached)  # a node gets a token once
+    outside = links.to_all_domains_s(sent, skew, links.domains - 1, hardware.scale_out.all_to_all_efficiency)
     forwarded = own_bytes * _blocks_reached(x, x.ep) * (1 - 1 / links.local) * x.load.device
     inside = links.inside_s(forwarded, hardware.scale_up.all_to_all_efficiency)
     return _at_once(links, np.maximum(outside, inside))

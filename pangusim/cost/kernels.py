@@ -76,11 +76,12 @@ def gemm_cost(work: Gemm, hardware: Hardware, software: Software) -> tuple[Passe
     if not work.has_weights:
         return Passes(forward, input_grad + run(inputs, outputs, rows)), Passes(1, 2)
     weight_grad = run(inputs, outputs, rows, 2 * software.grad_bytes)  # read and written, to accumulate
+    launches = calls + (groups - 1) * hardware.host.expert_launch_share
     if not work.eight_bit:
-        return Passes(forward, input_grad, weight_grad), Passes(calls, calls, calls)
+        return Passes(forward, input_grad, weight_grad), Passes(launches, launches, launches)
     cast_s = memory_time_s(hardware, CAST_BYTES * work.groups * rows)
     times = Passes(forward + cast_s * inputs, input_grad + cast_s * outputs, weight_grad)
-    return times, Passes(2 * calls, 2 * calls, calls)
+    return times, Passes(2 * launches, 2 * launches, launches)
 
 
 def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]:

@@ -124,5 +124,6 @@ class Op:
     """Held only while it runs."""
     routed: bool = False
     """Its size follows the tokens that this rank's experts get, and its parameters are theirs."""
-    host_syncs: Column = 0
+    host_syncs: tuple[Column, Column] = (0, 0)
+    """In the forward and in the backward."""
     segment: Segment = Segment.ATTENTION

@@ -87,7 +87,7 @@ def _with_host_s(device_s: Floats, block: PricedBlock, redo: Floats, scenario: S
     launch_s = by_way(block.launches, redo) * (host.launch_s * share)
     paced_s = np.sqrt(np.sqrt(np.square(np.square(device_s)) + np.square(np.square(launch_s))))
     if block.host_syncs.any():
-        paced_s += by_way(np.multiply.outer([1, 0, 0], block.host_syncs), redo) * (host.sync_s * share)
+        paced_s += by_way(block.host_syncs, redo) * (host.sync_s * share)
     return np.asarray(paced_s)
 
 

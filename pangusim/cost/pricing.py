@@ -35,7 +35,7 @@ class PricedBlock:
     launches: Floats
     """[pass, op]"""
     host_syncs: Floats
-    """[op]"""
+    """[pass, op]"""
     saved_bytes: Floats
     """[op]"""
     input_bytes: Floats
@@ -123,13 +123,13 @@ class _Pricer:
 
     def price(self, block: Block) -> PricedBlock:
         ops, rows = operators(block, self.shard), len(self.shard.tp)
-        time_s, hidden_s, launches = np.zeros((3, 3, len(ops), rows))
-        host_syncs, saved_bytes = np.zeros((2, len(ops), rows))
+        time_s, hidden_s, launches, host_syncs = np.zeros((4, 3, len(ops), rows))
+        saved_bytes = np.zeros((len(ops), rows))
         scratch_bytes, matrix_bytes, *params = np.zeros((4, rows))
         for i, op in enumerate(ops):
             for which, (seconds, calls) in enumerate(zip(*self.cost(op), strict=True)):
                 time_s[which, i], launches[which, i] = seconds, calls
-            host_syncs[i], saved_bytes[i] = op.host_syncs, op.saved_bytes
+            host_syncs[0, i], host_syncs[1, i], saved_bytes[i] = *op.host_syncs, op.saved_bytes
             params[op.routed] += op.params
             scratch = op.scratch_bytes
             if isinstance(work := op.work, Gemm):  # the gradients of its output and of its input

@@ -109,6 +109,8 @@ class Host(Spec):
     storage_bandwidth: BytesPerSecond
     """From one node to checkpoint storage."""
     launch_s: Seconds
+    expert_launch_share: Share
+    """What each expert of a grouped GEMM costs the host, in launches."""
     sync_s: Seconds
     """The stall of one dropless MoE layer, while the host reads token counts and catches up."""
     tuned_share: Share

@@ -13,7 +13,7 @@ from pangusim.cost.shard import Shard
 ROUTER_KERNELS = 20  # scores, top-k, token counts and the balancing loss
 FUSED_PERMUTE_KERNELS = 3
 UNFUSED_PERMUTE_KERNELS = 10
-UNFUSED_GATHER_SYNCS = 4  # it selects its tokens with masks, and each mask's size goes to the host
+UNFUSED_GATHER_SYNCS = 2  # it picks its tokens with two masks, whose sizes go to the host in both passes
 
 _MOE = ("moe",)
 _PERMUTE = ("moe", "permute")
@@ -52,7 +52,7 @@ def _router(x: Shard) -> list[Op]:
             params=experts * x.model.router_bias,
             saved_bytes=2 * scores,
             recomputed_by=_MOE,
-            host_syncs=np.where(masked, UNFUSED_GATHER_SYNCS, 1) * x.dropless,
+            host_syncs=(np.where(masked, UNFUSED_GATHER_SYNCS, x.dropless), masked * UNFUSED_GATHER_SYNCS),
         ),
     ]
 

@@ -1,0 +1,1 @@
+"""The model against measurements: validation, the fit of the shipped constants, and calibration."""

@@ -1,0 +1,91 @@
+"""Least squares on logarithms, with priors, and a loss that an unexplained run cannot dominate.
+
+Gauss-Newton is written out here because a slope costs one estimate for each constant and run, and
+must be reused: across steps, and across the fits that each leave a family out.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from pangusim.accuracy.evidence import Evidence
+from pangusim.accuracy.knobs import PRIORS, Knob
+from pangusim.cost.pricing import Floats
+
+NUDGE = 0.02
+MAX_STEP = 0.6  # in the logarithm, before slopes are trusted no further
+Values = dict[Knob, float]
+
+
+@dataclass(frozen=True)
+class Belief:
+    centre: float
+    spread: float
+
+
+class Problem:
+    def __init__(self, beliefs: Mapping[Knob, Belief], evidence: Sequence[Evidence]) -> None:
+        self.knobs, self.evidence = list(beliefs), evidence
+        self.centres = np.log([belief.centre for belief in beliefs.values()])
+        self.spreads = np.array([belief.spread for belief in beliefs.values()])
+        self.most = np.maximum(np.log([PRIORS[knob.key].most for knob in self.knobs]), self.centres)
+        self.noise = np.concatenate([np.full(len(item.measured), item.noise) for item in evidence])
+        self.families = np.concatenate([[item.family] * len(item.measured) for item in evidence])
+        self.point = self.centres.copy()
+        self.slopes = np.zeros((len(self.noise), len(self.knobs)))
+
+    def values(self, point: Floats) -> Values:
+        return dict(zip(self.knobs, np.exp(point).tolist(), strict=True))
+
+    def log_errors(self, point: Floats) -> Floats:
+        values = self.values(point)
+        return np.concatenate([item.log_errors(values) for item in self.evidence])
+
+    def measure_slopes(self) -> Floats:
+        """Sets [measurement, knob] slopes at the current point, and returns the errors there."""
+        values, slopes, errors = self.values(self.point), [], []
+        for item in self.evidence:
+            errors.append(here := item.log_errors(values))
+            columns = [
+                (here - item.log_errors(values | {knob: value * np.exp(-NUDGE)})) / NUDGE
+                if item.moved_by(knob)
+                else 0 * here
+                for knob, value in values.items()
+            ]
+            slopes.append(np.transpose(columns))
+        self.slopes = np.concatenate(slopes)
+        return np.concatenate(errors)
+
+    def _step(self, point: Floats, errors: Floats, weights: Floats) -> Floats:
+        """The best point if the model were linear around this one."""
+
+        def residuals(trial: Floats) -> Floats:
+            misses = (errors + self.slopes @ (trial - point)) * weights
+            robust = np.sign(misses) * np.sqrt(2 * (np.hypot(1, misses) - 1))  # soft L1, on the data alone
+            return np.concatenate([robust, (trial - self.centres) / self.spreads])
+
+        bounds = (point - MAX_STEP, np.minimum(point + MAX_STEP, self.most + 1e-9))
+        return np.asarray(np.minimum(least_squares(residuals, point, bounds=bounds).x, self.most))
+
+    def solve(self, rounds: int = 6, advance: Callable[[], None] = lambda: None) -> Values:
+        for _ in range(rounds):
+            before = self.point
+            self.point = self._step(before, self.measure_slopes(), 1 / self.noise)
+            advance()
+            if np.abs(self.point - before).max() < 0.01:
+                break
+        return self.values(self.point)
+
+    def without(self, family: str, rounds: int = 3) -> Values:
+        """The solution with one family left out. It starts from the full one and keeps its slopes."""
+        point, weights = self.point, (self.families != family) / self.noise
+        for _ in range(rounds):
+            point = self._step(point, self.log_errors(point), weights)
+        return self.values(point)
+
+    def determined(self) -> Floats:
+        """[knob] the share of each prior's variance that the evidence removes."""
+        scaled = self.slopes * self.spreads / self.noise[:, None]
+        return np.asarray(1 - np.diag(np.linalg.inv(scaled.T @ scaled + np.eye(len(self.knobs)))))

@@ -1,0 +1,118 @@
+"""The fit of the shipped constants: kernel and link timings first, then published runs."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from pangusim.accuracy.ablation import ablation_steps
+from pangusim.accuracy.evidence import run_evidence
+from pangusim.accuracy.fit import Belief, Problem, Values
+from pangusim.accuracy.knobs import PRIORS, Knob, shipped_knobs, written
+from pangusim.accuracy.timings import timing_evidence
+from pangusim.spec.files import read_text, shipped, write_file
+from pangusim.spec.measurements import MeasuredRun
+from pangusim.spec.units import parse_seconds
+
+RUN_NOISE = 0.025
+"""Runs of one family share their errors, so each counts for less: this times the fourth root of their number."""
+ROUNDS = 7
+COVERAGE = 0.8
+POOLED_RUNS = 4
+"""A set's range also leans on all runs, as much as on this many of its own families."""
+
+
+@dataclass(frozen=True)
+class Refit:
+    from_timings: Values
+    """Only the constants that the timings determine."""
+    values: Values
+    timing_errors: dict[str, float]
+    """Mean absolute error of each table, with the final constants."""
+    left_out: dict[str, Values]
+    """By family: the constants fitted without it."""
+    log_half_widths: dict[str, float]
+
+
+def _rounded(values: Values) -> Values:
+    texts = {knob: written(knob.key, value) for knob, value in values.items()}
+    return {knob: parse_seconds(text) if isinstance(text, str) else text for knob, text in texts.items()}
+
+
+def _half_widths(runs: Sequence[MeasuredRun], log_errors: Sequence[float]) -> dict[str, float]:
+    """The weighted 80% quantile of left-out errors, in which every family has one vote."""
+    sizes = Counter(run.family for run in runs)
+    votes = np.array([1 / sizes[run.family] for run in runs])
+    widths = {}
+    for name in sorted({run.set for run in runs}):
+        weights = votes * ([run.set == name for run in runs] + np.full(len(runs), POOLED_RUNS / len(sizes)))
+        width = np.quantile(np.abs(log_errors), COVERAGE, weights=weights, method="inverted_cdf")
+        widths[name] = round(float(width), 4)
+    return widths
+
+
+def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, int], None]) -> Refit:
+    """The result does not depend on the constants now shipped: it starts from the priors."""
+    tables = timing_evidence(timings)
+    priors = {knob: PRIORS[knob.key] for knob in shipped_knobs()}
+    first = Problem({knob: Belief(prior.centre, prior.spread) for knob, prior in priors.items()}, tables)
+    centres = first.solve()
+    timed = {knob for knob, share in zip(priors, first.determined(), strict=True) if share > 0.5}
+    beliefs = {
+        knob: Belief(centres[knob], prior.drift if knob in timed else prior.spread) for knob, prior in priors.items()
+    }
+
+    scored = [run for run in runs if run.scored]
+    sizes = Counter(run.family for run in scored)
+    evidence = [run_evidence(run, RUN_NOISE * sizes[run.family] ** 0.25) for run in scored]
+    second = Problem(beliefs, evidence + [step.evidence() for step in ablation_steps(runs)])
+    done = count(1)
+
+    def tick() -> None:
+        advance(next(done), ROUNDS + len(sizes))
+
+    values = _rounded(second.solve(ROUNDS, tick))
+    left_out = {}
+    for family in sizes:
+        left_out[family] = _rounded(second.without(family))
+        tick()
+    log_errors = [float(item.log_errors(left_out[item.family])[0]) for item in evidence]
+    return Refit(
+        from_timings=_rounded({knob: centres[knob] for knob in priors if knob in timed}),
+        values=values,
+        timing_errors={item.name: float(np.abs(np.expm1(item.log_errors(values))).mean()) for item in tables},
+        left_out=left_out,
+        log_half_widths=_half_widths(scored, log_errors),
+    )
+
+
+def _with_value(text: str, knob: Knob, value: float) -> str:
+    """Edits the one value in place, so that the file keeps its layout and comments."""
+    section, name = knob.key.split(".")
+    pattern = rf"(?m)(^{section}:\n(?:  .*\n)*?  {name}: \{{value: )[^,]+"
+    return re.sub(pattern, lambda match: f"{match[1]}{written(knob.key, value)}", text)
+
+
+def store(result: Refit) -> list[Path]:
+    """Write the constants into the shipped profiles, and the left-out fits beside the runs."""
+    texts = {knob.file: read_text(shipped("hardware") / knob.file) for knob in result.values}
+    for knob, value in result.values.items():
+        texts[knob.file] = _with_value(texts[knob.file], knob, value)
+    files = {shipped("hardware") / name: text for name, text in texts.items()}
+    record = {
+        "log_half_widths": result.log_half_widths,
+        "from_timings": {knob.name: value for knob, value in result.from_timings.items()},
+        "timing_errors": {name: round(error, 3) for name, error in result.timing_errors.items()},
+        "constants": [knob.name for knob in result.values],
+        "left_out": {family: [float(f"{v:.3g}") for v in values.values()] for family, values in result.left_out.items()},
+    }
+    one_line_lists = re.sub(r"\[[-\d\s.,e]+\]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1))
+    files[shipped("fit.json")] = one_line_lists + "\n"
+    for path, text in files.items():
+        write_file(path, text)
+    return list(files)
