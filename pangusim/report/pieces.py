@@ -30,7 +30,7 @@ _ACTIVITIES = {
     "forward": ("Forward", "#8fbadd"),
     "backward": ("Backward", "#173f66"),
     "pair": ("Forward and backward, paired", "#3d7db3"),
-    "input gradient": ("Input gradient", "#2b6ca3"),
+    "input gradient": ("Input gradient", "#2f7d6b"),
     "weight gradient": ("Weight gradient", "#86bfb0"),
     "dp": ("DP traffic", CAUSE_COLOURS["dp"]),
     "optimizer": ("Optimizer step", CAUSE_COLOURS["optimizer"]),
