@@ -1,13 +1,13 @@
 """`pangusim search`: the best architectures of a space, each under its own best plan."""
 
 import sys
-import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pangusim.cli.common import AsJson, ReportFile, Settings, print_json, print_table, progress, warn
+from pangusim.cli.estimate import say
 from pangusim.errors import InputError
 from pangusim.spec.loading import parse_settings
 
@@ -20,11 +20,13 @@ INTERRUPTED = 130
 
 
 def _print(result: "SearchResult", out: Path) -> None:
-    from pangusim.report.search import answer, effort, front_table
+    from pangusim.report.search import front_table
+    from pangusim.report.search_words import answer, effort
     from pangusim.report.tables import shown
 
     for paragraph in answer(result):
-        print(textwrap.fill(paragraph.replace("`", ""), 100, break_on_hyphens=False), end="\n\n")
+        say(paragraph)
+        print()
     front = shown(front_table(result, FRONT_ROWS))
     print(f"The Pareto front{f': {front.caption}' * bool(front.caption)}")
     print_table(front.headings, front.rows, text_columns=())

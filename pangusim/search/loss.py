@@ -60,7 +60,7 @@ def _loss(name: str, sizes: Sizes, settings: Loss) -> float:
 
 def losses(sizes: Sizes, settings: Loss) -> dict[str, float]:
     """By law. Each has its own data and tokenizer, so values compare only within one law."""
-    found = {}
+    found: dict[str, float] = {}
     for name in settings.laws:
         try:
             found[name] = _loss(name, sizes, settings)

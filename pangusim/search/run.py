@@ -36,7 +36,7 @@ Progress = Callable[[int, int], None]
 def explore(
     sampler: Random, trials: int, scored: Callable[[Iterable[Point], int], list[Trial]]
 ) -> list[Trial]:
-    """Up to `trials` trials. `scored(points, first_number)` draws on `points` as fast as it can start them."""
+    """Up to `trials` trials. `scored(points, first_number)` may start on a batch while it is proposed."""
     done: list[Trial] = []
     while len(done) < trials:
         size = min(batch_size(len(done)), trials - len(done))
@@ -50,7 +50,7 @@ def explore(
 
 
 def _estimate_of(scenario: Scenario, found: Score) -> Estimate | None:
-    return found.plan and estimate(scenario.with_plan(found.plan))
+    return estimate(scenario.with_plan(found.plan)) if found.plan else None
 
 
 def edges(grid: Grid, trial: Trial) -> dict[str, str]:
@@ -162,18 +162,18 @@ def _warnings(run: _Run, sampler: Random, trials: Sequence[Trial], best: Trial) 
     space, store = run.grid.space, run.store
     if shortfall(best.architecture, space):
         yield (
-            f"no architecture tried meets the loss bar of {space.reference.name}, so the nearest is recommended; "
-            "allow larger models, or set loss.tolerance"
+            f"no architecture tried meets the loss bar of {space.reference.name}, so the nearest is "
+            "recommended; allow larger models, or set loss.tolerance"
         )
     if found := edges(run.grid, best):
         ends = ", ".join(f"the {end} of {key}" for key, end in found.items())
         yield f"the recommendation is on the edge of the space ({ends}); a better one may lie beyond"
     if sampler.gave_up:
-        yield f"stopped early, as {MAX_MISSES:,} draws in a row broke a limit; narrow the ranges to fit the limits"
-    if run.grid.removed[NOT_A_MODEL]:
-        yield f"{run.grid.removed[NOT_A_MODEL]:,} points were skipped as invalid, such as: {run.grid.model_problem}"
-    if store.trials_found > len(trials):
-        yield f"the folder holds {store.trials_found:,} trials; --trials {store.trials_found} reports them all"
+        yield f"stopped early, as {MAX_MISSES:,} draws in a row broke a limit; narrow the ranges"
+    if invalid := run.grid.removed[NOT_A_MODEL]:
+        yield f"{invalid:,} points were skipped as invalid models, such as: {run.grid.model_problem}"
+    if (stored := store.trials_found) > len(trials):
+        yield f"the folder holds {stored:,} trials; --trials {stored} reports them all"
     if store.damaged:
         yield f"{store.damaged:,} damaged lines of {RESULTS} were passed over, and their trials scored again"
 
@@ -200,8 +200,8 @@ def search(
         raise InputError(f"--sampler: {sampler[:40]!r} is not known; {suggest(name, SAMPLERS)}")
     grid = Grid(space)
     proposer = SAMPLERS[name](grid, seed)
-    if trials is None:
-        trials = grid.count() if name == "exhaustive" else space.trials
+    everything = name == "exhaustive" and trials is None
+    trials = grid.count() if everything else trials or space.trials
 
     with open_store(folder, grid, identity(space, name, seed), command) as store:
         with open_pool(jobs, scheduler) as pool:
@@ -219,7 +219,7 @@ def search(
             seed=seed,
             trials=tuple(tried),
             reused=reused,
-            complete=proposer.ask() is None and not proposer.gave_up,
+            complete=everything or (len(tried) < trials and not proposer.gave_up),
             pareto=tuple(pareto_front(tried, space.objectives)),
             recommended=best,
             runners_up=tuple(runners_up),

@@ -6,6 +6,7 @@ workers or trials. So the same seed gives the same proposals, which is all that 
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 
 from pangusim.errors import InputError
+from pangusim.search.forecast import Forecast
 from pangusim.search.front import Trial, non_dominated
 from pangusim.search.grid import Grid, Point
 
@@ -24,7 +26,11 @@ MAX_SCANNED = 250_000
 MAX_MISSES = 20_000
 """In a larger grid, this many draws in a row that break a limit end the search."""
 MAX_EXHAUSTIVE = 2_000_000
-MUTATION_TRIES = 48
+MUTATION_TRIES = 64
+BROOD = 8
+"""Children bred for each one that is planned."""
+RULE_TURN = 4
+"""One child in this many is picked for the recommendation, and the rest for the front."""
 TPE_MEMORY = 128
 """How many recent results TPE sees, beside the front. Its cost grows with what it sees."""
 NO_PLAN_COST = 1e6
@@ -119,12 +125,11 @@ class _Guided(Random):
         objectives = self.grid.space.objectives
         return trial.costs(objectives) if trial.feasible else (NO_PLAN_COST,) * len(objectives)
 
-    def _open_near(self, start: Callable[[], Point]) -> Point | None:
-        """Mutate what `start` gives, ever more strongly, until the result is new and within the limits."""
+    def _open_near(self, start: Callable[[], Point]) -> Iterator[Point]:
+        """Ever stronger mutations of what `start` gives, as far as they are new and within the limits."""
         for attempt in range(MUTATION_TRIES):
             if self._is_open(point := self._mutated(start(), attempt / MUTATION_TRIES)):
-                return point
-        return None
+                yield point
 
     def _mutated(self, point: Point, strength: float) -> Point:
         moved = list(point)
@@ -163,11 +168,16 @@ class Nsga2(_Guided):
         super().__init__(grid, seed)
         self._selection = _Selection(seed, self.distributions)
         self._history = self._study(self._selection)
+        self._forecast = Forecast(grid.space)
         self._generation = 0
         self._parents: list[Point] = []
 
     def _propose(self) -> Point | None:
-        return (self._open_near(self._crossed) if self._parents else None) or self._draw()
+        brood = list(islice(self._open_near(self._crossed), BROOD)) if self._parents else []
+        if not brood:
+            return self._draw()
+        children = [self.grid.architecture(self.grid.values(point)) for point in brood]
+        return brood[self._forecast.pick(children, for_the_rule=len(self.taken) % RULE_TURN == 0)]
 
     def _crossed(self) -> Point:
         one, other = self.rng.choices(self._parents, k=2)
@@ -180,6 +190,7 @@ class Nsga2(_Guided):
             asked.append(self._history.ask(self.distributions))
         for ticket, (_, trial) in zip(asked, batch, strict=True):
             self._history.tell(ticket, self._costs(trial))
+        self._forecast.learn([trial for _, trial in batch])
         self._generation += 1
         survivors = self._selection.get_parent_population(self._history, self._generation)
         self._parents = [self._point(s.params) for s in survivors if s.values[0] < NO_PLAN_COST]
@@ -195,7 +206,7 @@ class Tpe(_Guided):
         if self._model is None:
             return self._draw()
         wish = self._point(self._model.ask(self.distributions).params)
-        return wish if self._is_open(wish) else self._open_near(lambda: wish) or self._draw()
+        return wish if self._is_open(wish) else next(self._open_near(lambda: wish), None) or self._draw()
 
     def tell(self, batch: Sequence[tuple[Point, Trial]]) -> None:
         known = self._memory + [

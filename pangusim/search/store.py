@@ -171,7 +171,7 @@ class Store:
                 file.write(f"{line}\n".encode())
         except OSError as error:
             raise InputError(
-                f"{self.folder / RESULTS}: cannot be written ({error.strerror}); fix that and run again to resume"
+                f"{self.folder / RESULTS}: cannot be written ({error.strerror}); fix that and run it again"
             ) from None
 
     def _drop_torn_line(self) -> None:

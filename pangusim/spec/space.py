@@ -26,6 +26,7 @@ from pangusim.spec.loading import _resolve as resolve_scenario
 from pangusim.spec.loading import apply_changes
 from pangusim.spec.model import MAX_EXPERTS, MAX_LAYERS, Model
 from pangusim.spec.model_sources import load_model
+from pangusim.spec.rules import given_key_problems
 from pangusim.spec.scenario import MAX_DEVICES, Job, Scenario
 from pangusim.spec.units import parse_number, parse_size
 
@@ -279,7 +280,7 @@ def _resolve(document: Document, name: str) -> Space:
 
     file = attempt(validate, _SpaceFile, document.data, document)
     job = {key: value for key, value in document.data.items() if key == "model" or key in Job.model_fields}
-    base = attempt(resolve_scenario, dataclasses.replace(document, data=job))
+    base = attempt(resolve_scenario, dataclasses.replace(document, data=job), given_key_problems)
     if file is None or base is None:
         raise InputError(*dict.fromkeys(problems))
 
