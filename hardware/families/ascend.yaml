@@ -8,13 +8,13 @@ chip:
   power_w: {value: 700 W, kind: assumed, source: "5 to 6 kW for an Atlas 800T A2; recalled, unverified"}
 
 kernels:
-  gemm_efficiency: {value: 0.85, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
-  gemm_memory_share: {value: 0.6, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
+  gemm_efficiency: {value: 0.829, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
+  gemm_memory_share: {value: 0.584, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   fp8_efficiency: {value: 0.85, kind: assumed, source: "as on GPUs; no Ascend 950 kernel timing was found"}
-  attention_efficiency: {value: 0.45, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
-  attention_backward_efficiency: {value: 0.45, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
-  attention_ramp_tokens: {value: 800, kind: fitted, source: "published training runs"}
-  vector_efficiency: {value: 0.8, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
+  attention_efficiency: {value: 0.49, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
+  attention_backward_efficiency: {value: 0.404, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
+  attention_ramp_tokens: {value: 942.0, kind: fitted, source: "published training runs"}
+  vector_efficiency: {value: 0.734, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   latency_s: {value: 3 us, kind: assumed, source: "2 to 5 us in Ascend/msmodeling 84fec853, tensor_cast/device.py"}
 
 scale_up:
@@ -22,14 +22,14 @@ scale_up:
   devices_per_node: {value: 8, kind: datasheet, source: "Atlas 800T A2"}
   domain_devices: {value: 8, kind: datasheet, source: "Atlas 800T A2"}
   bandwidth: {value: 28 GB/s, kind: datasheet, source: "Ascend/msmodeling 84fec853, tensor_cast/device.py"}
-  efficiency: {value: 0.69, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
-  all_to_all_efficiency: {value: 0.65, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
+  efficiency: {value: 0.685, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
+  all_to_all_efficiency: {value: 0.672, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
   latency_s: {value: 10 us, kind: assumed, source: "the fixed cost of a collective in Ascend/msmodeling 84fec853, tensor_cast/device.py"}
 
 scale_out:
   bandwidth: {value: 200 Gb/s, kind: datasheet, source: "Ascend/msmodeling 84fec853, tensor_cast/device.py"}
   efficiency: {value: 0.987, kind: measured, source: "24.3 GB/s of payload in profiles in Ascend/msinsight 4e16fca1"}
-  all_to_all_efficiency: {value: 0.95, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
+  all_to_all_efficiency: {value: 0.968, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
   latency_s: {value: 10 us, kind: measured, source: "profiles in Ascend/msinsight 4e16fca1"}
   leaf_devices: {value: 32, kind: assumed, source: "64-port switches, half of them uplinks"}
   load_balancing: {value: ecmp, kind: assumed, source: "RoCE without adaptive routing"}
@@ -39,9 +39,9 @@ host:
   bandwidth: {value: 25.6 GB/s, kind: assumed, source: "the swap planner of Ascend/MindSpeed 028de58c"}
   memory_bytes: {value: 1.2 TB, kind: assumed, source: "80% of a common 1.5 TB node"}
   storage_bandwidth: {value: 25 GB/s, kind: assumed, source: "one 200 Gb/s port a node"}
-  launch_s: {value: 40 us, kind: fitted, source: "published training runs"}
+  launch_s: {value: 43.4 us, kind: fitted, source: "published training runs"}
   expert_launch_share: {value: 0, kind: assumed, source: "GroupedMatmul is one kernel"}
-  sync_s: {value: 8000 us, kind: fitted, source: "published training runs"}
+  sync_s: {value: 8720 us, kind: fitted, source: "published training runs"}
 
 stack:
   framework: {value: mindspeed, kind: datasheet, source: "Ascend/MindSpeed 028de58c"}
@@ -49,7 +49,7 @@ stack:
   fused_cross_entropy: {value: false, kind: measured, source: "FP32 passes over the logits in profiles in Ascend/msinsight 4e16fca1"}
   keeps_expert_output: {value: true, kind: datasheet, source: "arXiv 2505.04519"}
   dummy_weight_gradients: {value: false, kind: datasheet, source: "Ascend/MindSpeed 028de58c"}
-  tp_overlap_share: {value: 0.5, kind: fitted, source: "published training runs"}
-  contention: {value: 0.1, kind: fitted, source: "published training runs"}
+  tp_overlap_share: {value: 0.473, kind: fitted, source: "published training runs"}
+  contention: {value: 0.128, kind: fitted, source: "published training runs"}
   runtime_bytes: {value: 0.64 GiB, kind: measured, source: "60.96 GiB visible and 60.32 reached (FlagOpen/FlagPerf 1b5a0303)"}
   communicator_bytes: {value: 400 MB, kind: datasheet, source: "2 x HCCL_BUFFSIZE (hicann/hccl 09300b70)"}

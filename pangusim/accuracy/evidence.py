@@ -48,10 +48,14 @@ def step_time_s(scenario: Scenario, profile: Hardware, *, compiled: bool = True)
     return sim.clock.timelines(sim.costs.take([AS_PLANNED]), compiled=compiled)[0].step_time_s
 
 
-def on_profile(name: str, profile_name: str, measured: Any, predict: Predictor, noise: float, family: str = "") -> Evidence:
+def on_profile(
+    name: str, profile_name: str, measured: Any, predict: Predictor, noise: float, family: str = ""
+) -> Evidence:
     sources = sources_of(profile_name) if profile_name in profile_names() else {}
     hardware = load_profile(profile_name).hardware
-    return Evidence(name, hardware, np.atleast_1d(np.asarray(measured, dtype=float)), predict, noise, family, sources)
+    return Evidence(
+        name, hardware, np.atleast_1d(np.asarray(measured, dtype=float)), predict, noise, family, sources
+    )
 
 
 def run_evidence(run: MeasuredRun, noise: float, *, compiled: bool = True) -> Evidence:

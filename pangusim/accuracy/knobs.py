@@ -20,7 +20,7 @@ class Prior(NamedTuple):
 PRIORS = {
     "kernels.gemm_efficiency": Prior(0.8, 0.3, 0.08, 1, "GEMM rate over the peak, before memory time"),
     "kernels.gemm_memory_share": Prior(0.5, 0.5, 0.2, 1, "share of a GEMM's memory time that is not hidden"),
-    "kernels.fp8_efficiency": Prior(0.9, 0.15, 0.08, 1, "8-bit GEMM efficiency over BF16's"),
+    "kernels.fp8_efficiency": Prior(0.9, 0.15, 0.15, 1, "8-bit GEMM efficiency over BF16's"),
     "kernels.attention_efficiency": Prior(0.65, 0.3, 0.12, 1, "attention's matmul rate over the peak"),
     "kernels.attention_backward_efficiency": Prior(0.55, 0.3, 0.12, 1, "the same, backward"),
     "kernels.attention_ramp_tokens": Prior(400, 0.7, 0.4, 8192, "start-up of a tile of queries, in keys"),
@@ -28,6 +28,8 @@ PRIORS = {
     "kernels.unfused_permute_factor": Prior(3.5, 0.4, 0.4, 20, "unfused permute time over fused"),
     "scale_up.efficiency": Prior(0.7, 0.3, 0.1, 1, "all-gather rate over the link's"),
     "scale_up.all_to_all_efficiency": Prior(0.7, 0.3, 0.1, 1, "all-to-all rate over the link's"),
+    "scale_up.latency_s": Prior(15e-6, 0.7, 0.7, 0.01, "fixed cost of a collective inside a domain"),
+    "scale_out.latency_s": Prior(10e-6, 0.7, 0.7, 0.01, "fixed cost of a step between domains"),
     "scale_out.efficiency": Prior(0.95, 0.3, 0.1, 1, "ring rate over the port's"),
     "scale_out.all_to_all_efficiency": Prior(0.85, 0.3, 0.1, 1, "all-to-all rate over the port's"),
     "host.launch_s": Prior(40e-6, 0.5, 0.5, 1e-3, "host time for one eager kernel launch"),
@@ -37,7 +39,9 @@ PRIORS = {
     "stack.tp_overlap_share": Prior(0.6, 0.3, 0.3, 0.95, "share of a TP collective that its matmul hides"),
     "stack.contention": Prior(0.12, 0.5, 0.5, 0.9, "compute lost for each second of overlapped traffic"),
     "stack.straggler_spread": Prior(0.012, 0.4, 0.4, 0.2, "spread of the nodes' pace"),
-    "stack.typical_skew": Prior(0.05, 0.5, 0.5, 0.3, "Zipf exponent of typical routing, over ln(experts / 2)"),
+    "stack.typical_skew": Prior(
+        0.05, 0.5, 0.5, 0.3, "Zipf exponent of typical routing, over ln(experts / 2)"
+    ),
 }
 
 
@@ -74,3 +78,7 @@ def shipped_knobs() -> dict[Knob, float]:
 def written(key: str, value: float) -> str | float:
     """To three figures, as a profile holds it."""
     return f"{float(f'{value * 1e6:.3g}'):g} us" if key.endswith("_s") else float(f"{value:.3g}")
+
+
+def rounded(values: dict[Knob, float]) -> dict[Knob, float]:
+    return {knob: float(f"{value:.3g}") for knob, value in values.items()}

@@ -13,18 +13,17 @@ import numpy as np
 from pangusim.accuracy.ablation import ablation_steps
 from pangusim.accuracy.evidence import run_evidence
 from pangusim.accuracy.fit import Belief, Problem, Values
-from pangusim.accuracy.knobs import PRIORS, Knob, shipped_knobs, written
+from pangusim.accuracy.knobs import PRIORS, Knob, rounded, shipped_knobs, written
 from pangusim.accuracy.timings import timing_evidence
 from pangusim.spec.files import read_text, shipped, write_file
 from pangusim.spec.measurements import MeasuredRun
-from pangusim.spec.units import parse_seconds
 
 RUN_NOISE = 0.025
 """Runs of one family share their errors, so each counts for less: this times the fourth root of their number."""
 ROUNDS = 7
 COVERAGE = 0.8
 POOLED_RUNS = 4
-"""A set's range also leans on all runs, as much as on this many of its own families."""
+"""A set's range also leans on all runs, as much as on this many of its own."""
 
 
 @dataclass(frozen=True)
@@ -39,18 +38,13 @@ class Refit:
     log_half_widths: dict[str, float]
 
 
-def _rounded(values: Values) -> Values:
-    texts = {knob: written(knob.key, value) for knob, value in values.items()}
-    return {knob: parse_seconds(text) if isinstance(text, str) else text for knob, text in texts.items()}
-
-
 def _half_widths(runs: Sequence[MeasuredRun], log_errors: Sequence[float]) -> dict[str, float]:
-    """The weighted 80% quantile of left-out errors, in which every family has one vote."""
+    """The weighted 80% quantile of left-out errors. Runs of a large family count for less."""
     sizes = Counter(run.family for run in runs)
-    votes = np.array([1 / sizes[run.family] for run in runs])
+    votes = np.array([sizes[run.family] ** -0.5 for run in runs])
     widths = {}
     for name in sorted({run.set for run in runs}):
-        weights = votes * ([run.set == name for run in runs] + np.full(len(runs), POOLED_RUNS / len(sizes)))
+        weights = votes * ([run.set == name for run in runs] + np.full(len(runs), POOLED_RUNS / votes.sum()))
         width = np.quantile(np.abs(log_errors), COVERAGE, weights=weights, method="inverted_cdf")
         widths[name] = round(float(width), 4)
     return widths
@@ -64,7 +58,8 @@ def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, in
     centres = first.solve()
     timed = {knob for knob, share in zip(priors, first.determined(), strict=True) if share > 0.5}
     beliefs = {
-        knob: Belief(centres[knob], prior.drift if knob in timed else prior.spread) for knob, prior in priors.items()
+        knob: Belief(centres[knob], prior.drift if knob in timed else prior.spread)
+        for knob, prior in priors.items()
     }
 
     scored = [run for run in runs if run.scored]
@@ -76,14 +71,14 @@ def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, in
     def tick() -> None:
         advance(next(done), ROUNDS + len(sizes))
 
-    values = _rounded(second.solve(ROUNDS, tick))
+    values = rounded(second.solve(ROUNDS, tick))
     left_out = {}
     for family in sizes:
-        left_out[family] = _rounded(second.without(family))
+        left_out[family] = rounded(second.without(family))
         tick()
     log_errors = [float(item.log_errors(left_out[item.family])[0]) for item in evidence]
     return Refit(
-        from_timings=_rounded({knob: centres[knob] for knob in priors if knob in timed}),
+        from_timings=rounded({knob: centres[knob] for knob in priors if knob in timed}),
         values=values,
         timing_errors={item.name: float(np.abs(np.expm1(item.log_errors(values))).mean()) for item in tables},
         left_out=left_out,
@@ -109,9 +104,13 @@ def store(result: Refit) -> list[Path]:
         "from_timings": {knob.name: value for knob, value in result.from_timings.items()},
         "timing_errors": {name: round(error, 3) for name, error in result.timing_errors.items()},
         "constants": [knob.name for knob in result.values],
-        "left_out": {family: [float(f"{v:.3g}") for v in values.values()] for family, values in result.left_out.items()},
+        "left_out": {
+            family: [float(f"{v:.3g}") for v in values.values()] for family, values in result.left_out.items()
+        },
     }
-    one_line_lists = re.sub(r"\[[-\d\s.,e]+\]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1))
+    one_line_lists = re.sub(
+        r"\[[-\d\s.,e]+\]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1)
+    )
     files[shipped("fit.json")] = one_line_lists + "\n"
     for path, text in files.items():
         write_file(path, text)

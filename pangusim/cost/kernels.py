@@ -41,35 +41,43 @@ def matmul_time_s(
     *,
     eight_bit: bool = False,
     result_bytes: float = BF16_BYTES,
+    restarts: bool = True,
 ) -> Column:
-    """One kernel of `groups` products of [m, k] and [k, n].
+    """One kernel of `groups` products of [m, k] and [k, n]. Unlike a batch, each expert `restarts` it.
 
     Cores take whole output tiles, in waves. Libraries pick a tile shape that suits the problem, so an
-    edge wastes at most half a tile and the last wave idles for a quarter of its time on average.
+    edge wastes at most half a tile's side, and the last wave at most a quarter of a tile a core.
     Memory time is added, because a roofline's maximum misses small grouped GEMMs.
     """
     chip, kernels = hardware.chip, hardware.kernels
     outputs = groups * _round_up(m, chip.tile_rows / 2) * _round_up(n, chip.tile_columns / 2)
-    last_wave = np.minimum(chip.cores * chip.tile_rows * chip.tile_columns / 4, outputs)
+    outputs = np.minimum(_round_up(outputs, chip.cores * chip.tile_rows * chip.tile_columns / 4), 2 * outputs)
     rate = chip.matmul_flops * kernels.gemm_efficiency
     if eight_bit:
         rate *= chip.fp8_speedup * kernels.fp8_efficiency
     moved_bytes = groups * ((m + n) * k * (1 if eight_bit else BF16_BYTES) + m * n * result_bytes)
     return (
-        (outputs + last_wave) * _round_up(k, FRACTAL) * (2 / rate)
+        outputs * _round_up(k, FRACTAL) * (2 / rate)
         + moved_bytes * (kernels.gemm_memory_share / chip.memory_bandwidth)
-        + kernels.latency_s
+        + kernels.latency_s * (groups if restarts else 1)
     )
 
 
-def gemm_cost(work: Gemm, hardware: Hardware, software: Software) -> tuple[Passes, Passes]:
+def gemm_cost(work: Gemm, hardware: Hardware, software: Software, precision: str) -> tuple[Passes, Passes]:
     """(seconds, launches)"""
     calls, groups = (work.groups, 1) if work.looped else (1, work.groups)
     rows, inputs, outputs = work.rows, work.inputs, work.outputs
 
     def run(m: Column, n: Column, k: Column, result_bytes: float = BF16_BYTES) -> Column:
         return calls * matmul_time_s(
-            hardware, m, n, k, groups, eight_bit=work.eight_bit, result_bytes=result_bytes
+            hardware,
+            m,
+            n,
+            k,
+            groups,
+            eight_bit=work.eight_bit,
+            result_bytes=result_bytes,
+            restarts=work.has_weights,
         )
 
     forward, input_grad = run(rows, outputs, inputs), run(rows, inputs, outputs)
@@ -79,7 +87,9 @@ def gemm_cost(work: Gemm, hardware: Hardware, software: Software) -> tuple[Passe
     launches = calls + (groups - 1) * hardware.host.expert_launch_share
     if not work.eight_bit:
         return Passes(forward, input_grad, weight_grad), Passes(launches, launches, launches)
-    cast_s = memory_time_s(hardware, CAST_BYTES * work.groups * rows)
+    # With one scale a tensor, the operator before casts as it writes, and only the transpose is extra.
+    fused = precision == "fp8" and not work.of_experts
+    cast_s = memory_time_s(hardware, (CAST_BYTES / 2 if fused else CAST_BYTES) * work.groups * rows)
     times = Passes(forward + cast_s * inputs, input_grad + cast_s * outputs, weight_grad)
     return times, Passes(2 * launches, 2 * launches, launches)
 

@@ -32,6 +32,7 @@ class Gemm:
     eight_bit: bool = False
     looped: bool = False
     """Each group is its own kernel."""
+    of_experts: bool = False
     has_weights: bool = True
     """Otherwise both operands are activations, and both gradients are needed at once."""
 

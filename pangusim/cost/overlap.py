@@ -48,11 +48,7 @@ _B_OUTPUT, _B_COMBINE, _B_EXPERTS, _B_DISPATCH, _B_ATTENTION = (
 
 # What a segment needs from another stream. On one stream, the order is enough.
 _INPUTS = {
-    **{
-        later: earlier
-        for chain in (_FORWARD, _BACKWARD, _REDISPATCH)
-        for earlier, later in pairwise(chain)
-    },
+    **{later: earlier for chain in (_FORWARD, _BACKWARD, _REDISPATCH) for earlier, later in pairwise(chain)},
     _W_EXPERTS: _REDISPATCH[-1],
 }
 

@@ -97,7 +97,9 @@ class _Pricer:
         """(seconds, launches)"""
         match op.work:
             case Gemm():
-                return kernels.gemm_cost(op.work, self.hardware, self.scenario.software)
+                return kernels.gemm_cost(
+                    op.work, self.hardware, self.scenario.software, self.scenario.training.precision
+                )
             case Attention():
                 return kernels.attention_cost(op.work, self.hardware)
             case Vector():

@@ -80,6 +80,11 @@ class Shard:
         return self.own_tokens * self.model.hidden_size * BF16_BYTES
 
     @cached_property
+    def boundary_bytes(self) -> Column:
+        """What it sends to the next stage. Without sequence parallelism TP ranks still split the send."""
+        return self.tokens / self.tp * self.model.hidden_size * self.model.hc_mult * BF16_BYTES
+
+    @cached_property
     def assignments(self) -> Column:
         """(token, expert) pairs that the busiest rank receives, before expert TP gathers them."""
         return self.own_tokens * self.model.num_experts_per_tok * self.load.device

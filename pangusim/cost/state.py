@@ -71,7 +71,9 @@ class Replicas:
         tp, ep, etp = shard.tp[rows], shard.ep[rows], shard.etp[rows]
         groups = replica_groups(devices / pp, tp, ep * etp)
         self.all_params = self.params.sum(axis=0)
-        self.own_params: Column = sum(params / group.size for params, group in zip(self.params, groups, strict=True))
+        self.own_params: Column = sum(
+            params / group.size for params, group in zip(self.params, groups, strict=True)
+        )
         self._links = [Links(hardware, devices, group) for group in groups]
         self.weights_s = self._gather_s(BF16_BYTES)
         self.gradients_s = self._gather_s(scenario.software.grad_bytes)

@@ -10,9 +10,9 @@ from pangusim.errors import InputError
 from pangusim.formats.collective_logs import is_collective_log, read_collective_log
 from pangusim.formats.kernel_details import is_kernel_details, read_kernel_details
 from pangusim.formats.megatron_log import is_megatron_log, logged_timing, read_megatron_log
-from pangusim.formats.runs import is_run_table, read_run_table, read_runs, set_of
+from pangusim.formats.runs import is_run_table, read_run_table, read_runs
 from pangusim.spec.files import read_text
-from pangusim.spec.measurements import MeasuredRun, Measurement
+from pangusim.spec.measurements import MeasuredRun, Measurement, set_of
 from pangusim.spec.tables import parse_table
 
 MAX_MEASUREMENT_BYTES = 256 * 2**20

@@ -14,8 +14,7 @@ from pangusim.spec.documents import Document
 from pangusim.spec.fields import Factor, Spec, validate
 from pangusim.spec.files import is_file
 from pangusim.spec.loading import load_scenario
-from pangusim.spec.measurements import MeasuredRun
-from pangusim.spec.scenario import Scenario
+from pangusim.spec.measurements import MeasuredRun, set_of
 from pangusim.spec.tables import Row, Table, refuse
 from pangusim.spec.units import parse_number, parse_seconds
 
@@ -65,12 +64,6 @@ class _Run(Spec):
     model_name: Text = ""
     framework: Text = ""
     assumed: Any = None
-
-
-def set_of(scenario: Scenario) -> str:
-    """The group of published runs that this one is most like."""
-    chip = "ascend" if scenario.hardware.stack.framework == "mindspeed" else "gpu"
-    return f"{chip}-{'moe' if scenario.model.is_moe else 'dense'}"
 
 
 def _anchored(section: Any, folder: Path) -> Any:

@@ -54,3 +54,9 @@ class MeasuredRun:
 
 
 Measurement = CollectiveTiming | GemmTiming | VectorTiming | MeasuredRun
+
+
+def set_of(scenario: Scenario) -> str:
+    """The group of published runs that this one is most like."""
+    chip = "ascend" if scenario.hardware.stack.framework == "mindspeed" else "gpu"
+    return f"{chip}-{'moe' if scenario.model.is_moe else 'dense'}"

@@ -20,7 +20,7 @@ _APPROXIMATED = {
     ("kimi_delta",): "Kimi delta attention is approximated: its core is timed as a gated delta net's",
     ("uncompressed", "compressed_sparse", "heavily_compressed"): (
         "DeepSeek-V4 is approximated: compressed and sparse attention are timed as dense attention kernels, "
-        "hash routing as learnt routing, and pipeline stages pass one residual stream, not hc_mult"
+        "and hash routing as learnt routing"
     ),
 }
 

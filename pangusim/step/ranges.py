@@ -5,17 +5,12 @@ import math
 from functools import cache
 
 from pangusim.spec.files import shipped
+from pangusim.spec.measurements import set_of
 from pangusim.spec.scenario import Scenario
 
 EXTRAPOLATION_WIDENING = 1.6  # assumed: no run measures the error on such hardware
 CLOSE_SHARE = 0.25
-"""Of a range's half-width. Two answers for one cluster share most of their error; this much is assumed to differ."""
-
-
-def run_set(scenario: Scenario) -> str:
-    """The set of published runs that a scenario is most like."""
-    chips = "ascend" if scenario.hardware.stack.framework == "mindspeed" else "gpu"
-    return f"{chips}-{'moe' if scenario.model.is_moe else 'dense'}"
+"""Of a range's half-width. Answers for one cluster share most of their error; assume this much differs."""
 
 
 @cache
@@ -25,7 +20,7 @@ def _log_half_widths() -> dict[str, float]:
 
 
 def _half_width(scenario: Scenario) -> float:
-    return _log_half_widths()[run_set(scenario)] * (
+    return _log_half_widths()[set_of(scenario)] * (
         EXTRAPOLATION_WIDENING if scenario.hardware.extrapolated else 1
     )
 

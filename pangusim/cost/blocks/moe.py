@@ -66,7 +66,7 @@ def _experts(x: Shard) -> list[Op]:
     common: dict[str, Any] = {"routed": True, "segment": Segment.EXPERTS}
 
     def grouped(name: str, inputs: Column, outputs: Column, **rest: Any) -> Op:
-        work = Gemm(rows / groups, inputs, outputs, groups, x.eight_bit, looped)
+        work = Gemm(rows / groups, inputs, outputs, groups, x.eight_bit, looped, of_experts=True)
         params = groups * (inputs + x.model.expert_bias) * outputs
         return Op(name, work, "routed_experts", params, recomputed_by=_MOE, **common, **rest)
 

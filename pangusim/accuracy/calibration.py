@@ -1,0 +1,161 @@
+"""Fitting one profile to a user's own measurements."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pangusim.accuracy import evidence as predictors
+from pangusim.accuracy.evidence import Evidence, Predictor
+from pangusim.accuracy.fit import Belief, Problem, Values
+from pangusim.accuracy.knobs import PRIORS, Knob, rounded, written
+from pangusim.accuracy.validation import estimate_run
+from pangusim.errors import InputError
+from pangusim.spec.hardware import Hardware
+from pangusim.spec.measurements import CollectiveTiming, GemmTiming, MeasuredRun, Measurement, VectorTiming
+from pangusim.spec.profiles import Profile
+
+RUN_NOISE = (0.003, 0.015, 0.05)
+"""Of one step time: the least that is believed, the first guess, and the most."""
+TABLE_NOISE = 0.01
+MIN_DETERMINED = 0.05
+"""A constant moves only if the measurements remove this share of its prior's variance."""
+MIN_COLLECTIVE_BYTES = 2**20  # smaller ones time the library's start-up, which training hardly sees
+
+
+@dataclass(frozen=True)
+class Calibration:
+    base: Profile
+    changed: dict[str, float]
+    errors: dict[str, tuple[int, float, float]]
+    """By kind of measurement: how many, and the mean absolute error before and after."""
+    warnings: tuple[str, ...]
+
+    @property
+    def error_before(self) -> float:
+        return float(np.mean([before for _, before, _ in self.errors.values()]))
+
+    @property
+    def error_after(self) -> float:
+        return float(np.mean([after for _, _, after in self.errors.values()]))
+
+
+def _evidence(measurements: Sequence[Measurement], profile: Hardware) -> list[Evidence]:
+    """Each item's family is its kind."""
+    found = []
+    for run in measurements:
+        if isinstance(run, MeasuredRun):
+            estimate_run(run)  # an invalid plan is refused here, under the run's name
+            item = predictors.run_evidence(run, RUN_NOISE[1], compiled=False)
+            found.append(dataclasses.replace(item, profile=profile, family="runs"))
+
+    def add(
+        kind: str, timings: Sequence[CollectiveTiming | GemmTiming | VectorTiming], predict: Predictor
+    ) -> None:
+        times_s = np.array([timing.time_s for timing in timings])
+        found.append(Evidence(kind, profile, times_s, predict, TABLE_NOISE * math.sqrt(len(timings)), kind))
+
+    if gemms := [item for item in measurements if isinstance(item, GemmTiming)]:
+        add("matmul kernels", gemms, predictors.gemm_predictor(gemms))
+    if vectors := [item for item in measurements if isinstance(item, VectorTiming)]:
+        add("vector kernels", vectors, predictors.vector_predictor(vectors))
+    collectives = [item for item in measurements if isinstance(item, CollectiveTiming) and item.ranks > 1]
+    for name, ranks in dict.fromkeys((item.collective, item.ranks) for item in collectives):
+        sweep = [
+            item for item in collectives if (item.collective, item.ranks) == (name, ranks) and item.size_bytes
+        ]
+        sweep = [item for item in sweep if item.size_bytes >= MIN_COLLECTIVE_BYTES] or sweep
+        add(f"{name} on {ranks} ranks", sweep, predictors.collective_predictor(sweep))
+    return found
+
+
+def _fit(profile: Hardware, evidence: list[Evidence]) -> Values:
+    beliefs = {
+        Knob(key): Belief(profile.constant(key), min(prior.spread, 1.5 * prior.drift))
+        for key, prior in PRIORS.items()
+        if profile.constant(key) > 0
+    }
+    problem = Problem(beliefs, evidence)
+    problem.solve(rounds=2)
+    # Runs that agree with each other are trusted more, and so determine more.
+    runs = problem.families == "runs"
+    if (spare := runs.sum() - problem.determined().sum()) >= 1:
+        spread = math.sqrt(np.square(problem.log_errors(problem.point)[runs]).sum() / spare)
+        noise = min(max(spread, RUN_NOISE[0]), RUN_NOISE[2])
+        evidence = [
+            dataclasses.replace(item, noise=noise) if item.family == "runs" else item for item in evidence
+        ]
+        problem.noise[runs] = noise
+    shares = problem.determined()
+    kept = shares >= min(MIN_DETERMINED, shares.max() / 2)
+    return rounded(
+        Problem({k: beliefs[k] for k, keep in zip(beliefs, kept, strict=True) if keep}, evidence).solve()
+    )
+
+
+def calibrate(base: Profile, measurements: Sequence[Measurement]) -> Calibration:
+    """The profile's own values are the priors, so what the measurements cannot tell apart stays near them."""
+    profile = base.hardware
+    evidence = _evidence(measurements, profile)
+    if not evidence:
+        raise InputError(
+            "nothing to fit: give a scored run, kernel timings, or a collective of 2 or more ranks"
+        )
+
+    def errors(values: Values) -> dict[str, list[float]]:
+        by_kind: dict[str, list[float]] = {}
+        for item in evidence:
+            by_kind.setdefault(item.family, []).extend(np.abs(np.expm1(item.log_errors(values))).tolist())
+        return by_kind
+
+    values = _fit(profile, evidence)
+    before, after = errors({}), errors(values)
+    if sum(map(np.mean, after.values())) >= sum(map(np.mean, before.values())):
+        values, after = {}, before
+    changed = {
+        knob.key: value
+        for knob, value in values.items()
+        if not math.isclose(value, profile.constant(knob.key))
+    }
+    warnings = [
+        f"{key} is {written(key, value)}, about the most it can be: check the profile's peak figures and the ranks. "
+        "An all-reduce in the switch also beats the link rate, and says little about other collectives."
+        for key, value in changed.items()
+        if value >= 0.97 * PRIORS[key].most
+    ]
+    summary = {
+        kind: (len(own), float(np.mean(own)), float(np.mean(after[kind]))) for kind, own in before.items()
+    }
+    return Calibration(base, changed, summary, tuple(warnings))
+
+
+def profile_text(result: Calibration, name: str, files: Sequence[str]) -> str:
+    """A whole profile, so that a later change to its base does not move a calibrated cluster."""
+    base = result.base.hardware
+    source = f"calibrated on {', '.join(files)}"
+    lines = [
+        f"# Mean error on the measurements: {result.error_before:.1%} before and {result.error_after:.1%} after.",
+        f"# Moved: {', '.join(result.changed) or 'nothing'}.",
+        f"format: {base.format}",
+        f"name: {json.dumps(name)}",
+        f"description: {json.dumps(f'{base.name}, {source}')}",
+        f"extrapolated: {json.dumps(base.extrapolated and 'runs' not in result.errors)}",
+    ]
+    sections: dict[str, list[str]] = {}
+    for key, constant in result.base.constants.items():
+        entry = {
+            "value": constant.written,
+            "kind": constant.provenance.kind,
+            "source": constant.provenance.source,
+        }
+        if key in result.changed:
+            entry = {"value": written(key, result.changed[key]), "kind": "fitted", "source": source}
+        section, field = key.split(".")
+        text = ", ".join(f"{part}: {json.dumps(value, ensure_ascii=False)}" for part, value in entry.items())
+        sections.setdefault(section, []).append(f"  {field}: {{{text}}}")
+    for section, entries in sections.items():
+        lines += ["", f"{section}:", *entries]
+    return "\n".join(lines) + "\n"

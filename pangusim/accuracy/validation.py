@@ -1,0 +1,146 @@
+"""Predictions beside measured runs: as fitted, with each family left out, and against two baselines."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, geometric_mean, median
+from typing import Any
+
+from pangusim.accuracy.evidence import run_evidence
+from pangusim.accuracy.fit import Values
+from pangusim.accuracy.knobs import Knob
+from pangusim.cost.counts import count_model
+from pangusim.errors import InputError
+from pangusim.spec.files import shipped
+from pangusim.spec.measurements import MeasuredRun, set_of
+from pangusim.step.estimate import estimate
+from pangusim.step.ranges import step_time_range_s
+from pangusim.step.result import Estimate
+
+ALL = "all"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    run: MeasuredRun
+    estimate: Estimate
+    left_out_s: float
+    """From constants fitted without the run's family. For a family outside the fit, the prediction itself."""
+    constant_mfu_s: float
+    """At the mean MFU of the other families' published runs in its set."""
+
+    def error(self, predicted_s: float) -> float:
+        return predicted_s / self.run.step_time_s - 1
+
+    @property
+    def left_out_range_s(self) -> tuple[float, float]:
+        return step_time_range_s(self.run.scenario, self.left_out_s)
+
+    def to_dict(self) -> dict[str, Any]:
+        run, result = self.run, self.estimate
+        return {
+            "id": run.id,
+            "set": run.set,
+            "family": run.family,
+            "scored": run.scored,
+            "measured_s": run.step_time_s,
+            "predicted_s": result.step_time_s,
+            "error": self.error(result.step_time_s),
+            "step_time_range_s": list(result.step_time_range_s),
+            "left_out_s": self.left_out_s,
+            "left_out_error": self.error(self.left_out_s),
+            "constant_mfu_s": self.constant_mfu_s,
+            "peer": run.peer_name,
+            "peer_s": run.peer_step_time_s,
+            "measured_memory_gib": run.peak_memory_gib,
+            "predicted_memory_gib": result.peak_memory_gib,
+            "fits": result.fits,
+            "source": run.source,
+            "note": run.note,
+        }
+
+
+def fit_record() -> dict[str, Any]:
+    record: dict[str, Any] = json.loads(shipped("fit.json").read_text(encoding="utf-8"))
+    return record
+
+
+def _left_out_constants() -> dict[str, Values]:
+    record = fit_record()
+    knobs = [Knob(key, file) for file, key in (name.split(":") for name in record["constants"])]
+    return {family: dict(zip(knobs, values, strict=True)) for family, values in record["left_out"].items()}
+
+
+def _time_at_peak_s(run: MeasuredRun) -> float:
+    scenario = run.scenario
+    flops = (
+        count_model(scenario.model, scenario.training.seq_len).flops_per_token
+        * scenario.training.tokens_per_step
+    )
+    return flops / (scenario.cluster.devices * scenario.hardware.chip.matmul_flops)
+
+
+def estimate_run(run: MeasuredRun) -> Estimate:
+    try:
+        return estimate(run.scenario)
+    except InputError as error:
+        raise InputError(*(f"run {run.id}: {problem}" for problem in error.problems)) from None
+
+
+def compare(
+    runs: Sequence[MeasuredRun],
+    published: Sequence[MeasuredRun],
+    advance: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Comparison]:
+    """`published` are the shipped runs, which the constants were fitted to."""
+    left_out, found = _left_out_constants(), []
+    mfus = [(run.set, run.family, _time_at_peak_s(run) / run.step_time_s) for run in published if run.scored]
+    for run in runs:
+        result = estimate_run(run)
+        left_out_s = result.step_time_s
+        if run.family in left_out:
+            left_out_s = float(run_evidence(run, 1.0, compiled=False).predicted(left_out[run.family])[0])
+        mfu = geometric_mean(
+            m for name, family, m in mfus if name == set_of(run.scenario) and family != run.family
+        )
+        found.append(Comparison(run, result, left_out_s, _time_at_peak_s(run) / mfu))
+        advance(len(found), len(runs))
+    return found
+
+
+def _mean_size(errors: Sequence[float]) -> float | None:
+    return fmean(map(abs, errors)) if errors else None
+
+
+def _summary(rows: Sequence[Comparison]) -> dict[str, Any]:
+    with_peer = [(row, row.run.peer_step_time_s) for row in rows if row.run.peer_step_time_s]
+    ranges = [(row.run.step_time_s, *row.left_out_range_s) for row in rows]
+    return {
+        "runs": len(rows),
+        "fitted_error": _mean_size([row.error(row.estimate.step_time_s) for row in rows]),
+        "left_out_error": _mean_size([row.error(row.left_out_s) for row in rows]),
+        "constant_mfu_error": _mean_size([row.error(row.constant_mfu_s) for row in rows]),
+        "peer_runs": len(with_peer),
+        "peer_error": _mean_size([row.error(peer_s) for row, peer_s in with_peer]),
+        "left_out_error_on_peer_runs": _mean_size([row.error(row.left_out_s) for row, _ in with_peer]),
+        "memory_error": _mean_size(
+            [
+                row.estimate.peak_memory_gib / row.run.peak_memory_gib - 1
+                for row in rows
+                if row.run.peak_memory_gib
+            ]
+        ),
+        "fit_in_memory": sum(row.estimate.fits for row in rows),
+        "share_in_range": fmean(low <= measured <= high for measured, low, high in ranges),
+        "median_half_range": median((high - low) / (high + low) for _, low, high in ranges),
+    }
+
+
+def summarise(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
+    """Mean absolute errors of the scored runs, by set and for all."""
+    scored = [row for row in comparisons if row.run.scored]
+    sets = {
+        name: [row for row in scored if row.run.set == name]
+        for name in sorted({row.run.set for row in scored})
+    }
+    return {name: _summary(rows) for name, rows in (sets | {ALL: scored}).items() if rows}
