@@ -1,5 +1,6 @@
 """Where plan searches run: this process, joblib's workers or a Dask cluster, each behind an Executor."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -8,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, wait
 from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
 from pangusim.errors import InputError
@@ -93,24 +95,44 @@ def _serve(parent: int) -> None:
 
 
 @contextmanager
+def _without_ctrl_c() -> Iterator[None]:
+    """Processes started here inherit the mask, so Ctrl-C cannot break into their imports."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # or it starts with the first worker, and clears the mask
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+@contextmanager
 def _local(jobs: int) -> Iterator[Pool]:
     from joblib.externals.loky import ProcessPoolExecutor
 
-    started: list[Any] = []
+    executors: list[Any] = []
+    not_ours = set(multiprocessing.active_children())
 
     def start() -> Any:
-        started.append(
+        executors.append(
             ProcessPoolExecutor(jobs, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD)
         )
-        return started[-1]
+        with _without_ctrl_c():
+            executors[-1].submit(int)  # the first task starts every worker
+        return executors[-1]
 
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "A worker stopped")  # joblib replaces one that has grown
             yield Pool(start, jobs)
     finally:
-        for executor in started:
-            executor.shutdown(kill_workers=True)
+        # Not shutdown(kill_workers=True), which raises in joblib's own thread while tasks are queued.
+        for worker in set(multiprocessing.active_children()) - not_ours:
+            worker.terminate()
+        for executor in executors:
+            executor.shutdown()
 
 
 @contextmanager
