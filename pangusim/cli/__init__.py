@@ -1,7 +1,9 @@
 """The command line: one module a command, imported only when it is needed."""
 
 import importlib
+import io
 import os
+import re
 import sys
 
 import typer
@@ -26,6 +28,7 @@ COMMANDS = (
     "calibrate",
     "refit",
 )
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # messages quote the input
 
 
 def _show_version(asked: bool) -> None:
@@ -52,12 +55,14 @@ def _app(names: tuple[str, ...]) -> typer.Typer:
 def main(arguments: list[str] | None = None) -> None:
     """Run one command. Always ends in SystemExit."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console that lacks a character still gets the answer
+        sys.stdout.reconfigure(errors="replace")
     named = tuple(name for name in arguments[:1] if name in COMMANDS)
     try:
         _app(named or COMMANDS)(args=arguments, prog_name="pangusim")
     except InputError as error:
         for problem in error.problems:
-            print(f"error: {problem}", file=sys.stderr)
+            print("error:", _CONTROL_CHARACTERS.sub("?", problem), file=sys.stderr)
         sys.exit(2)
     except Infeasible as error:
         print(error.reason, file=sys.stderr)
@@ -66,6 +71,8 @@ def main(arguments: list[str] | None = None) -> None:
         if "--json" in arguments:
             print_json({"reason": error.reason, "rejected": error.rejected} | error.partial)
         sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(0)

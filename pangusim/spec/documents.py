@@ -22,6 +22,7 @@ MAX_DOCUMENT_BYTES = 2**20
 
 KeyPath = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
+_TOO_LARGE = f"over the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels"
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,7 @@ class _Builder:
         self.nodes += 1
         place = f"{self.name}:{node.start_mark.line + 1}"
         if self.nodes > MAX_NODES or len(path) > MAX_DEPTH:
-            raise InputError(
-                f"{place}: over the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels, "
-                "with aliases expanded; remove nested aliases"
-            )
+            raise InputError(f"{place}: {_TOO_LARGE}, with aliases expanded; remove nested aliases")
         if str(node.tag).removeprefix(_TAG).startswith(("!", "python")):
             raise InputError(f"{place}: the tag {node.tag} is not read; write a plain value")
         self.lines.setdefault(path, node.start_mark.line + 1)
@@ -102,21 +100,30 @@ class _Builder:
         return merged | own
 
 
+def _syntax_remedy(text: str) -> str:
+    if re.search(r"(?m)^ *\t", text) and re.search(r"(?m)^ +\S", text):
+        return "the file indents with both tabs and spaces, so use spaces throughout"
+    if re.search(r"(?m)^[^#\n]*\uff1a", text):
+        return "replace each full-width colon by ': '"
+    return "check the indentation, brackets and quotes"
+
+
 def parse_document(text: str, name: str, folder: Path = Path()) -> Document:
     """Parse YAML or JSON. Repeated keys come back in `problems`; `strict` raises on them."""
-    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text).replace("\t", " ")
+    spaced = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text).replace("\t", " ")
+    # The parser is slow, so what is plainly too large is refused before it starts.
+    if len(re.findall(r",|[:-] ", text)) > MAX_NODES or re.search(rf"(?:[\[{{]\s*){{{MAX_DEPTH + 1}}}", text):
+        raise InputError(f"{name}: {_TOO_LARGE}; is this the right file?")
     builder = _Builder(name)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            root = YAML(typ="safe", pure=True).compose(text)
+            root = YAML(typ="safe", pure=True).compose(spaced)
     except (YAMLError, RecursionError, ValueError, OverflowError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{name}:{mark.line + 1}" if mark else name
         cause = getattr(error, "problem", None) or str(error).split("\n")[0]
-        raise InputError(
-            f"{place}: not valid YAML or JSON ({cause}); check the indentation, brackets and quotes"
-        ) from None
+        raise InputError(f"{place}: not valid YAML or JSON ({cause}); {_syntax_remedy(text)}") from None
     data = None if root is None else builder.build(root, ())
     return Document(data, name, folder, builder.lines, tuple(builder.problems))
 

@@ -1,6 +1,7 @@
 """The base of every input class, its field types, and validation that reports all problems at once."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -24,7 +25,7 @@ class Spec(BaseModel):
 
 
 def _pick(value: object, names: tuple[str, ...]) -> str:
-    name = str(value).strip().lower().replace("-", "_")
+    name = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("-", "_")
     if name not in names:
         raise ValueError(f"{str(value)[:40]!r} is not known; {suggest(name, names)}")
     return name
@@ -56,11 +57,11 @@ Factor = Annotated[float, BeforeValidator(units.parse_number), Field(ge=1e-6, le
 NonNegative = Annotated[float, BeforeValidator(units.parse_number), Field(ge=0, le=1e6)]
 Share = Annotated[float, BeforeValidator(units.parse_number), Field(ge=0, le=1)]
 Efficiency = Annotated[float, BeforeValidator(units.parse_number), Field(ge=1e-3, le=1)]
-Bytes = Annotated[float, BeforeValidator(units.parse_bytes), Field(ge=0)]
-BytesPerSecond = Annotated[float, BeforeValidator(units.parse_bandwidth), Field(ge=1)]
-FlopsPerSecond = Annotated[float, BeforeValidator(units.parse_flops), Field(ge=1)]
-Seconds = Annotated[float, BeforeValidator(units.parse_seconds), Field(ge=0)]
-Watts = Annotated[float, BeforeValidator(units.parse_watts), Field(ge=0)]
+Bytes = Annotated[float, BeforeValidator(units.parse_bytes), Field(ge=0, le=1e21)]
+BytesPerSecond = Annotated[float, BeforeValidator(units.parse_bandwidth), Field(ge=1, le=1e21)]
+FlopsPerSecond = Annotated[float, BeforeValidator(units.parse_flops), Field(ge=1, le=1e24)]
+Seconds = Annotated[float, BeforeValidator(units.parse_seconds), Field(ge=0, le=1e12)]
+Watts = Annotated[float, BeforeValidator(units.parse_watts), Field(ge=0, le=1e12)]
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -78,17 +79,35 @@ def _keys_at(spec: type[BaseModel], path: KeyPath) -> list[str]:
     return list(spec.model_fields)
 
 
+def _suggest_key(spec: type[BaseModel], path: KeyPath) -> str:
+    """A key that is spelt right may sit under the wrong heading."""
+    homes = [
+        name
+        for name in spec.model_fields
+        if _nested(spec.model_fields[name].annotation) and field_at(spec, (name, path[-1]))
+    ]
+    if len(homes) == 1:
+        return f"did you mean '{homes[0]}.{path[-1]}'?"
+    return suggest(path[-1], _keys_at(spec, path[:-1]))
+
+
 def _explain(spec: type[BaseModel], error: Mapping[str, Any]) -> str:
     kind, limits, found = error["type"], error.get("ctx", {}), str(error["input"])[:40]
     if kind == "extra_forbidden":
-        return f"unknown key; {suggest(error['loc'][-1], _keys_at(spec, error['loc'][:-1]))}"
+        return f"unknown key; {_suggest_key(spec, error['loc'])}"
     if kind == "missing":
-        example = getattr(_field_at(spec, error["loc"]), "examples", None)
+        example = getattr(field_at(spec, error["loc"]), "examples", None)
         return "is missing; add it" + (f", such as {error['loc'][-1]}: {example[0]}" if example else "")
+    if error["input"] is None:
+        return "has no value; give it one, or leave the key out"
     if kind == "value_error":
         return str(limits["error"])
     if kind == "greater_than_equal":
         return f"{found} is too small; use {limits['ge']:g} or more"
+    if kind == "greater_than":
+        return f"{found} is too small; use more than {limits['gt']:g}"
+    if kind == "literal_error":
+        return f"{found} is not offered; use {limits['expected']}"
     if kind == "less_than_equal":
         return f"{found} is over the limit; use at most {limits['le']:,.0f}"
     if kind in ("model_type", "dict_type"):
@@ -98,10 +117,11 @@ def _explain(spec: type[BaseModel], error: Mapping[str, Any]) -> str:
     return f"{error['msg']}, not {found!r}"
 
 
-def _field_at(spec: type[BaseModel], path: KeyPath) -> object:
+def field_at(spec: type[BaseModel], path: KeyPath) -> object:
+    """The field that a key path names, or None."""
     found = spec.model_fields.get(str(path[0]))
     nested = _nested(found.annotation) if found else None
-    return _field_at(nested, path[1:]) if nested and path[1:] else found
+    return field_at(nested, path[1:]) if nested and path[1:] else found
 
 
 def validate(spec: type[S], data: object, document: Document | None = None, at: KeyPath = ()) -> S:

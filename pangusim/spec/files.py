@@ -21,13 +21,16 @@ def is_file(path: Path) -> bool:
     return os.path.isfile(path)
 
 
+def _cause(error: Exception) -> object:
+    return getattr(error, "strerror", None) or error
+
+
 def read_bytes(path: str | Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
     try:
         with open(path, "rb") as file:
             raw = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{path}: cannot be read ({cause}); check the path") from None
+        raise InputError(f"{path}: cannot be read ({_cause(error)}); check the path") from None
     if len(raw) > max_bytes:
         raise InputError(f"{path}: over the limit of {max_bytes // 2**20} MiB; is this the right file?")
     return raw
@@ -60,14 +63,18 @@ def read_text(path: str | Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 def write_file(path: str | Path, content: str | bytes) -> None:
     """Write through a temporary file, so that a failure leaves the old content in place."""
-    target = Path(path)
-    temporary = target.parent / f".{target.name}.{os.getpid()}.tmp"
+    raw = content.encode(errors="replace") if isinstance(content, str) else content
     try:
+        if os.path.exists(path) and not is_file(Path(path)):  # a pipe or a device must not be replaced
+            Path(path).write_bytes(raw)
+            return
+        target = Path(os.path.realpath(path))
+        temporary = target.parent / f".{target.name}.{os.getpid()}.tmp"
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+            temporary.write_bytes(raw)
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror}); choose another path") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be written ({_cause(error)}); choose another path") from None

@@ -131,7 +131,7 @@ class Stack(Spec):
     """Compute lost for each second of traffic that runs beside it."""
     straggler_spread: Share
     """The standard deviation of one node's pace, over the mean."""
-    typical_skew: NonNegative
+    typical_skew: Share
     """`routing.skew: typical` is a Zipf exponent of this times ln(experts / 2)."""
     runtime_bytes: Bytes
     communicator_bytes: Bytes

@@ -6,6 +6,7 @@ from itertools import groupby
 
 MAX_LAYOUT_LENGTH = 20_000
 _EXAMPLE = "write it like Et*3|(tt|)*14tmL"
+_TOO_LONG = f"repeats expand past the limit of {MAX_LAYOUT_LENGTH:,} symbols; {_EXAMPLE}"
 
 
 def parse_layout(layout: str) -> tuple[str, ...]:
@@ -14,8 +15,10 @@ def parse_layout(layout: str) -> tuple[str, ...]:
     for pattern in (r"\(([^()]+)\)\*(\d+)", r"([EtmL|])\*(\d+)"):
         grown = sum(len(body) * int(count[:9]) for body, count in re.findall(pattern, text))
         if max(grown, len(text)) > MAX_LAYOUT_LENGTH:
-            raise ValueError(f"repeats expand past the limit of {MAX_LAYOUT_LENGTH:,} symbols; {_EXAMPLE}")
+            raise ValueError(_TOO_LONG)
         text = re.sub(pattern, lambda match: match[1] * int(match[2][:9]), text)
+    if len(text) > MAX_LAYOUT_LENGTH:
+        raise ValueError(_TOO_LONG)
     if stray := re.search(r"[^EtmL|]", text):
         raise ValueError(f"{stray[0]!r} has no meaning here (brackets do not nest); {_EXAMPLE}")
     if not re.fullmatch(r"E[t|]*(m[m|]*)?L", text):
@@ -26,8 +29,9 @@ def parse_layout(layout: str) -> tuple[str, ...]:
 def check_syntax(layout: object) -> str | None:
     if layout is None:
         return None
-    parse_layout(str(layout))
-    return str(layout)
+    text = str(layout).translate(str.maketrans("eTMl", "EtmL"))
+    parse_layout(text)
+    return text
 
 
 def format_layout(stages: Sequence[str]) -> str:

@@ -5,19 +5,21 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from pangusim.errors import InputError
 from pangusim.spec.documents import Document, parse_document, read_document, strict
-from pangusim.spec.fields import validate
+from pangusim.spec.fields import field_at, validate
 from pangusim.spec.files import is_file
 from pangusim.spec.model_sources import load_model, needs_own_keys
 from pangusim.spec.profiles import load_profile, profile_names
-from pangusim.spec.rules import given_key_problems
+from pangusim.spec.rules import given_key_problems, plan_problems
 from pangusim.spec.scenario import Job, Scenario
 
 T = TypeVar("T")
 _PATH_KEYS = ("model", "cluster.hardware", "routing.loads")
+_ALTERNATIVES = {"routing.loads": "skew", "routing.skew": "loads"}
+"""Setting one of these takes the place of the other."""
 
 
 class _ScenarioFile(Job):
@@ -40,8 +42,11 @@ def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
     return changes
 
 
-def apply_changes(document: Document, changes: Mapping[str, Any]) -> Document:
-    """Set dotted keys. None removes a key, and a path is taken from the working folder."""
+def apply_changes(document: Document, changes: Mapping[str, Any], spec: type[BaseModel] = Job) -> Document:
+    """Set dotted keys. None removes a key, and a path is taken from the working folder.
+
+    A None for a key that neither the document nor `spec` has stays in, to be reported as unknown.
+    """
     data, lines = dict(document.data), dict(document.lines)
     for key, value in changes.items():
         *sections, name = path = tuple(key.split("."))
@@ -56,10 +61,12 @@ def apply_changes(document: Document, changes: Mapping[str, Any]) -> Document:
                 raise InputError(f"{key}: {section} holds one value, not keys; set {section} itself")
             level[section] = dict(inner)
             level = level[section]
-        if value is None and name in level:
-            del level[name]
+        if value is None and (name in level or field_at(spec, path)):
+            level.pop(name, None)
         else:
             level[name] = value
+            if (other := _ALTERNATIVES.get(key)) and changes.get(f"routing.{other}") is None:
+                level.pop(other, None)
         lines[path] = 0  # the file's line no longer says this
     return dataclasses.replace(document, data=data, lines=lines)
 
@@ -68,8 +75,20 @@ def _is_local_path(value: str) -> bool:
     return value not in profile_names() and (is_file(Path(value)) or is_file(Path(value) / "config.json"))
 
 
-def _resolve(document: Document) -> Scenario:
-    problems = list(document.problems)
+def _loads_problems(document: Document) -> list[str]:
+    routing = document.data.get("routing")
+    if not isinstance(routing, Mapping) or not isinstance(loads := routing.get("loads"), str):
+        return []
+    where, problems = document.where(("routing", "loads")), []
+    if "skew" in routing:
+        problems.append(f"{where}takes the place of routing.skew; keep one of them")
+    if not is_file(document.folder / loads):
+        problems.append(f"{where}{document.folder / loads} is not a file; check the path")
+    return problems
+
+
+def _resolve(document: Document, check: Callable[[Scenario], list[tuple[str, str]]]) -> Scenario:
+    problems = [*document.problems, *_loads_problems(document)]
 
     def attempt(read: Callable[[], T]) -> T | None:
         try:
@@ -91,15 +110,12 @@ def _resolve(document: Document) -> Scenario:
     cluster = job.cluster.model_copy(update={"hardware": profile.path.stem if shipped else str(profile.path)})
     routing = job.routing
     if routing.loads is not None:
-        loads, where = document.folder / routing.loads, document.where(("routing", "loads"))
-        if not is_file(loads):
-            raise InputError(f"{where}{loads} is not a file; check the path")
-        routing = routing.model_copy(update={"loads": str(loads.resolve())})
+        routing = routing.model_copy(update={"loads": str((document.folder / routing.loads).resolve())})
     scenario = Scenario(
         **dict(job) | {"model": model, "cluster": cluster, "routing": routing},
         hardware=cluster.adjust(profile.hardware),
     )
-    if broken := given_key_problems(scenario):
+    if broken := check(scenario):
         raise InputError(*(document.where(tuple(key.split("."))) + text for key, text in broken))
     return scenario
 
@@ -116,4 +132,9 @@ def load_scenario(
     if not isinstance(source, str | Path | Mapping):
         raise InputError(f"a scenario is a file's path or a mapping, not {type(source).__name__}")
     document = Document(source) if isinstance(source, Mapping) else read_document(source)
-    return _resolve(apply_changes(document, changes or {}))
+    return _resolve(apply_changes(document, changes or {}), given_key_problems)
+
+
+def load_with_default_plan(path: Path, changes: Mapping[str, Any]) -> Scenario:
+    """Also checks the plan with the keys left out at their defaults, while lines are still known."""
+    return _resolve(apply_changes(read_document(path), changes), plan_problems)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
-from pangusim.spec.fields import Count, Size, Spec, choice, choices, pick_several
+from pangusim.spec.fields import MAX_DIMENSION, Count, Size, Spec, choice, choices, pick_several
 from pangusim.spec.layout import check_syntax
 from pangusim.spec.units import parse_size
 
@@ -34,7 +34,7 @@ def _parse_recompute_layers(value: object) -> object:
     if value is None or str(value).strip().lower() == "all":
         return "all"
     counts = [parse_size(item) for item in (value if isinstance(value, list | tuple) else [value])]
-    if not counts or min(counts) < 0:
+    if not counts or min(counts) < 0 or max(counts) > MAX_DIMENSION:
         raise ValueError("must be all, a number of layers such as 2, or one for each pipeline rank")
     return tuple(counts) if isinstance(value, list | tuple) else counts[0]
 

@@ -1,5 +1,6 @@
 """Profile files: `extends` chains, and the kind and source of each constant."""
 
+import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +14,7 @@ from pangusim.spec.files import is_file, shipped
 from pangusim.spec.hardware import Hardware, Provenance
 
 MAX_CHAIN = 16
+_SECTIONS = {"chip", "kernels", "scale_up", "scale_out", "host", "stack"}
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,17 @@ def _constant(document: Document, path: KeyPath, entry: object) -> Constant:
     return Constant(key, entry["value"], validate(Provenance, origin, document, path), file)
 
 
+def _check_base(base: Document) -> None:
+    """One message for a forgotten `extends`, in place of one for each constant that it would bring."""
+    if "extends" not in base.data and not base.data.keys() >= _SECTIONS:
+        if near := difflib.get_close_matches("extends", base.data, n=1):
+            raise InputError(f"{base.where((near[0],))}unknown key; did you mean 'extends'?")
+        raise InputError(f"{base.name}:1: lacks whole sections; add extends, such as extends: ascend-910b2")
+
+
 def read_profile(path: Path) -> Profile:
     chain = _chain(path)
+    _check_base(chain[0])
     data: dict[str, Any] = {}
     constants: dict[str, Constant] = {}
     problems = [problem for document in chain for problem in document.problems]

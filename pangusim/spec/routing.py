@@ -12,7 +12,7 @@ MAX_ZIPF_EXPONENT = 10
 
 def _parse_skew(value: object) -> str | float:
     name = str(value).strip().lower()
-    if name in ("none", "typical"):
+    if value is not None and name in ("none", "typical"):
         return name
     try:
         if 0 <= (exponent := parse_number(value)) <= MAX_ZIPF_EXPONENT:

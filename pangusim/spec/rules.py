@@ -1,18 +1,22 @@
 """What makes a plan valid, written once for a single plan and for the planner's columns of plans."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from math import gcd, isqrt
+from dataclasses import dataclass, replace
+from math import gcd, isqrt, lcm
 from typing import Any
 
 import numpy as np
 
+from pangusim.spec.fields import MAX_DIMENSION
 from pangusim.spec.layout import parse_layout
-from pangusim.spec.plan import DUALPIPES, V_SHAPED, stage_count
-from pangusim.spec.scenario import Scenario
+from pangusim.spec.model import MIXER_KEYS
+from pangusim.spec.plan import DUALPIPES, V_SHAPED
+from pangusim.spec.scenario import MAX_DEVICES, Scenario
 
 MAX_MICRO_BATCHES = 16384
-MAX_ACTIONS = 2**21  # micro-batches times stages
+MAX_STAGES = 1024
+MAX_ACTIONS = 2**19  # micro-batches x pp x vpp
+SUGGESTIONS_TRIED = 24
 
 
 @dataclass(frozen=True)
@@ -85,14 +89,74 @@ def divisors(n: int) -> list[int]:
     return sorted({*low, *(n // d for d in low)})
 
 
-def _near(value: int, options: Iterable[int]) -> str:
-    nearest = sorted(sorted(options, key=lambda option: abs(option - value))[:2])
-    return " or ".join(map(str, nearest))
+def _use(v: PlanView, key: str, options: Iterable[int]) -> str:
+    """Of `options` for the dotted `key`, the two nearest to its value among those that break fewest rules."""
+    section, name = key.split(".")
+    part = getattr(v.scenario, section)
+
+    def faults(value: int) -> tuple[int, int]:
+        scenario = v.scenario.model_copy(update={section: part.model_copy(update={name: value})})
+        tried = PlanView.of(scenario) if section == "plan" else replace(v, scenario=scenario)
+        broken = [rule.key for rule in RULES if rule.broken(tried)]
+        return broken.count(key), len(broken)
+
+    most = MAX_DEVICES if name == "devices" else MAX_DIMENSION
+    allowed = sorted({int(n) for n in options if 1 <= n <= most})
+    nearest = sorted(allowed, key=lambda n: abs(n - getattr(part, name)))[:SUGGESTIONS_TRIED]
+    scores = {n: faults(n) for n in nearest + allowed[:1]}
+    best = [n for n in scores if scores[n] == min(scores.values())][:2]
+    return f"use {key} {' or '.join(map(str, sorted(best)))}" if best else "use smaller plan sizes"
 
 
-def _multiples(value: int, step: int) -> str:
-    below = value // step * step
-    return f"{below} or {below + step}" if below else str(step)
+def _use_devices(v: PlanView) -> str:
+    step, replica = lcm(v.tp * v.cp * v.pp, v.etp * v.ep * v.pp), v.tp * v.cp * v.pp
+    sharing_the_batch = [replica * dp for dp in divisors(_batch(v)) if replica * dp % step == 0]
+    options = [v.devices // step * step, (v.devices // step + 1) * step, *sharing_the_batch]
+    return f"{_use(v, 'cluster.devices', options)}, or sizes that divide {v.devices}"
+
+
+def _use_batch(v: PlanView) -> str:
+    most = min(MAX_MICRO_BATCHES, MAX_ACTIONS // (v.pp * v.vpp))
+    around = (int(v.micro_batches), fewest_micro_batches(v.schedule, v.pp, v.vpp), most)
+    sequences = int(v.dp) * v.micro_batch
+    return _use(v, "training.global_batch", [(n + i) * sequences for n in around for i in (-1, 0, 1, 2)])
+
+
+def _use_seq_len(v: PlanView) -> str:
+    parts = int(_sequence_parts(v))
+    return _use(v, "training.seq_len", [_seq(v) // parts * parts, (_seq(v) // parts + 1) * parts])
+
+
+def _layer_key(v: PlanView, key: str) -> int:
+    """A model key that only some kinds of layer read. 0, which all sizes divide, if there are none."""
+    model = v.scenario.model
+    if (value := getattr(model, key)) is None:
+        return 0
+    mixers = {layer.mixer for layer in model.layers}
+    if key == "swa_num_key_value_heads":
+        return int(value) * ("sliding" in mixers)
+    return int(value) * any(key in MIXER_KEYS.get(mixer, ()) for mixer in mixers)
+
+
+def _splits_kv_heads(v: PlanView, kv_heads: int) -> Any:
+    """KV heads are shared out or repeated, but never cut."""
+    return kv_heads > 0 and (kv_heads % v.tp != 0) & (v.tp % kv_heads != 0)
+
+
+def _tp_rule(key: str, broken: Callable[[PlanView, int], Any] = lambda v, n: n > 0 and n % v.tp != 0) -> Rule:
+    return Rule(
+        "plan.tp",
+        "tp",
+        f"tp does not divide {key}",
+        lambda v: broken(v, _layer_key(v, key)),
+        lambda v: f"{_layer_key(v, key)} over tp {v.tp}; {_use(v, 'plan.tp', divisors(_heads(v)))}",
+    )
+
+
+def _state_heads(v: PlanView) -> int:
+    """Context parallelism shares out a recurrent layer's heads."""
+    lightning = "lightning" in (v.scenario.model.layer_types or ())
+    return gcd(_layer_key(v, "linear_num_value_heads"), _heads(v) * lightning)
 
 
 def _heads(v: PlanView) -> int:
@@ -143,13 +207,24 @@ RULES = (
         "plan.tp",
         "tp",
         "tp does not divide the attention heads",
-        lambda v: (
-            (_heads(v) % v.tp != 0)
-            | (v.scenario.model.kv_heads % v.tp != 0) & (v.tp % v.scenario.model.kv_heads != 0)
-        ),
+        lambda v: (_heads(v) % v.tp != 0) | _splits_kv_heads(v, v.scenario.model.kv_heads),
         lambda v: (
             f"{_heads(v)} heads and {v.scenario.model.kv_heads} KV heads over tp {v.tp}; "
-            f"use {_near(v.tp, divisors(gcd(v.scenario.model.kv_heads, v.devices)))}"
+            + _use(v, "plan.tp", divisors(_heads(v)))
+        ),
+    ),
+    _tp_rule("swa_num_key_value_heads", _splits_kv_heads),
+    _tp_rule("linear_num_key_heads"),
+    _tp_rule("linear_num_value_heads"),
+    _tp_rule("o_groups"),
+    Rule(
+        "plan.cp",
+        "tp cp",
+        "tp x cp does not divide the linear attention heads",
+        lambda v: (n := _state_heads(v)) > 0 and (n % v.tp == 0) & (n % (v.tp * v.cp) != 0),
+        lambda v: (
+            f"{_state_heads(v)} over tp {v.tp} x cp {v.cp}; "
+            + _use(v, "plan.cp", divisors(_state_heads(v) // v.tp))
         ),
     ),
     Rule(
@@ -157,27 +232,21 @@ RULES = (
         "cp ulysses",
         "ulysses does not divide cp",
         lambda v: v.cp % v.ulysses != 0,
-        lambda v: f"cp is {v.cp}; use ulysses {_near(v.ulysses, divisors(v.cp))}",
+        lambda v: f"cp is {v.cp}; {_use(v, 'plan.ulysses', divisors(v.cp))}",
     ),
     Rule(
         "plan.ulysses",
         "tp ulysses",
         "ulysses does not divide a rank's attention heads",
         lambda v: (_heads(v) % v.tp == 0) & (_heads(v) % (v.tp * v.ulysses) != 0),
-        lambda v: (
-            f"a rank has {_heads(v) // v.tp}; "
-            f"use ulysses {_near(v.ulysses, divisors(gcd(_heads(v) // v.tp, v.cp)))}"
-        ),
+        lambda v: f"a rank has {_heads(v) // v.tp}; {_use(v, 'plan.ulysses', divisors(v.cp))}",
     ),
     Rule(
         "training.seq_len",
         "tp cp ulysses sequence_parallel",
         "the sequence does not divide over cp and tp",
         lambda v: _seq(v) % _sequence_parts(v) != 0,
-        lambda v: (
-            f"{_seq(v)} tokens in {_sequence_parts(v)} parts; "
-            f"use {_multiples(_seq(v), _sequence_parts(v))}, or other plan.cp and plan.tp"
-        ),
+        lambda v: f"{_seq(v)} tokens in {_sequence_parts(v)} parts; {_use_seq_len(v)}, or other cp and tp",
     ),
     Rule(
         "plan.ep",
@@ -186,7 +255,7 @@ RULES = (
         lambda v: _experts(v) % v.ep != 0,
         lambda v: (
             f"{v.scenario.model.n_routed_experts} experts over ep {v.ep}; "
-            f"use {_near(v.ep, divisors(gcd(_experts(v), v.devices)))}"
+            + _use(v, "plan.ep", divisors(_experts(v)))
         ),
     ),
     Rule(
@@ -194,7 +263,7 @@ RULES = (
         "etp",
         "etp does not divide the expert width",
         lambda v: _expert_width(v) % v.etp != 0,
-        lambda v: f"etp is {v.etp}; use {_near(v.etp, divisors(gcd(_expert_width(v), v.devices)))}",
+        lambda v: f"etp is {v.etp}; {_use(v, 'plan.etp', divisors(_expert_width(v)))}",
     ),
     Rule(
         "plan.dispatcher",
@@ -212,8 +281,7 @@ RULES = (
         "tp x cp x pp does not divide the devices",
         lambda v: v.devices % (v.tp * v.cp * v.pp) != 0,
         lambda v: (
-            f"plan.tp {v.tp} x plan.cp {v.cp} x plan.pp {v.pp} is {v.tp * v.cp * v.pp}; "
-            f"use {_multiples(v.devices, v.tp * v.cp * v.pp)} devices, or sizes that divide {v.devices}"
+            f"plan.tp {v.tp} x plan.cp {v.cp} x plan.pp {v.pp} is {v.tp * v.cp * v.pp}; {_use_devices(v)}"
         ),
     ),
     Rule(
@@ -222,8 +290,7 @@ RULES = (
         "etp x ep x pp does not divide the devices",
         lambda v: (v.devices % (v.etp * v.ep * v.pp) != 0) & (v.etp * v.ep > 1),
         lambda v: (
-            f"plan.etp {v.etp} x plan.ep {v.ep} x plan.pp {v.pp} is {v.etp * v.ep * v.pp}; "
-            f"use {_multiples(v.devices, v.etp * v.ep * v.pp)} devices, or sizes that divide {v.devices}"
+            f"plan.etp {v.etp} x plan.ep {v.ep} x plan.pp {v.pp} is {v.etp * v.ep * v.pp}; " + _use_devices(v)
         ),
     ),
     Rule(
@@ -231,20 +298,14 @@ RULES = (
         "tp cp pp micro_batch",
         "dp x micro_batch does not divide the global batch",
         lambda v: (v.devices % (v.tp * v.cp * v.pp) == 0) & (_batch(v) % (v.dp * v.micro_batch) != 0),
-        lambda v: (
-            f"{_batch(v)} sequences over dp {v.dp} x plan.micro_batch {v.micro_batch}; "
-            f"use {_multiples(_batch(v), v.dp * v.micro_batch)}"
-        ),
+        lambda v: f"{_batch(v)} sequences over dp {v.dp} x plan.micro_batch {v.micro_batch}; {_use_batch(v)}",
     ),
     Rule(
         "training.global_batch",
         "tp cp pp vpp micro_batch",
         "more micro-batches than can be simulated",
         lambda v: (v.micro_batches > MAX_MICRO_BATCHES) | (v.micro_batches * v.pp * v.vpp > MAX_ACTIONS),
-        lambda v: (
-            f"{v.micro_batches} is over the limit; use a global batch of at most "
-            f"{min(MAX_MICRO_BATCHES, MAX_ACTIONS // (v.pp * v.vpp)) * v.dp * v.micro_batch}"
-        ),
+        lambda v: f"{v.micro_batches} is over the limit for this pipeline; {_use_batch(v)}, or less",
     ),
     Rule(
         "plan.vpp",
@@ -281,8 +342,9 @@ RULES = (
             )
         ),
         lambda v: (
-            f"{v.micro_batches} is too few, or odd under dualpipe; use a global batch of "
-            f"{max(2 * v.pp, v.micro_batches + 1) * v.dp * v.micro_batch}, or a smaller plan.pp"
+            f"it needs {fewest_micro_batches(v.schedule, v.pp, v.vpp)} or more"
+            f"{', in an even number,' * (v.schedule == 'dualpipe')} and has {v.micro_batches}; "
+            f"{_use_batch(v)}, or a smaller plan.pp"
         ),
     ),
     Rule(
@@ -310,7 +372,7 @@ def unusable_options(scenario: Scenario) -> dict[str, str]:
     return {option: part for options, present, part in needs if not present for option in options.split()}
 
 
-def _option_problems(scenario: Scenario) -> list[tuple[str, str]]:
+def _option_problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
     plan, lacking = scenario.plan, unusable_options(scenario)
     named = {
         "recompute": plan.recomputed,
@@ -324,6 +386,10 @@ def _option_problems(scenario: Scenario) -> list[tuple[str, str]]:
         for option in options
         if option in lacking
     ]
+    if "recompute" in known - plan.model_fields_set and plan.recompute_layers != "all":
+        problems.append(
+            ("plan.recompute_layers", "has nothing to apply to; add plan.recompute, such as full")
+        )
     if not scenario.model.is_moe:
         problems += [
             (f"routing.{key}", "cannot apply to a model without experts; remove it")
@@ -347,10 +413,11 @@ def _layout_problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str
         if shaped and len(stages) != plan.stages:
             problems.append(f"has {len(stages)} stages and pp, vpp and the schedule make {plan.stages}")
     found_problems = [("plan.layout", f"{text}; correct it, or leave it out") for text in problems]
-    most = model.num_hidden_layers + model.num_nextn_predict_layers + 2
-    if shaped and plan.layout is None and stage_count(plan.schedule, plan.pp, plan.vpp) > most:
-        text = f"{plan.stages} stages for {model.num_hidden_layers} layers; keep pp x vpp at most {most}"
-        found_problems.append(("plan.pp", text))
+    most = model.num_hidden_layers + model.num_nextn_predict_layers + 2  # a given layout may leave more empty
+    most = min(most, MAX_STAGES) if plan.layout is None else MAX_STAGES
+    if shaped and plan.stages > most:
+        text = f"makes {plan.stages} stages, over the limit of {most} for this model; use pp at most "
+        found_problems.append(("plan.pp", text + str(max(most * plan.pp // plan.stages, 1))))
     if "pp" in known and isinstance(plan.recompute_layers, tuple) and len(plan.recompute_layers) != plan.pp:
         text = (
             f"has {len(plan.recompute_layers)} entries; give one number, or {plan.pp} (one a pipeline rank)"
@@ -371,7 +438,9 @@ def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> 
 
 def _problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
     return (
-        broken_rules(RULES, scenario, known) + _option_problems(scenario) + _layout_problems(scenario, known)
+        broken_rules(RULES, scenario, known)
+        + _option_problems(scenario, known)
+        + _layout_problems(scenario, known)
     )
 
 

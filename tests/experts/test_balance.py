@@ -170,7 +170,7 @@ def test_a_recorded_run_is_scored_on_later_steps(tmp_path):
 
 
 def test_measured_loads_replace_skew_and_follow_the_file(tmp_path):
-    given = scenario(4, 1, plan={"ep": 2}, skew="none", loads=saved(tmp_path, [[3, 3, 1, 1], [1, 1, 1, 5]]))
+    given = scenario(4, 1, plan={"ep": 2}, loads=saved(tmp_path, [[3, 3, 1, 1], [1, 1, 1, 5]]))
     assert zipf_exponent(given) is None
     assert (balance(given, ep=2).device, balance(given, ep=2).persistent) == pytest.approx((1.5, 1), abs=1e-4)
     assert device_shares(given)[:2] == pytest.approx(np.array([[0.75, 0.25], [0.25, 0.75]]))
