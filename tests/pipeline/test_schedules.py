@@ -1,0 +1,171 @@
+"""Orders from the schedules' own generators (Megatron-LM, PyTorch, DualPipe, zero-bubble), and closed forms."""
+
+import re
+from collections import Counter, defaultdict, deque
+from itertools import product
+
+import numpy as np
+import pytest
+from support import DATA, read_lines
+
+from pangusim.pipeline.schedules import NO_CHUNK, SCHEDULES, Action, Pipeline
+from pangusim.pipeline.table import NO_SLOT, compile_orders, table_for
+from pangusim.pipeline.timing import action_ends
+
+CASES = read_lines(DATA / "schedule_cases.jsonl")
+HEURISTIC = {"zb1p_auto": "zb_h1", "zb_v_auto": "zb_v"}
+"""Their orders depend on the costs, so they test the timing alone. The value has the same placement."""
+
+
+def parsed_order(text, rank, lane):
+    def action(word):
+        parts = {kind: lane[int(stage)] for kind, stage in re.findall(r"([FBIW])(\d+)", word)}
+        assert {place[0] for place in parts.values()} == {rank}
+        forward = parts.pop("F", (rank, NO_CHUNK))[1]
+        return next((Action(forward, chunk, part) for part, (_, chunk) in parts.items()), Action(forward))
+
+    return [action(word) for word in text.split()]
+
+
+def table_of(case):
+    name, pp, vpp = case["schedule"], case["pp"], case["chunks_per_rank"]
+    if name in HEURISTIC:
+        lanes = SCHEDULES[HEURISTIC[name]].lanes(pp, vpp)
+        return compile_orders(
+            [parsed_order(t, rank, lanes[0]) for rank, t in enumerate(case["order"])], lanes
+        )
+    if name.endswith("1f1b"):
+        return table_for(
+            Pipeline("1f1b", pp, case["microbatches"], vpp, "overlap" in name, case["group_size"])
+        )
+    return table_for(Pipeline(name, pp, case["microbatches"]))
+
+
+def by_rank(table, by_action):
+    return np.split(by_action, table.rank_starts[1:-1])
+
+
+def written_orders(table):
+    """Each rank's actions as `<kind><stage>.<micro-batch>`."""
+    started, put_off = Counter(), defaultdict(deque)
+
+    def word(kind, slot):
+        if kind == "W":
+            batch = put_off[slot].popleft()
+        else:
+            lane = int(np.argwhere(table.lanes == slot)[0, 0])
+            batch = lane * table.lane_batches + started[kind == "F", slot]
+            started[kind == "F", slot] += 1
+            put_off[slot] += [batch] * (kind == "I")
+        return f"{kind}{table.slot_stage[slot]}.{batch}"
+
+    def action(move):
+        f, i, w = table.forward_slot[move], table.input_slot[move], table.weight_slot[move]
+        words = [word("F", f)] if f != NO_SLOT else []
+        if parts := "I" * int(i != NO_SLOT) + "W" * int(w != NO_SLOT):
+            words.append(word("B" if parts == "IW" else parts, max(i, w)))
+        return "+".join(words)
+
+    return [" ".join(map(action, moves)) for moves in by_rank(table, table.moves)]
+
+
+def durations(table, f, i, w, saving=0):
+    """Costs are by stage, or one for all."""
+    total = -saving * ((table.forward_slot != NO_SLOT) & (table.input_slot != NO_SLOT))
+    for cost, slots in ((f, table.forward_slot), (i, table.input_slot), (w, table.weight_slot)):
+        by_slot = np.broadcast_to(cost, table.lanes.shape[1])[table.slot_stage]
+        total = total + np.where(slots == NO_SLOT, 0, by_slot[slots])
+    return total
+
+
+def makespan(pipe, f, i, w, saving=0, latency=0):
+    table = table_for(pipe)
+    return action_ends(table, durations(table, f, i, w, saving), latency, np.zeros(table.slots)).max()
+
+
+def test_every_case_is_there():
+    assert len(CASES) == 40
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_a_case_has_its_generators_order_times_and_peaks(case):
+    table = table_of(case)
+    assert written_orders(table) == case["order"]
+
+    by_move = durations(table, case["cost_f"], case["cost_i"], case["cost_w"], case["pair_saving"])
+    ends = action_ends(table, by_move, case["p2p_latency"], np.zeros(table.slots))
+    assert ends.max() == case["makespan"]
+    assert [own[-1] for own in by_rank(table, ends)] == case["rank_end"]
+    assert (table.move_counts @ by_move).tolist() == case["rank_busy"]
+
+    # The cases count a pair's forward before its backward frees anything.
+    pairs = by_rank(table, ((table.forward_slot != NO_SLOT) & (table.weight_slot != NO_SLOT))[table.moves])
+    live = [table.live_chunks(rank).sum(axis=1) for rank in range(table.pp)]
+    assert [(held + pair).max() for held, pair in zip(live, pairs, strict=True)] == case["peak_in_flight"]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_the_states_kept_for_memory_hold_the_peak_whatever_the_chunks_weigh(case):
+    table = table_of(case)
+    ranks, states = table.live_peaks
+    for rank, sizes in product(range(table.pp), np.random.default_rng(0).random((4, table.chunks)) ** 3):
+        assert (states[ranks == rank] @ sizes).max() == pytest.approx((table.live_chunks(rank) @ sizes).max())
+
+
+@pytest.mark.parametrize("p", [2, 3, 4, 8])
+@pytest.mark.parametrize("rounds", [2, 3, 5])
+def test_even_stages_meet_the_closed_forms(p, rounds):
+    m, (f, i, w), s, c = p * rounds, (4, 4, 3), 2, 1
+    t = f + i + w
+    assert makespan(Pipeline("gpipe", p, m), f, i, w, latency=c) == (m + p - 1) * t + 2 * (p - 1) * c
+    waits = m + p - 2 - (m + p - 2) // p
+    assert makespan(Pipeline("1f1b", p, m), f, i, w, latency=c) == (m + p - 1) * t + 2 * c * waits
+    for v in (2, 3):
+        assert makespan(Pipeline("1f1b", p, m, v), f, i, w) == (m * v + p - 1) * t
+        pairs = m * v - (v - 1) * p - 1
+        assert makespan(Pipeline("1f1b", p, m, v, True), f, i, w, s) == (m * v + p - 1) * t - s * pairs
+    assert makespan(Pipeline("zb_h1", p, m), f, i, w) == m * t + (p - 1) * (f + i - w)
+    assert makespan(Pipeline("zb_v", p, m), f, f, f) == 2 * m * 3 * f + (p - 1) * f
+    dual = 2 * m * t - s * (2 * m - 2 * p - 1) + (p - 1) * (t - s + i - 2 * w)
+    assert makespan(Pipeline("dualpipe_v", p, m), f, i, w, s) == dual
+    assert makespan(Pipeline("dualpipe", 2 * p, 2 * m), f, i, w, s) == dual
+
+
+@pytest.mark.parametrize(
+    ("pipe", "share"),
+    [
+        (Pipeline("1f1b", 8, 32), 7 / 32),
+        (Pipeline("1f1b", 8, 32, 4), 7 / 128),
+        (Pipeline("dualpipe", 8, 32), 1 / 16),
+    ],
+)
+def test_interleaving_can_have_a_smaller_bubble_than_dualpipe(pipe, share):
+    """https://github.com/deepseek-ai/DualPipe/issues/15, with B = 2F = 2W and F&B = 3F."""
+    assert makespan(pipe, 1, 1, 1) / (3 * 32 * pipe.vpp) - 1 == pytest.approx(share)
+
+
+def test_interleaved_ranks_take_stages_in_turn():
+    """https://github.com/NVIDIA/Megatron-LM/issues/513"""
+    assert table_for(Pipeline("1f1b", 2, 4, 2)).slot_stage.reshape(2, 2).tolist() == [[0, 2], [1, 3]]
+
+
+@pytest.mark.parametrize("p", [2, 3, 4, 6])
+def test_no_accepted_micro_batch_count_deadlocks_or_loses_work(p):
+    pipes = [Pipeline(name, p, m) for name in ("gpipe", "1f1b", "zb_h1", "zb_v") for m in range(1, 3 * p)]
+    pipes += [
+        Pipeline("1f1b", p, m, v, pair) for m in range(p, 4 * p) for v in (2, 3) for pair in (False, True)
+    ]
+    pipes += [Pipeline("dualpipe_v", p, m) for m in range(2 * p, 4 * p)]
+    pipes += [Pipeline("dualpipe", 2 * p, m) for m in range(4 * p, 6 * p, 2)]
+    for pipe in pipes:
+        table = table_for(pipe)
+        work = 9 * pipe.micro_batches * table.lanes.shape[1] / pipe.pp
+        assert (table.move_counts @ durations(table, 3, 4, 2) == work).all(), pipe
+        assert makespan(pipe, 3, 4, 2) > work
+
+
+def test_an_order_that_waits_for_itself_is_reported():
+    orders = [[Action(0), Action(NO_CHUNK, 0, "B")], [Action(0, 0, "B")]]
+    table = compile_orders([orders[0][::-1], orders[1]], SCHEDULES["1f1b"].lanes(2, 1))
+    with pytest.raises(RuntimeError, match="deadlock"):
+        action_ends(table, durations(table, 1, 1, 1), 0, np.zeros(2))
