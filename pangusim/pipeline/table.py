@@ -16,7 +16,7 @@ from pangusim.pipeline.schedules import NO_CHUNK, SCHEDULES, Action, Lane, Pipel
 
 Indices = NDArray[np.int64]
 NO_SLOT = -1
-CACHE_BYTES = 200 * 2**20
+CACHE_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +61,14 @@ class Table:
         return np.asarray(np.max([self.forward_slot, self.input_slot, self.weight_slot], 0) // self.chunks)
 
     @cached_property
+    def move_repeats(self) -> Indices:
+        """[move] how often a step makes each."""
+        return np.bincount(self.moves)
+
+    @property
     def move_counts(self) -> NDArray[np.float64]:
         """[rank, move] how often each rank makes each move."""
-        on_rank = self.move_rank == np.arange(self.pp)[:, None]
-        return np.asarray(on_rank * np.bincount(self.moves), dtype=float)
+        return np.where(self.move_rank == np.arange(self.pp)[:, None], self.move_repeats, 0.0)
 
     @cached_property
     def move_sends(self) -> Indices:
@@ -75,18 +79,12 @@ class Table:
             sends += (slots != NO_SLOT) & (target != NO_SLOT) & (target // self.chunks != self.move_rank)
         return sends
 
-    def first_and_last(self, move_slot: Indices) -> tuple[Indices, Indices]:
-        """[slot] the first and the last action that does this part for each slot."""
-        actions = np.flatnonzero(move_slot[self.moves] != NO_SLOT)
-        slots = move_slot[self.moves[actions]]
-        first, last = np.empty(self.slots, dtype=np.int64), np.empty(self.slots, dtype=np.int64)
-        first[slots[::-1]], last[slots] = actions[::-1], actions
-        return first, last
-
     @cached_property
     def gradient_actions(self) -> Indices:
         """[rank, chunk] the actions that complete each rank's gradients, in the order they run."""
-        return np.sort(self.first_and_last(self.weight_slot)[1].reshape(self.pp, self.chunks), axis=1)
+        last = np.zeros(self.slots + 1, dtype=np.int64)  # NO_SLOT picks the spare
+        np.maximum.at(last, self.weight_slot[self.moves], np.arange(len(self.moves)))
+        return np.sort(last[:-1].reshape(self.pp, self.chunks), axis=1)
 
     def live_chunks(self, rank: int) -> Indices:
         """[action, chunk] micro-batches whose activations are held after each of a rank's actions."""
@@ -108,7 +106,9 @@ class Table:
             before_a_release = (self.forward_slot[moves[:-1]] != NO_SLOT) & (
                 self.weight_slot[moves[1:]] != NO_SLOT
             ) | (self.input_slot[moves[1:]] != NO_SLOT)
-            states = np.array(sorted(set(map(tuple, live[:-1][before_a_release].tolist()))))
+            states = live[:-1][before_a_release]
+            states = states[np.lexsort(states.T[::-1])]
+            states = states[np.append(True, (states[1:] != states[:-1]).any(axis=1))]
             covered_by = (states[:, None] <= states[None]).all(axis=2).sum(axis=1)
             peaks.append(states[covered_by == 1])
             ranks += [rank] * len(peaks[-1])
@@ -145,16 +145,33 @@ def compile_orders(orders: Sequence[Sequence[Action]], lanes: Sequence[Lane]) ->
     )
 
 
-_tables: OrderedDict[Pipeline, Table] = OrderedDict()
+def _compiled_table(pipe: Pipeline) -> Table:
+    schedule = SCHEDULES[pipe.schedule]
+    orders = [schedule.order(pipe, rank) for rank in range(pipe.pp)]
+    return compile_orders(orders, schedule.lanes(pipe.pp, pipe.vpp))
 
 
-def table_for(pipe: Pipeline) -> Table:
-    """Cached, because compiling an order costs hundreds of timings of it."""
-    if pipe not in _tables:
-        schedule = SCHEDULES[pipe.schedule]
-        orders = [schedule.order(pipe, rank) for rank in range(pipe.pp)]
-        _tables[pipe] = compile_orders(orders, schedule.lanes(pipe.pp, pipe.vpp))
-        while len(_tables) > 1 and sum(table.moves.nbytes for table in _tables.values()) > CACHE_BYTES:
-            _tables.popitem(last=False)
-    _tables.move_to_end(pipe)
-    return _tables[pipe]
+class _TableCache:
+    """The tables used last, within CACHE_BYTES. Compiling an order costs hundreds of timings of it."""
+
+    def __init__(self) -> None:
+        self._tables: OrderedDict[Pipeline, Table] = OrderedDict()
+        self._bytes = 0
+
+    @staticmethod
+    def _size(table: Table) -> int:
+        """With a generous allowance for its cached properties."""
+        return table.moves.nbytes + 200 * len(table.forward_slot) + 4096
+
+    def __call__(self, pipe: Pipeline) -> Table:
+        table = self._tables.pop(pipe, None)
+        if table is None:
+            table = _compiled_table(pipe)
+            self._bytes += self._size(table)
+            while self._tables and self._bytes > CACHE_BYTES:
+                self._bytes -= self._size(self._tables.popitem(last=False)[1])
+        self._tables[pipe] = table
+        return table
+
+
+table_for = _TableCache()

@@ -1,8 +1,10 @@
-"""The first cut: every valid (sharding, pp, optimizer state), with a bound that needs no schedule."""
+"""The first cut: every valid (sharding, pp, ZeRO stage), with a bound that needs no schedule."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from pangusim.cost.state import Replicas, StateCosts, send_time_s
 from pangusim.planner.space import Space
 from pangusim.spec.rules import PlanView, Rule
 from pangusim.step.clock import straggler_factor
-from pangusim.step.costs import Costs, combine, stack_blocks, with_zero_traffic_s
+from pangusim.step.costs import Costs, combine, join_variants, stack_blocks, stack_terms, with_zero_traffic_s
 from pangusim.step.simulation import burst_share
 
 Index = NDArray[np.intp]
@@ -40,106 +42,163 @@ def decided_by(rule: Rule, *keys: str) -> bool:
     return set(rule.reads.split()) <= {*SHARDING_KEYS, *keys}
 
 
+def classes(*columns: Any) -> Index:
+    """A number from 0 for each entry, shared by those that agree in every column."""
+    order = np.lexsort(columns)
+    changes = np.any([np.diff(column[order], prepend=column[order[0]]) for column in columns], axis=0)
+    numbers = np.empty_like(order)
+    numbers[order] = changes.cumsum()
+    return numbers
+
+
 class Cells:
-    """Columns. `row` indexes the priced shardings."""
+    """A cell is numbered split x ZeRO stages + stage. A split is a `row` of the priced shardings with a pp.
+
+    The rest of a plan is its shape and its policy: what it recomputes and swaps.
+    """
 
     def __init__(self, space: Space, rejected: Counter[str]) -> None:
         self.space, self.scenario = space, space.scenario
-        self.policies_each = len(space.recomputes) * len(space.swaps)
+        self.contention = self.scenario.hardware.stack.contention
+        self.policies_each = len(space.recomputes) * len(space.swaps) * len(space.optimizer_swaps)
         pps = np.array(space.pps)
-        shapes_each = np.array([len(space.shapes(pp)) for pp in space.pps])
-        rows = len(space.shardings["tp"])
-        plans_each = np.broadcast_to(shapes_each * self.policies_each * len(space.states), (rows, len(pps)))
-        self.considered = int(plans_each.sum())
+        plans_each = np.array([len(space.shapes(pp)) * self.policies_each for pp in space.pps])
+        counts = np.broadcast_to(plans_each * len(space.zeros), (len(space.shardings["tp"]), len(pps)))
+        self.considered = int(counts.sum())
         view = PlanView(
             self.scenario, pp=pps, **{key: column[:, None] for key, column in space.shardings.items()}
         )
-        valid = passing((rule for rule in space.rules if decided_by(rule, "pp")), view, plans_each, rejected)
+        valid = passing((rule for rule in space.rules if decided_by(rule, "pp")), view, counts, rejected)
         self.bound_s: Floats = np.zeros(0)
+        """[cell] infinite if its parameters alone do not fit."""
         if valid.any():
             used = valid.any(axis=1)
             self.shardings = {key: column[used] for key, column in space.shardings.items()}
-            row, pp = np.nonzero(valid[used])
-            self._price(row, pps[pp], shapes_each[pp], rejected)
+            row, which_pp = np.nonzero(valid[used])
+            micro_batches = view.micro_batches[valid]
+            order = np.argsort(micro_batches * len(pps) + which_pp, kind="stable")
+            self.row, self.pp, self.micro_batches = row[order], pps[which_pp[order]], micro_batches[order]
+            self._price()
+            too_big = self._bound()
+            rejected[OUT_OF_MEMORY] += int(too_big.sum(axis=0) @ plans_each[which_pp[order]])
 
-    def _price(self, row: Index, pp: Index, shapes_each: Index, rejected: Counter[str]) -> None:
-        scenario, space = self.scenario, self.space
+    def _price(self) -> None:
+        scenario, space, row, pp = self.scenario, self.space, self.row, self.pp
         self.shard = shard = shard_for(scenario, self.shardings)
         self.blocks = price_blocks(scenario, shard, space.operator_overlap)
         self.burst_share = burst_share(shard)
+        self.fastest = self._priced(slice(None), *space.fastest_policy)
         # Parameters and their groups follow from few keys, so price each combination of those once.
-        keys = (shard.tp, shard.cp > 1, shard.ep, shard.etp, shard.placement == "dynamic")
-        code = np.ravel_multi_index(
-            [np.unique(key, return_inverse=True)[1] for key in keys], [64, 2, 512, 64, 2]
-        )
-        _, first, kind = np.unique(code[row] * (pp.max() + 1) + pp, return_index=True, return_inverse=True)
-        replicas = Replicas(scenario, shard, self.blocks, row[first], pp[first])
-        states = [replicas.costs(*state) for state in space.states]
-        self._states = {
-            f.name: np.hstack([getattr(state, f.name) for state in states]) for f in fields(StateCosts)
-        }
+        moved = np.where(shard.placement == "dynamic", 1 + shard.load.moved_share, 0)
+        code = classes(shard.tp, shard.cp > 1, shard.ep, shard.etp, moved)[row] * (pp.max() + 1) + pp
+        example = np.full(code.max() + 1, -1)
+        example[code] = np.arange(len(code))
+        self._kind, example = (np.cumsum(example >= 0) - 1)[code], example[example >= 0]
+        replicas = Replicas(scenario, shard, self.blocks, row[example], pp[example])
+        self._limit_bytes = replicas.limit_bytes
+        states = [replicas.costs(zero, swapped) for swapped in space.optimizer_swaps for zero in space.zeros]
+        self._states = np.array([[getattr(state, f.name) for state in states] for f in fields(StateCosts)])
+        self._states = self._states.swapaxes(1, 2).reshape(len(self._states), len(self.blocks), -1)
+        """[field, block, optimizer swap x ZeRO stage x kind]"""
 
-        counts = block_counts(scenario.model)
+    def _bound(self) -> NDArray[np.bool_]:
+        """Sets `bound_s`, and gives [ZeRO stage, split] where the average rank's parameters do not fit."""
+        counts = block_counts(self.scenario.model)
         passes = np.array(list(counts.values()), dtype=float)
         held = np.where([block == "head" for block in counts], 1, passes)
-        self.fastest = self.policies(slice(None), space.recomputes[:1], space.swaps[:1])
-        work_s = (passes @ self.fastest.time_s[PAIR, :, -1, 0])[row]
-        micro_batches = scenario.training.global_batch * (shard.tp * shard.cp / shard.micro_batch)[row] * pp
-        micro_batches = np.rint(micro_batches / scenario.cluster.devices).astype(int)
-        traffic_s = np.array(
-            [passes @ (state.forward_traffic_s + state.backward_traffic_s) for state in states]
-        )
-        once_s = np.array([held @ (state.update_s + state.placement_s) for state in states])
+        state = StateCosts(*self._states)
+
+        def by_cell(values: Floats, optimizer_swap: int = 0) -> Floats:
+            by_state = values.reshape(-1, len(self.space.zeros), len(self._limit_bytes))
+            return by_state[optimizer_swap].take(self._kind, axis=1)
+
         # The average rank cannot beat its own work, and traffic that overlaps still costs its contention.
-        contention = scenario.hardware.stack.contention
-        busy_s = micro_batches * beside_s(work_s, traffic_s[:, kind], contention)
-        bound_s = (busy_s + once_s[:, kind]) / pp * straggler_factor(scenario)
+        work_s = (passes @ self.fastest.time_s[PAIR, :, 0, 0])[self.row]
+        traffic_s = by_cell(passes @ (state.forward_traffic_s + state.backward_traffic_s))
+        once_s = by_cell(held @ (state.update_s + state.placement_s))
+        bound_s = self.micro_batches * beside_s(work_s, traffic_s, self.contention) + once_s
+        bound_s *= straggler_factor(self.scenario) / self.pp
+        too_big = by_cell(held @ state.static_bytes, -1) > self._limit_bytes[self._kind] * self.pp
+        self.bound_s = np.where(too_big, np.inf, bound_s).T.ravel()
+        return np.asarray(too_big)
 
-        static_bytes = np.array([held @ state.static_bytes for state in states])[:, kind] / pp
-        too_big = static_bytes > replicas.limit_bytes[kind]
-        rejected[OUT_OF_MEMORY] += int((too_big * shapes_each).sum()) * self.policies_each
-        self.state, cell = np.nonzero(~too_big)
-        self.bound_s, self.once_s = bound_s[~too_big], (once_s[:, kind] / pp)[~too_big]
-        self.row, self.pp, self.micro_batches = row[cell], pp[cell], micro_batches[cell]
-        self.limit_bytes = replicas.limit_bytes[kind[cell]]
-        self._state_column = self.state * len(first) + kind[cell]
-        self.send_s = send_time_s(scenario, pp, shard.hidden_bytes[row])[cell]
+    def split_of(self, cells: Any) -> Any:
+        return cells // len(self.space.zeros)
 
-    def policies(self, rows: Any, recomputes: Sequence[Options], swaps: Sequence[Options]) -> PolicyCosts:
-        """Where only some layers are recomputed, one more policy at the end serves the others."""
-        if self.space.given.get("recompute_layers", "all") != "all":
-            recomputes = [*recomputes, ()]
+    def row_of(self, cells: Any) -> Any:
+        return self.row[self.split_of(cells)]
+
+    def zero_of(self, cells: Any) -> Any:
+        return np.take(self.space.zeros, cells % len(self.space.zeros))
+
+    def groups(self) -> Iterator[tuple[int, int, Index]]:
+        """(pp, micro-batches, cells)"""
+        if len(self.bound_s):
+            starts = np.flatnonzero(np.diff(self.pp) | np.diff(self.micro_batches)) + 1
+            for start, stop in pairwise([0, *starts.tolist(), len(self.pp)]):
+                cells = np.arange(start * len(self.space.zeros), stop * len(self.space.zeros))
+                yield int(self.pp[start]), int(self.micro_batches[start]), cells
+
+    @cached_property
+    def _send_s(self) -> Floats:
+        """[split] It depends on nothing but the pp and the size."""
+        sizes, size = np.unique(self.shard.boundary_bytes, return_inverse=True)
+        pps = np.array(self.space.pps)
+        send_s = send_time_s(self.scenario, *np.meshgrid(pps, sizes, indexing="ij"))
+        return np.asarray(send_s[pps.searchsorted(self.pp), size[self.row]])
+
+    def _priced(self, rows: Any, recomputes: Sequence[Options], swaps: Sequence[Options]) -> PolicyCosts:
         return stack_blocks(
             [policy_costs(block.take(rows), self.scenario, recomputes, swaps) for block in self.blocks]
         )
 
-    def fastest_times_s(self, cells: Index) -> Floats:
-        """[way, block, cell] below those of any policy."""
-        time_s, columns = self.fastest.time_s[:, :, -1, 0, self.row[cells]], self._state_column[cells]
-        forward_s, backward_s = (
-            self._states[f"{way}_traffic_s"][:, columns] for way in ("forward", "backward")
+    def policies(self, rows: Index) -> PolicyCosts:
+        """Where a policy covers only some layers, an empty one at the end serves the others."""
+        plain = [()] * self.space.partly
+        return self._priced(rows, [*self.space.recomputes, *plain], [*self.space.swaps, *plain])
+
+    @cached_property
+    def smallest(self) -> PolicyCosts:
+        """For every row, memory below that of any policy."""
+        least = self._priced(slice(None), self.space.recomputes[-1:], self.space.swaps[-1:])
+        return replace(least, working_bytes=self.fastest.working_bytes)
+
+    def _state(self, cells: Index, optimizer_swap: Any) -> StateCosts:
+        splits, zero = np.divmod(cells, len(self.space.zeros))
+        state = optimizer_swap * len(self.space.zeros) + zero
+        return StateCosts(*self._states.take(state * len(self._limit_bytes) + self._kind[splits], axis=-1))
+
+    def fastest_terms_s(self, cells: Index) -> Floats:
+        """[term, cell] below those of any policy."""
+        state, splits = self._state(cells, 0), self.split_of(cells)
+        time_s = self.fastest.time_s[:, :, 0, 0].take(self.row[splits], axis=-1)
+        time_s = with_zero_traffic_s(
+            time_s, state.forward_traffic_s, state.backward_traffic_s, self.contention
         )
-        return with_zero_traffic_s(time_s, forward_s, backward_s, self.scenario.hardware.stack.contention)
+        update_s = state.update_s + state.placement_s
+        return stack_terms(time_s, update_s, state.gather_s, state.reduce_s, self._send_s[splits])
 
     def costs(
-        self, cells: Index, policies: PolicyCosts, pick: tuple[Any, Any, Any], overlap: Options
+        self,
+        cells: Index,
+        optimizer_swap: Any,
+        policies: PolicyCosts,
+        picks: Sequence[tuple[Any, Any, Any]],
+        overlap: Options,
     ) -> Costs:
-        """`pick` is each cell's (recompute, swap, sharding) index into `policies`."""
-        state = StateCosts(
-            **{name: column[:, self._state_column[cells]] for name, column in self._states.items()}
-        )
-
-        def under(recompute: Any) -> Costs:
-            return combine(
+        """`picks` has, for each variant, each cell's (recompute, swap, sharding) index into `policies`."""
+        state, splits = self._state(cells, optimizer_swap), self.split_of(cells)
+        variants = [
+            combine(
                 policies,
-                (recompute, *pick[1:]),
+                pick,
                 state,
-                burst_share=self.burst_share[self.row[cells]],
-                send_s=self.send_s[cells],
-                limit_bytes=self.limit_bytes[cells],
+                burst_share=self.burst_share[self.row[splits]],
+                send_s=self._send_s[splits],
+                limit_bytes=self._limit_bytes[self._kind[splits]],
                 dp_overlap="dp" in overlap,
-                contention=self.scenario.hardware.stack.contention,
+                contention=self.contention,
             )
-
-        partly = self.space.given.get("recompute_layers", "all") != "all"
-        return under(pick[0]).joined(under(-1)) if partly else under(pick[0])
+            for pick in picks
+        ]
+        return join_variants(variants) if len(variants) > 1 else variants[0]

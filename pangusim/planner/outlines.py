@@ -1,49 +1,107 @@
-"""What the planner needs of a pipeline, kept from one architecture to the next."""
+"""Bounds on a pipeline's time that hold for any costs, and so are kept from one architecture to the next."""
 
 from functools import lru_cache
 
 import numpy as np
 
-from pangusim.cost.policies import PAIR
+from pangusim.cost.policies import LONE_FORWARD, LONE_INPUT_GRAD, PAIR
 from pangusim.cost.pricing import Floats
-from pangusim.pipeline.paths import paths_of
+from pangusim.pipeline.table import NO_SLOT, Indices, Table
 from pangusim.planner.space import Shape
+from pangusim.spec.model import Layer
 from pangusim.spec.rules import fewest_micro_batches
+from pangusim.step.clock import Clock
+from pangusim.step.costs import GATHER, REDUCE, UPDATE, by_kind, stack_terms
 from pangusim.step.simulation import schedule_table
-from pangusim.step.staging import Skeleton, Staging, stage_blocks
+from pangusim.step.staging import Skeleton, stage_blocks
+
+# Made-up costs, in forwards of an MoE layer. They only choose which paths serve as bounds, never a time.
+_WAYS = np.array([1, 1.3, 0.5, 2.2])
+_TYPICAL = (
+    {"dense": 0.5, "head": 0.7, "other": 0.1, "gather": 4, "send": 0.1},
+    {"dense": 0.3, "head": 0.3, "other": 0.05, "gather": 1, "send": 0.03},
+)
 
 
-def _staging(
-    skeleton: Skeleton,
-    stages: tuple[str, ...],
-    shape: Shape,
-    micro_batches: int,
-    recompute_layers: tuple[int, ...] | None = None,
-) -> Staging:
-    table = schedule_table(shape.schedule, shape.pp, shape.vpp, micro_batches, shape.overlap)
-    return stage_blocks(
-        skeleton, stages, table, paired="ep" in shape.overlap, recompute_layers=recompute_layers
-    )
+def _paired_passes(table: Table, move_slot: Indices) -> Indices:
+    """[slot] how many of its forwards, or backwards, are half of a pair."""
+    in_pair = (table.forward_slot != NO_SLOT) & (table.input_slot != NO_SLOT)
+    return np.bincount(move_slot[in_pair], table.move_repeats[in_pair], minlength=table.slots)
 
 
-staging_for = lru_cache(maxsize=2048)(_staging)
+@lru_cache(maxsize=2**15)
+def outline(skeleton: Skeleton, stages: tuple[str, ...], shape: Shape, contention: float) -> Floats:
+    """[2, rank, term] weights: for the shortest step that the schedule allows, and for each micro-batch more.
 
-
-@lru_cache(maxsize=2**14)
-def outline(skeleton: Skeleton, stages: tuple[str, ...], shape: Shape) -> Floats:
-    """A bound for any number of micro-batches, as [2, rank, column] in the columns of `Staging.along`.
-
-    First a path through a few of the busiest ranks in the shortest step that the schedule allows,
-    then the least that each further micro-batch adds to it.
+    Each of a few busy ranks waits for its first micro-batch, does all its work with as many layers
+    paired as its warm-up and cool-down allow, and sends the last gradient back up the pipeline.
     """
-    shortest = _staging(skeleton, stages, shape, fewest_micro_batches(shape.schedule, shape.pp, shape.vpp))
-    table = shortest.table
-    runs = shortest.by_rank(shortest.runs).sum(axis=1) / len(table.lanes)
-    ways = np.zeros((shape.pp, 4, runs.shape[1]))
-    ways[:, PAIR] = runs * shortest.moe * shortest.paired
-    ways[:, :PAIR] = (runs - ways[:, PAIR])[:, None]
-    sends = table.move_counts @ table.move_sends / (table.lane_batches * len(table.lanes))
-    each_more = np.column_stack([ways.reshape(shape.pp, -1), sends, 0 * sends])
+    fewest = fewest_micro_batches(shape.schedule, shape.pp, shape.vpp)
+    table = schedule_table(shape.schedule, shape.pp, shape.vpp, fewest, shape.overlap)
+    staging = stage_blocks(skeleton, stages, table, paired="ep" in shape.overlap)
+    slot_runs, slot_held, held = staging.runs[:, 0], staging.held[:, 0], staging.rank_held
+    runs = staging.by_rank(slot_runs).sum(axis=1)
+    pairing = staging.moe * staging.paired
+    pairs = pairing * np.minimum(
+        *(
+            staging.by_rank(slot_runs * _paired_passes(table, half)[:, None]).sum(axis=1)
+            for half in (table.forward_slot, table.input_slot)
+        )
+    )
+    sends = np.bincount(table.move_rank, table.move_repeats * table.move_sends)
+    blocking = contention if "pp" in shape.overlap else 1.0
+    serial = contention if "dp" in shape.overlap else 1.0
     # For each block, the rank with most of it that waits longest for its first micro-batch.
     ranks = np.unique(shape.pp - 1 - np.column_stack([runs, runs.sum(axis=1)])[::-1].argmax(axis=0))
-    return np.array([shortest.along(paths_of(table).whole[ranks]), each_more[ranks]])
+
+    weights = np.zeros((2, len(ranks), (REDUCE + 1) * runs.shape[1] + 1))
+    for rank, shortest, each_more in zip(ranks.tolist(), *weights, strict=True):
+        by_kind(each_more)[:PAIR] = runs[rank] * ~pairing / len(table.lanes)
+        by_kind(each_more)[PAIR] = runs[rank] * pairing / len(table.lanes)
+        each_more[-1] = sends[rank] * blocking / fewest
+
+        lane, place = (int(index[0]) for index in np.nonzero(table.lanes == rank * table.chunks))
+        first, upstream = table.lanes[lane, 0], slot_runs[table.lanes[lane, :place]].sum(axis=0)
+        kinds, drains = by_kind(shortest), table.whole_backwards
+        kinds[:PAIR], kinds[PAIR] = runs[rank] * table.lane_batches - pairs[rank], pairs[rank]
+        kinds[LONE_FORWARD] += upstream
+        kinds[LONE_INPUT_GRAD:PAIR] += upstream * drains
+        shortest[-1] = sends[rank] * blocking + place * (1 + drains)
+
+        # One block's worth of the first stage's traffic is exposed however well it overlaps.
+        edge = (1 - serial) * slot_held[first] / slot_held[first].sum()
+        kinds[UPDATE] = held[(held @ skeleton.bodies_before[-1]).argmax()]
+        kinds[GATHER] = (
+            serial * held[first // table.chunks] + edge if "dp" in shape.overlap else kinds[UPDATE]
+        )
+        kinds[REDUCE] = serial * held[first // table.chunks] + edge if drains else serial * held[rank]
+    return weights
+
+
+@lru_cache(maxsize=256)
+def _typical_terms(skeleton: Skeleton) -> list[Floats]:
+    names = [block.feed_forward if isinstance(block, Layer) else block for block in skeleton.blocks]
+    found = []
+    for costs in _TYPICAL:
+        sizes = np.array([(costs | {"moe": 1}).get(name, costs["other"]) for name in names])
+        times = np.outer(_WAYS, sizes)
+        times[PAIR] = np.where([name == "moe" for name in names], times[PAIR], times[:PAIR].sum(axis=0))
+        gather = sizes**2 * costs["gather"]
+        found.append(stack_terms(times, gather / 20, gather, 2 * gather, np.array(costs["send"])))
+    return found
+
+
+@lru_cache(maxsize=2**16)
+def typical_sums(
+    skeleton: Skeleton, stages: tuple[str, ...], shape: Shape, contention: float, micro_batches: int
+) -> Floats:
+    """[path, term] the critical paths under typical costs. Uneven stages make them zigzag, unlike an outline."""
+    table = schedule_table(shape.schedule, shape.pp, shape.vpp, micro_batches, shape.overlap)
+    staging = stage_blocks(skeleton, stages, table, paired="ep" in shape.overlap)
+    clock = Clock(staging, shape.overlap, contention, pace=1)
+    return np.array(
+        [
+            clock.critical_sum(terms, clock.timeline(terms, compiled=True))[0]
+            for terms in _typical_terms(skeleton)
+        ]
+    )

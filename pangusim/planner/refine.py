@@ -1,209 +1,214 @@
-"""Local search around one plan: its layer split, every memory policy, and recomputation by rank.
+"""Local search around one plan: its layer split, its memory policy, and the layers of each rank that it covers.
 
 Every plan that it tries goes through the same costs and clock as an estimate.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, combinations, product
-from typing import Any
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pangusim.cost.policies import PAIR, Options, policy_costs
 from pangusim.cost.pricing import Floats
+from pangusim.planner.choices import Choices
+from pangusim.planner.moves import LayerMoves, seed_layouts
 from pangusim.planner.space import Space
 from pangusim.spec.frameworks import refusals
 from pangusim.spec.layout import format_layout
-from pangusim.spec.plan import Plan
-from pangusim.step.clock import Clock
-from pangusim.step.costs import Costs, stack_blocks
-from pangusim.step.layouts import balanced_stages, spell_stages
-from pangusim.step.memory import ON_DEVICE, ON_HOST, fits, host_limit_bytes, moment_bytes
-from pangusim.step.simulation import AS_PLANNED, Simulation
+from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
+from pangusim.step.costs import Costs
+from pangusim.step.layouts import stage_sizes
+from pangusim.step.memory import ON_DEVICE, ON_HOST, host_limit_bytes, rank_bytes
+from pangusim.step.simulation import Simulation, layer_counts
+from pangusim.step.staging import Staging
 
-MAX_LAYOUT_MOVES = 24
-MOVE_ENDS = 4  # a move takes a layer from one of this many heaviest stages to one of as many lightest
-PARTIAL_POLICIES = 12
-_MODULES = ("moe_act", "layernorm", "mlp", "shared_experts", "permute", "moe", "core_attn")
+RECOMPUTED, SWAPPED = range(2)
+ROUNDS = 3
+MOVES_TRIED = 48  # in one round
+POLICIES_TRIED = 6
+COUNTS_SCREENED = 5
+TIE = 1e-9
+
+Counts = tuple[tuple[int, ...], ...]
+"""[RECOMPUTED or SWAPPED, rank] layers of a chunk."""
+Score = tuple[float, float]
+"""(bytes over the limits, step time)"""
 
 
-def _subsets(options: Sequence[str]) -> Iterator[Options]:
-    return chain.from_iterable(combinations(options, size) for size in range(len(options) + 1))
-
-
-@dataclass(frozen=True)
-class _Trial:
+class _Trial(NamedTuple):
     stages: tuple[str, ...]
     policy: int
-    counts: tuple[int, ...]
-    """Recomputed layers of a chunk, by rank."""
-    score: tuple[float, float] = (math.inf, math.inf)
-    """(bytes over the limits, step time)"""
-    rank_loads: Any = None
-    """Memory over the limit where that is the trouble, and otherwise busy time."""
+    counts: Counts
+
+    def with_counts(self, which: int, counts: Any) -> "_Trial":
+        own = tuple(np.broadcast_to(counts, len(self.counts[which])).tolist())
+        return self._replace(counts=(self.counts[0], own) if which else (own, self.counts[1]))
 
 
 class _Refiner:
     def __init__(self, space: Space, plan: Plan) -> None:
-        self.space, self.sim = space, Simulation(space.scenario.with_plan(plan))
-        self.model, self.hardware = space.scenario.model, space.scenario.hardware
-        self.everything = (self.model.num_hidden_layers + self.model.num_nextn_predict_layers,) * plan.pp
-        recomputes, swaps = space.recomputes, space.swaps
-        if "recompute" not in space.given:
-            modules = _MODULES[:-1] if space.scenario.software.flash_attention else _MODULES
-            subsets = (
-                s
-                for s in _subsets(modules)
-                if "moe" not in s or not {"moe_act", "permute", "shared_experts"} & set(s)
-            )
-            every = (subset + mla for subset in subsets for mla in ((), ("mla_kv",), ("mla_up_proj",)))
-            recomputes = space.usable(sorted([*every, ("full",)], key=len))
-        if "swap" not in space.given:
-            swaps = space.usable(_subsets(("attention", "probs", "expert_input")))
-        own = (plan.recomputed, tuple(option for option in plan.swap if option != "optimizer"))
-        recomputes, swaps = [own[0], *recomputes, ()], [own[1], *swaps]
-        self.policies = list(product(recomputes[:-1], swaps))
-        priced = stack_blocks(
-            [
-                policy_costs(block.take(np.array([AS_PLANNED])), space.scenario, recomputes, swaps)
-                for block in self.sim.blocks
-            ]
-        )
-        recompute, swap = np.divmod(np.arange(len(self.policies)), len(swaps))
-        self.costs: Costs = self.sim.policy_costs(priced, recompute, swap)
-        """The plan axis is the policy."""
-        start = _Trial(self.sim.stages, 0, tuple(map(min, self.sim.recompute_layers, self.everything)))
-        self.best = start
-        self._try(start)
+        self.space = space
+        self.sim = sim = Simulation(space.scenario.with_plan(plan))
+        self.choices = Choices(space, sim)
+        self.terms_s = self.choices.costs.terms_s
+        self.staging = lru_cache(maxsize=64)(partial(Simulation.restaged, sim))
+        self.whole: Counts = tuple(map(tuple, layer_counts(space.scenario.plan, plan.pp)))
+        """The counts that the scenario gives, and otherwise every layer."""
+        self.best, self.score = _Trial(sim.stages, 0, self.whole), (math.inf, math.inf)
+        self._times_s: dict[_Trial, float] = {}
+        self._offer(self.best)
 
     def plan(self, trial: _Trial) -> Plan:
-        recompute, swap = self.policies[trial.policy]
-        sizes = np.array([len(stage.strip("EL")) for stage in trial.stages])[self.sim.table.slot_stage]
-        largest = sizes.reshape(self.sim.plan.pp, -1).max(axis=1)
-        counts = np.minimum(trial.counts, largest)
-        uniform = np.array_equal(counts, np.minimum(counts.max(), largest))
-        layers = (
-            "all" if np.array_equal(counts, largest) else int(counts.max()) if uniform else counts.tolist()
-        )
-        values = dict(self.sim.plan) | {
-            "layout": format_layout(trial.stages),
-            "recompute": recompute,
-            "recompute_layers": layers if recompute else "all",
-            "swap": swap + tuple(option for option in self.sim.plan.swap if option == "optimizer"),
-        }
+        recompute, swap = policy = self.choices.policies[trial.policy]
+        values = dict(self.sim.plan) | {"layout": format_layout(trial.stages), "recompute": recompute}
+        values["swap"] = swap + tuple(option for option in self.sim.plan.swap if option == "optimizer")
+        largest = self._largest(trial.stages)
+        for key, options, given in zip(LAYER_COUNT_KEYS, policy, trial.counts, strict=True):
+            counts = np.minimum(given, largest)
+            uniform = np.array_equal(counts, np.minimum(counts.max(), largest))
+            values[key] = int(counts.max()) if uniform else counts.tolist()
+            if not options or np.array_equal(counts, largest):
+                values[key] = "all"
+            elif not counts.any():  # then the option itself says so
+                name = key.removesuffix("_layers")
+                values[name] = tuple(option for option in values[name] if option not in options)
+                values[key] = 0 if name in self.space.given else "all"
         return Plan(**values | self.space.given)
 
-    def _clock(self, stages: Sequence[str], counts: Sequence[int]) -> Clock:
-        return Clock(self.sim.scenario, self.sim.restaged(stages, counts), self.sim.plan.overlap)
+    def _largest(self, stages: tuple[str, ...]) -> Any:
+        """[rank] the layers of its largest chunk."""
+        return stage_sizes(stages)[self.sim.table.slot_stage].reshape(self.sim.plan.pp, -1).max(axis=1)
 
-    def _excess_bytes(self, clock: Clock, costs: Costs) -> Floats:
-        """[rank, policy] over the device's limit or the host's."""
-        over = np.maximum(
-            moment_bytes(clock.staging, costs, ON_DEVICE) - costs.limit_bytes,
-            moment_bytes(clock.staging, costs, ON_HOST) - host_limit_bytes(self.hardware),
+    def _excess_bytes(self, staging: Staging, costs: Costs) -> tuple[Floats, Floats]:
+        """[rank, policy] over the device's limit, and over the host's."""
+        return (
+            rank_bytes(staging, costs, ON_DEVICE) - costs.limit_bytes,
+            rank_bytes(staging, costs, ON_HOST) - host_limit_bytes(self.space.scenario.hardware),
         )
-        excess = np.full((self.sim.plan.pp, over.shape[1]), -self.hardware.chip.memory_bytes)
-        np.maximum.at(excess, clock.staging.peaks[0], over)
-        return excess
 
-    def _try(self, trial: _Trial, clock: Clock | None = None) -> bool:
-        """Keep the trial if it is the best so far."""
-        clock, costs = clock or self._clock(trial.stages, trial.counts), self.costs.take([trial.policy])
-        excess = self._excess_bytes(clock, costs)[:, 0]
-        if (over_bytes := float(excess.clip(min=0).sum())) > self.best.score[0]:
+    def _own_excess_bytes(self, trial: _Trial) -> tuple[Floats, Floats]:
+        costs = self.choices.costs.take(slice(trial.policy, trial.policy + 1))
+        on_device, on_host = self._excess_bytes(self.staging(trial.stages, trial.counts), costs)
+        return on_device[:, 0], on_host[:, 0]
+
+    def _time_s(self, trial: _Trial, moves: LayerMoves | None = None) -> float:
+        """`moves` learns from the timing."""
+        if moves or trial not in self._times_s:
+            clock = self.sim.clock_for(self.staging(trial.stages, trial.counts))
+            terms_s = self.terms_s[:, trial.policy]
+            timeline = clock.timeline(terms_s, compiled=True)
+            if moves:
+                moves.learn(trial.stages, clock, terms_s, timeline)
+            self._times_s[trial] = timeline.step_time_s
+        return self._times_s[trial]
+
+    def _offer(self, trial: _Trial, *, simpler: bool = False) -> bool:
+        """Keep the trial if it is the best so far. A `simpler` one wins a tie."""
+        over_bytes = float(np.maximum(*self._own_excess_bytes(trial)).clip(min=0).sum())
+        if over_bytes > self.score[0]:
             return False
-        timeline = clock.timelines(costs, compiled=True)[0]
-        if (score := (over_bytes, timeline.step_time_s * (1 + 1e-9))) >= self.best.score:
+        time_s = self._time_s(trial)
+        if (over_bytes, time_s * (1 - TIE if simpler else 1 + TIE)) >= self.score:
             return False
         framework = self.space.framework
         if framework != "any" and refusals(self.space.scenario.with_plan(self.plan(trial)), framework):
             return False
-        loads = excess if over_bytes else self.sim.table.move_counts @ timeline.durations_s
-        self.best = replace(trial, score=(score[0], timeline.step_time_s), rank_loads=loads)
+        self.best, self.score = trial, (over_bytes, time_s)
         return True
 
-    def _moves(self) -> Iterator[tuple[str, ...]]:
-        table, best = self.sim.table, self.best
-        sizes = [len(stage.strip("EL")) for stage in best.stages]
-        stage_rank = table.lanes[0] // table.chunks
-        by_load = sorted(
-            range(len(sizes)), key=lambda stage: (best.rank_loads[stage_rank[stage]], sizes[stage])
-        )
-        sources = [stage for stage in reversed(by_load) if sizes[stage]][:MOVE_ENDS]
-        # The ends hold more than their layers, so they are always worth trying.
-        for source, target in product(dict.fromkeys([*sources, 0, len(sizes) - 1]), by_load[:MOVE_ENDS]):
-            if source != target and sizes[source]:
-                moved = [size - (i == source) + (i == target) for i, size in enumerate(sizes)]
-                yield spell_stages(moved, self.model.num_nextn_predict_layers)
+    def _may_count(self, policy: int, which: int) -> bool:
+        options = self.choices.policies[policy]
+        if not options[which] or LAYER_COUNT_KEYS[which] in self.space.given:
+            return False
+        return self.choices.countable(*options) if which == RECOMPUTED else self.space.framework == "any"
 
-    def improve_layout(self) -> None:
-        plan = self.sim.plan
-        if "layout" in self.space.given or plan.pp == 1 or self.best.rank_loads is None:
+    def _least(self, trial: _Trial, which: int) -> _Trial:
+        """With the least count that fits each rank. Ranks do not affect each other, so all bisect at once."""
+        if not self._may_count(trial.policy, which):
+            return trial
+        high = self._largest(trial.stages)
+        low, largest = np.zeros_like(high), high
+        while (low < high).any():
+            middle = (low + high) // 2
+            fits = self._own_excess_bytes(trial.with_counts(which, middle))[0] <= 0
+            low, high = np.where(fits, low, middle + 1).clip(max=high), np.where(fits, middle, high)
+        if self.space.framework != "any":  # their flags take one count for all ranks
+            return trial.with_counts(which, high.max())
+        # A rank that needs every layer goes on needing them when it is given one more.
+        return trial.with_counts(which, np.where((high == largest) & (high > 0), self.whole[which], high))
+
+    def _thrifty(self, stages: tuple[str, ...], policy: int) -> Iterator[_Trial]:
+        """Recompute as little as fits and then swap as little, and the other way round."""
+        whole = _Trial(stages, policy, self.whole)
+        yield self._least(self._least(whole, RECOMPUTED), SWAPPED)
+        if self._may_count(policy, RECOMPUTED) and self._may_count(policy, SWAPPED):
+            yield self._least(self._least(whole, SWAPPED), RECOMPUTED)
+
+    def _offer_thrifty(self, stages: tuple[str, ...], policy: int) -> bool:
+        own = (stages, policy) == self.best[:2]
+        return sum(self._offer(trial, simpler=own) for trial in self._thrifty(stages, policy)) > 0
+
+    def improve_layout(self, *, seeded: bool) -> None:
+        if "layout" in self.space.given or self.sim.plan.pp == 1:
             return
-        time_s = dict(
-            zip(
-                (block.block for block in self.sim.blocks),
-                self.costs.time_s[PAIR, :, self.best.policy],
-                strict=False,
-            )
-        )
-        layers_s = [time_s[layer] for layer in self.model.layers]
-        usual_s, mtp = float(np.median(layers_s)), self.model.num_nextn_predict_layers
-        first = (time_s["embedding"] + layers_s[0] - usual_s) / usual_s
-        last = (time_s["head"] * (1 + mtp) + time_s.get("mtp", 0) * mtp) / usual_s
-        self._try(
-            replace(
-                self.best,
-                stages=balanced_stages(self.sim.scenario, plan.schedule, plan.pp, plan.vpp, first, last),
-            )
-        )
-        for _ in range(MAX_LAYOUT_MOVES):
-            if not any(self._try(replace(self.best, stages=stages)) for stages in self._moves()):
+        for stages in seed_layouts(self.sim, self.terms_s[:, self.best.policy]) if seeded else ():
+            self._offer_thrifty(stages, self.best.policy)
+        tried, moves = {self.best.stages}, LayerMoves(self.sim)
+        self._time_s(self.best, moves)
+        for _ in range(MOVES_TRIED):
+            if self.score[0]:
+                layouts = moves.lighter(self.best.stages, np.maximum(*self._own_excess_bytes(self.best)))
+            else:
+                layouts = moves.faster(self.best.stages, self.score[1])
+            if (moved := next((stages for stages in layouts if stages not in tried), None)) is None:
                 return
+            tried.add(moved)
+            trial = self.best._replace(stages=moved)
+            if self._time_s(trial, moves) < self.score[1] * (1 - TIE) or self.score[0]:
+                if not self._offer(trial):
+                    self._offer_thrifty(moved, trial.policy)
+
+    def _screened_s(self, stages: tuple[str, ...]) -> Floats:
+        """[policy] roughly its step time, if each rank recomputes the least that fits."""
+        sim, policies = self.sim, range(len(self.choices.policies))
+        whole, most = _Trial(stages, 0, self.whole), int(self._largest(stages).max())
+        countable = np.array([self._may_count(policy, RECOMPUTED) for policy in policies])
+        counts = np.unique(np.linspace(0, most, COUNTS_SCREENED).round().astype(int))[-2::-1].tolist()
+        time_s = self.choices.costs.time_s.reshape(-1, len(policies))
+        busy_s = np.full((sim.plan.pp, len(policies)), np.inf)
+        for trial in [
+            whole,
+            *(whole.with_counts(RECOMPUTED, count) for count in counts * bool(countable.any())),
+        ]:
+            staging = self.staging(stages, trial.counts)
+            fits = np.maximum(*self._excess_bytes(staging, self.choices.costs)) <= 0
+            if self.space.framework != "any":
+                fits &= fits.all(axis=0)
+            fits &= countable | (trial is whole)
+            busy_s = np.where(fits, sim.table.move_counts @ staging.move_ways @ time_s, busy_s)
+        return np.asarray(busy_s.max(axis=0) + busy_s.mean(axis=0))
 
     def improve_policy(self) -> None:
-        stages, fixed = self.best.stages, "recompute_layers" in self.space.given
-        counts = self.best.counts if fixed else self.everything
-        clock = self._clock(stages, counts)
-        fitting = np.logical_and(*fits(clock.staging, self.costs, self.hardware))
-        bounds_s = np.where(fitting, clock.bound_s(self.costs), np.inf)
-        for policy in np.argsort(bounds_s, kind="stable")[: 4 * PARTIAL_POLICIES].tolist():
-            if bounds_s[policy] < self.best.score[1]:
-                self._try(_Trial(stages, policy, counts), clock)
-        if not fixed and fitting.any():
-            self._recompute_by_rank(stages, fitting)
-
-    def _recompute_by_rank(self, stages: tuple[str, ...], fitting: Any) -> None:
-        """A rank's memory depends on its own count alone, so each takes the least that fits."""
-        pp, most = self.sim.plan.pp, max(len(stage.strip("EL")) for stage in stages)
-        needed = np.full((pp, len(self.policies)), most)
-        busy_s = np.zeros((most + 1, *needed.shape))
-        for count in range(most, -1, -1):
-            clock = self._clock(stages, (count,) * pp)
-            needed[self._excess_bytes(clock, self.costs) <= 0] = count
-            ways = self.sim.table.move_counts @ clock.staging.move_ways
-            busy_s[count] = ways @ self.costs.time_s.reshape(-1, len(self.policies))
-        if self.space.framework != "any":  # their flags take one count for all ranks
-            needed[:] = needed.max(axis=0)
-        busiest_s = np.take_along_axis(busy_s, needed[None], axis=0)[0].max(axis=0)
-        promising = np.argsort(np.where(fitting & needed.any(axis=0), busiest_s, np.inf), kind="stable")
-        for policy in [self.best.policy, *promising[:PARTIAL_POLICIES].tolist()]:
-            trial = _Trial(stages, policy, tuple(needed[:, policy].tolist()))
-            # At equal time, recomputing less is still better: it leaves slack on those ranks.
-            if policy == self.best.policy and trial.counts != self.best.counts:
-                self.best = replace(self.best, score=(self.best.score[0], self.best.score[1] * (1 + 2e-9)))
-            self._try(trial)
+        stages, screened_s = self.best.stages, self._screened_s(self.best.stages)
+        order = np.argsort(screened_s, kind="stable")
+        _, distinct = np.unique(screened_s[order].astype(np.float32), return_index=True)
+        for policy in [self.best.policy, *order[distinct][:POLICIES_TRIED].tolist()]:
+            if screened_s[policy] < np.inf or policy == self.best.policy:
+                self._offer_thrifty(stages, policy)
 
 
-def refine(space: Space, plan: Plan) -> Plan:
-    """A plan at least as good. It changes only keys that the scenario leaves free."""
+def refine(space: Space, plan: Plan) -> tuple[Score, Plan]:
+    """A plan at least as good, and its score. It changes only keys that the scenario leaves free."""
     refiner = _Refiner(space, plan)
-    for _ in range(3):
-        before = refiner.best.score
-        refiner.improve_layout()
-        refiner.improve_policy()
-        if refiner.best.score[0] == before[0] and refiner.best.score[1] > before[1] * (1 - 1e-6):
+    refiner.improve_policy()
+    for number in range(ROUNDS):
+        before = refiner.best.stages
+        refiner.improve_layout(seeded=number == 0)
+        if refiner.best.stages == before:
             break
-    return refiner.plan(refiner.best)
+        before_policy = refiner.best
+        refiner.improve_policy()
+        if refiner.best == before_policy:
+            break
+    return refiner.score, refiner.plan(refiner.best)

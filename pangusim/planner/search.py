@@ -1,13 +1,14 @@
 """The best plans for a scenario."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from pangusim.errors import Infeasible, InputError
 from pangusim.planner.branch import BranchAndBound
 from pangusim.planner.refine import refine as refine_plan
 from pangusim.planner.space import Space
-from pangusim.spec.plan import Plan
+from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.scenario import Scenario
 from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
@@ -40,23 +41,23 @@ def _without_idle_overlap(plan: Plan, space: Space) -> Plan:
     return plan.model_copy(update={"overlap": tuple(name for name in plan.overlap if sizes[name] > 1)})
 
 
-def _fitting(space: Space, plans: Sequence[Plan]) -> list[Estimate]:
+def _fitting(space: Space, plans: Iterable[Plan]) -> Iterator[Estimate]:
     """Estimates of those plans that agree with the given keys, are valid here, and fit."""
-    found = []
     for plan in dict.fromkeys(plans):
         if all(getattr(plan, key) == value for key, value in space.given.items()):
             try:
-                found.append(estimate(space.scenario.with_plan(_without_idle_overlap(plan, space))))
+                result = estimate(space.scenario.with_plan(_without_idle_overlap(plan, space)))
             except InputError:  # a seed from another scenario, or given keys that the framework refuses
                 continue
-    return [result for result in found if result.fits]
+            if result.fits:
+                yield result
 
 
 def _no_plan(space: Space, tree: BranchAndBound | None) -> Infeasible:
     scenario = space.scenario
     reason = f"No plan fits on {scenario.cluster.devices:,} x {scenario.hardware.name}."
-    if tree and tree.nearest_miss:
-        reason += f" The nearest needs {tree.nearest_miss.score:.2f} times a device's memory."
+    if tree and tree.leaves.nearest_miss:
+        reason += f" The nearest needs {tree.leaves.nearest_miss.score:.2f} times a device's memory."
     if space.given:
         reason += f" Fixed by the scenario: {', '.join(space.given)}; --replan frees them."
     else:
@@ -70,7 +71,8 @@ def search_plans(
 ) -> PlanSearch:
     """Search the plan keys that the scenario leaves out. Raises Infeasible if nothing fits.
 
-    `refine` also searches the finalists' layer splits, every memory policy, and recomputation by rank.
+    `refine` also searches the finalists' layer splits, every memory policy, and how many layers of
+    each rank it covers.
     `seeds` are complete plans to try as well.
     """
     if not 1 <= top <= MAX_TOP:
@@ -79,17 +81,20 @@ def search_plans(
     if not space.pps:
         raise _no_plan(space, None)
     tree = BranchAndBound(space, max(top, MIN_FINALISTS) if refine else top)
-    plans = [tree.plan(leaf) for leaf in tree.best]
+    plans = [tree.leaves.plan(leaf) for leaf in tree.best]
     if refine:
-        if not plans and tree.nearest_miss:  # another split of the layers may still fit
-            plans = [tree.plan(tree.nearest_miss)]
-        plans = [refine_plan(space, plan) for plan in plans]
-    found = {result.plan: result for result in _fitting(space, [*plans, *seeds])}
+        if not plans and tree.leaves.nearest_miss:  # another split of the layers may still fit
+            plans = [tree.leaves.plan(tree.leaves.nearest_miss)]
+        plans = [plan for _, plan in sorted((refine_plan(space, p) for p in plans), key=lambda pair: pair[0])]
+    results = chain(islice(_fitting(space, plans), top), _fitting(space, seeds))
+    found = {result.plan: result for result in results}
     if not found:
         raise _no_plan(space, tree)
     covered = space.describe()
     if refine:
-        refined = {"layout": "moves of single layers", "recompute_layers": "a count for each rank"}
+        refined = {"layout": "moves of single layers"} | dict.fromkeys(
+            LAYER_COUNT_KEYS, "a count for each rank"
+        )
         refined |= dict.fromkeys(("recompute", "swap"), "every combination")
         covered |= {
             k: f"{covered[k]}; for the finalists, {more}"
@@ -99,7 +104,7 @@ def search_plans(
     return PlanSearch(
         plans=tuple(sorted(found.values(), key=lambda result: result.step_time_s)[:top]),
         considered=tree.cells.considered,
-        timed=tree.timed,
+        timed=tree.pipelines.timed,
         rejected={reason: count for reason, count in tree.rejected.most_common() if count},
         space=covered,
     )

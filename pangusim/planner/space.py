@@ -1,24 +1,24 @@
 """The plans that the planner considers. A key that the scenario gives has that one value."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
 from math import gcd
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from pangusim.cost.policies import Options
-from pangusim.cost.shard import SHARDING_KEYS
 from pangusim.network.groups import members_within
 from pangusim.spec.frameworks import FRAMEWORK_RULES, layout_refusals, usable_overlap
 from pangusim.spec.layout import format_layout, parse_layout
-from pangusim.spec.plan import DUALPIPES, Plan, Schedule, stage_count
+from pangusim.spec.plan import DUALPIPES, LAYER_COUNT_KEYS, Plan, Schedule, stage_count
 from pangusim.spec.rules import RULES, PlanView, Rule, divisors, unusable_options
 from pangusim.spec.scenario import Scenario
 from pangusim.step.layouts import default_stages
 
+_ATTENTION_KEYS = ("tp", "cp", "ulysses", "micro_batch", "sequence_parallel")
+_EXPERT_KEYS = ("ep", "etp", "dispatcher", "placement")
 MAX_PP = 64
 VPPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 MICRO_BATCHES = (1, 2, 4, 8)
@@ -40,8 +40,7 @@ _LADDER = (
 _SWAPS = ((), ("probs",), ("attention",), ("probs", "expert_input"), ("attention", "probs", "expert_input"))
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     """The keys that decide a pipeline."""
 
     pp: int
@@ -51,7 +50,7 @@ class Shape:
 
 
 def is_shape_rule(rule: Rule) -> bool:
-    return bool(rule.reads) and set(rule.reads.split()) <= set(Shape.__dataclass_fields__)
+    return bool(rule.reads) and set(rule.reads.split()) <= set(Shape._fields)
 
 
 class Space:
@@ -116,29 +115,19 @@ class Space:
     @cached_property
     def shardings(self) -> dict[str, Any]:
         """A column for each of SHARDING_KEYS."""
-        for_experts = cache(self._expert_shardings)
-        rows = [(*own, *rest) for own in self._attention_shardings() for rest in for_experts(own[0])]
-        keys = (
-            "tp",
-            "cp",
-            "ulysses",
-            "micro_batch",
-            "sequence_parallel",
-            "ep",
-            "etp",
-            "dispatcher",
-            "placement",
-        )
-        columns = dict(zip(keys, zip(*rows, strict=True), strict=True))
-        return {key: np.array(columns[key]) for key in SHARDING_KEYS}
+        own = self._attention_shardings()
+        tps = [tp for tp, *_ in own]
+        rest = {tp: [np.array(c) for c in zip(*self._expert_shardings(tp), strict=True)] for tp in set(tps)}
+        repeats = [len(rest[tp][0]) for tp in tps]
+        columns = [np.repeat(column, repeats) for column in zip(*own, strict=True)]
+        columns += [np.concatenate(parts) for parts in zip(*(rest[tp] for tp in tps), strict=True)]
+        return dict(zip(_ATTENTION_KEYS + _EXPERT_KEYS, columns, strict=True))
 
     @cached_property
     def pps(self) -> list[int]:
         sizes = self._or("pp", (n for n in divisors(self.scenario.cluster.devices) if n <= MAX_PP))
-        counts = self.given.get("recompute_layers")
-        return [
-            pp for pp in sizes if self.shapes(pp) and (not isinstance(counts, tuple) or len(counts) == pp)
-        ]
+        by_rank = [counts for key in LAYER_COUNT_KEYS if isinstance(counts := self.given.get(key), tuple)]
+        return [pp for pp in sizes if all(len(counts) == pp for counts in by_rank) and self.shapes(pp)]
 
     def _overlap(self, schedule: str, vpp: int, paired: bool) -> Options:
         allowed: Options = ("tp", "cp", "dp", "pp")
@@ -165,7 +154,7 @@ class Space:
                 if stage_count(schedule, pp, vpp) in counts:
                     shapes += [Shape(pp, schedule, vpp, overlap) for overlap in self._or("overlap", overlaps)]
         rules = list(filter(is_shape_rule, self.rules))
-        views = {shape: PlanView(self.scenario, **vars(shape)) for shape in shapes}
+        views = {shape: PlanView(self.scenario, **shape._asdict()) for shape in shapes}
         return [shape for shape, view in views.items() if not any(rule.broken(view) for rule in rules)]
 
     def _stages(self, shape: Shape) -> tuple[str, ...] | None:
@@ -176,7 +165,7 @@ class Space:
             stages = default_stages(self.scenario, shape.schedule, shape.pp, shape.vpp)
         if self.framework == "any":
             return stages
-        plan = Plan().model_copy(update=vars(shape) | {"layout": format_layout(stages)})
+        plan = Plan().model_copy(update=shape._asdict() | {"layout": format_layout(stages)})
         return None if layout_refusals(plan, self.framework) else stages
 
     @property
@@ -185,10 +174,23 @@ class Space:
         return self.shapes(self.pps[0])[0].overlap
 
     @cached_property
-    def states(self) -> list[tuple[int, bool]]:
-        """(zero, swap the optimizer). ZeRO 0 moves the bytes of ZeRO 1 and holds more, so it never wins."""
-        swapped = ["optimizer" in self.given["swap"]] if "swap" in self.given else [False, True]
-        return list(product(self._or("zero", (1, 2, 3)), swapped))
+    def zeros(self) -> list[int]:
+        """ZeRO 0 moves the bytes of ZeRO 1 and holds more, so it never wins."""
+        return self._or("zero", (1, 2, 3))
+
+    @cached_property
+    def optimizer_swaps(self) -> list[bool]:
+        return ["optimizer" in self.given["swap"]] if "swap" in self.given else [False, True]
+
+    @cached_property
+    def partly(self) -> bool:
+        """The scenario limits the policy to some layers."""
+        return any(self.given.get(key, "all") != "all" for key in LAYER_COUNT_KEYS)
+
+    @property
+    def fastest_policy(self) -> tuple[list[Options], list[Options]]:
+        """(recomputes, swaps), each of one, that no layer of any plan undercuts."""
+        return ([()], [()]) if self.partly else (self.recomputes[:1], self.swaps[:1])
 
     @cached_property
     def recomputes(self) -> list[Options]:
@@ -210,23 +212,23 @@ class Space:
         """The values covered, by plan key."""
         shapes = [shape for pp in self.pps for shape in self.shapes(pp)]
         values: dict[str, Iterable[Any]] = {
-            key: np.unique(column).tolist() for key, column in self.shardings.items()
+            key: sorted(set(column.tolist())) for key, column in self.shardings.items()
         }
         values |= {
             "pp": self.pps,
             "vpp": sorted({shape.vpp for shape in shapes}),
             "schedule": (shape.schedule for shape in shapes),
             "overlap": ("+".join(shape.overlap) or "none" for shape in shapes),
-            "zero": (zero for zero, _ in self.states),
+            "zero": self.zeros,
             "recompute": ("+".join(options) or "none" for options in self.recomputes),
             "swap": (
                 "+".join(options + ("optimizer",) * on) or "none"
-                for _, on in self.states
+                for on in self.optimizer_swaps
                 for options in self.swaps
             ),
             "layout": [self.given.get("layout", "the default rule's")],
-            "recompute_layers": [self.given.get("recompute_layers", "all")],
         }
+        values |= {key: [self.given.get(key, "all")] for key in LAYER_COUNT_KEYS}
         return {
             key: ", ".join(str(value) for value in dict.fromkeys(values[key])) for key in Plan.model_fields
         }

@@ -69,7 +69,7 @@ class _Events:
 
 def _pass_traffic_s(sim: Simulation) -> dict[tuple[str, str], Floats]:
     """[move] by track and dimension: all the traffic of a move, hidden or exposed."""
-    shape = (4, 2, len(sim.blocks))
+    shape = (4, len(sim.recomputes), len(sim.blocks))
     by_block: dict[tuple[str, str], Floats] = defaultdict(lambda: np.zeros(shape))
     for index, block in enumerate(sim.blocks):
         keys = [(stream_of(sim, op), cause_of(op).upper()) for op in block.ops]
@@ -154,7 +154,7 @@ def _add_memory(out: _Events, sim: Simulation, pid: int, rank: int, actions: Seq
 
 def _add_operators(out: _Events, sim: Simulation, pid: int) -> None:
     """The layer that runs most, at a time in the middle of the step when some rank runs it."""
-    ways = sim.staging.move_ways.reshape(-1, 4, 2, len(sim.blocks))
+    ways = sim.staging.move_ways.reshape(-1, 4, len(sim.recomputes), len(sim.blocks))
     layers = [isinstance(block.block, Layer) for block in sim.blocks]
     counts = np.einsum("rm,mwvb->wrvb", sim.table.move_counts, ways) * layers
     shown = [PAIR] if counts[PAIR].any() else [LONE_FORWARD, LONE_INPUT_GRAD, LONE_WEIGHT_GRAD]

@@ -371,11 +371,11 @@ def common_recompute_layers(scenario: Scenario) -> int | str | None:
     return max(done) if done == [min(max(done), size) for size in largest] else None
 
 
-def _counted_modules(plan: Plan, framework: str) -> set[str]:
+def counted_modules(swap: tuple[str, ...], framework: str) -> set[str]:
     """What the framework can recompute in only some layers of a chunk."""
     if framework == "megatron":
         return {"full"}
-    return {"full", "moe_act", "layernorm", *(("mlp", "moe") if "attention" in plan.swap else ())}
+    return {"full", "moe_act", "layernorm", *(("mlp", "moe") if "attention" in swap else ())}
 
 
 def _recompute_refusals(scenario: Scenario, framework: str) -> list[tuple[str, str]]:
@@ -384,11 +384,20 @@ def _recompute_refusals(scenario: Scenario, framework: str) -> list[tuple[str, s
         return [
             ("plan.recompute_layers", f"{title} takes one count for all pipeline ranks: give one, or all")
         ]
-    uncounted = sorted(set(scenario.plan.recomputed) - _counted_modules(scenario.plan, framework))
+    uncounted = sorted(set(scenario.plan.recomputed) - counted_modules(scenario.plan.swap, framework))
     if count not in ("all", 0) and uncounted:
         text = f"{title} recomputes {' and '.join(uncounted)} in every layer or in none: use all"
         return [("plan.recompute_layers", text)]
     return []
+
+
+def _swap_refusals(scenario: Scenario, framework: str) -> list[tuple[str, str]]:
+    given, largest = scenario.plan.swap_layers, _largest_chunks(scenario)
+    if isinstance(given, str) or not set(scenario.plan.swap) - {"optimizer"}:
+        return []
+    if (np.resize(given, len(largest)) >= largest).all():
+        return []
+    return [("plan.swap_layers", f"{TITLES[framework]} swaps activations in every layer or in none: use all")]
 
 
 def layout_refusals(plan: Plan, framework: str) -> list[tuple[str, str]]:
@@ -408,4 +417,5 @@ def refusals(scenario: Scenario, framework: str) -> list[tuple[str, str]]:
         broken_rules(FRAMEWORK_RULES[framework], scenario, set(Plan.model_fields))
         + layout_refusals(scenario.plan, framework)
         + _recompute_refusals(scenario, framework)
+        + _swap_refusals(scenario, framework)
     )

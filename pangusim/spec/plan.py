@@ -30,13 +30,18 @@ def _parse_recompute(value: object) -> object:
     return picked or "none"
 
 
-def _parse_recompute_layers(value: object) -> object:
+def _parse_layer_count(value: object) -> object:
     if value is None or str(value).strip().lower() == "all":
         return "all"
     counts = [parse_size(item) for item in (value if isinstance(value, list | tuple) else [value])]
     if not counts or min(counts) < 0 or max(counts) > MAX_DIMENSION:
         raise ValueError("must be all, a number of layers such as 2, or one for each pipeline rank")
     return tuple(counts) if isinstance(value, list | tuple) else counts[0]
+
+
+LayerCount = Annotated[Literal["all"] | int | tuple[int, ...], BeforeValidator(_parse_layer_count)]
+"""How many of a chunk's first layers: one number, or one for each pipeline rank."""
+LAYER_COUNT_KEYS = ("recompute_layers", "swap_layers")
 
 
 class Plan(Spec):
@@ -58,10 +63,10 @@ class Plan(Spec):
     recompute: Annotated[Literal["none", "full"] | tuple[Module, ...], BeforeValidator(_parse_recompute)] = (
         "none"
     )
-    recompute_layers: Annotated[
-        Literal["all"] | int | tuple[int, ...], BeforeValidator(_parse_recompute_layers)
-    ] = "all"
+    recompute_layers: LayerCount = "all"
     swap: Annotated[tuple[Swap, ...], choices(Swap)] = ()
+    swap_layers: LayerCount = "all"
+    """For activations. The optimizer's state is swapped whole."""
     overlap: Annotated[tuple[Overlap, ...], choices(Overlap)] = ()
     placement: Annotated[Placement, choice(Placement)] = "static"
 

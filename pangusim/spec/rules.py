@@ -10,7 +10,7 @@ import numpy as np
 from pangusim.spec.fields import MAX_DIMENSION
 from pangusim.spec.layout import parse_layout
 from pangusim.spec.model import MIXER_KEYS
-from pangusim.spec.plan import DUALPIPES, V_SHAPED
+from pangusim.spec.plan import DUALPIPES, LAYER_COUNT_KEYS, V_SHAPED
 from pangusim.spec.scenario import MAX_DEVICES, Scenario
 
 MAX_MICRO_BATCHES = 16384
@@ -47,7 +47,7 @@ class PlanView:
     @classmethod
     def of(cls, scenario: Scenario) -> "PlanView":
         plan = scenario.plan
-        values = {key: value for key, value in plan if key not in ("layout", "recompute_layers")}
+        values = {key: value for key, value in plan if key not in ("layout", *LAYER_COUNT_KEYS)}
         values |= {"recompute": dict.fromkeys(plan.recomputed, True), "swap": dict.fromkeys(plan.swap, True)}
         return cls(scenario, **values)
 
@@ -418,11 +418,10 @@ def _layout_problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str
     if shaped and plan.stages > most:
         text = f"makes {plan.stages} stages, over the limit of {most} for this model; use pp at most "
         found_problems.append(("plan.pp", text + str(max(most * plan.pp // plan.stages, 1))))
-    if "pp" in known and isinstance(plan.recompute_layers, tuple) and len(plan.recompute_layers) != plan.pp:
-        text = (
-            f"has {len(plan.recompute_layers)} entries; give one number, or {plan.pp} (one a pipeline rank)"
-        )
-        found_problems.append(("plan.recompute_layers", text))
+    for key in LAYER_COUNT_KEYS:
+        if "pp" in known and isinstance(counts := getattr(plan, key), tuple) and len(counts) != plan.pp:
+            text = f"has {len(counts)} entries; give one number, or {plan.pp} (one a pipeline rank)"
+            found_problems.append((f"plan.{key}", text))
     return found_problems
 
 

@@ -81,7 +81,7 @@ def break_down(sim: Simulation) -> Breakdown:
     costs = sim.costs.take([AS_PLANNED])
     busy_s = table.move_counts @ timeline.durations_s
     rank = int(busy_s.argmax())
-    ways = (table.move_counts[rank] @ sim.staging.move_ways).reshape(4, 2, -1)
+    ways = (table.move_counts[rank] @ sim.staging.move_ways).reshape(4, -1, len(sim.blocks))
     causes_s, hidden_s = dict.fromkeys(CAUSES, 0.0), dict.fromkeys(DIMENSIONS, 0.0)
 
     def on_rank(time_s: Floats) -> float:
@@ -106,7 +106,7 @@ def break_down(sim: Simulation) -> Breakdown:
     causes_s["bubble"] = ideal_s - sum(causes_s.values())
     causes_s["pp"] = end_s - start_s - ideal_s
 
-    held = sim.staging.rank_held.reshape(table.pp, 2, -1).sum(axis=1)
+    held = sim.staging.rank_held.reshape(table.pp, -1, len(sim.blocks)).sum(axis=1)
     last = int((held @ (costs.update_s + costs.gather_s * (not clock.dp_overlap))[: held.shape[1]]).argmax())
     causes_s["optimizer"] = float(held[last] @ state.update_s[:, AS_PLANNED])
     causes_s["placement"] = float(held[last] @ state.placement_s[:, AS_PLANNED])

@@ -1,7 +1,8 @@
-"""The time of a step, exactly for one plan or as a lower bound for many.
+"""The time of a step: the optimizer's update, then the pipeline with weights arriving ahead of it
+and gradients leaving behind it.
 
-A step is the optimizer's update, then the pipeline with weights arriving ahead of it and
-gradients leaving behind it.
+Only sums and maxima join a plan's terms, so the time is the largest of many weighted sums of them.
+Timing one plan shows which sum is the largest for it, and that sum is a lower bound for every other.
 """
 
 import math
@@ -10,13 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pangusim.cost.ops import Column
 from pangusim.cost.overlap import with_contention
-from pangusim.cost.policies import LONE_FORWARD, LONE_INPUT_GRAD, LONE_WEIGHT_GRAD
+from pangusim.cost.policies import LONE_FORWARD
 from pangusim.cost.pricing import Floats
-from pangusim.pipeline.timing import action_ends
+from pangusim.pipeline.timing import Actions, critical_path, run_schedule
 from pangusim.spec.scenario import Scenario
-from pangusim.step.costs import Costs
+from pangusim.step.costs import GATHER, REDUCE, UPDATE, Costs, by_kind
 from pangusim.step.staging import Staging
 
 
@@ -30,6 +30,8 @@ class Timeline:
     """[move]"""
     ends_s: Floats
     """[action]"""
+    causes: Actions
+    """[action] the action that each waited for last."""
     released_s: Floats
     """[slot] when its first forward may start."""
     reduced_s: Floats
@@ -44,10 +46,9 @@ def straggler_factor(scenario: Scenario) -> float:
 
 
 class Clock:
-    def __init__(self, scenario: Scenario, staging: Staging, overlap: Sequence[str]) -> None:
-        self.staging, self.table = staging, staging.table
-        self.pace = straggler_factor(scenario)
-        contention = scenario.hardware.stack.contention
+    def __init__(self, staging: Staging, overlap: Sequence[str], contention: float, pace: float) -> None:
+        """`pace` is the `straggler_factor`."""
+        self.staging, self.table, self.pace = staging, staging.table, pace
         self.dp_overlap = "dp" in overlap
         self.dp_contention = contention if self.dp_overlap else 1.0
         self.blocking_share = contention if "pp" in overlap else 1.0
@@ -55,62 +56,96 @@ class Clock:
         self.slot_held = staging.held.reshape(self.table.slots, -1)
         self.slot_runs = staging.runs.reshape(self.table.slots, -1)
         # Traffic goes block by block, so one block's worth of a slot's traffic is always exposed.
-        self.edge_share = 1 / np.maximum(self.slot_held.sum(axis=1, keepdims=True), 1)
+        self.edge_share = 1 / np.maximum(self.slot_held.sum(axis=1), 1)
 
-    def _update_s(self, costs: Costs) -> Column:
-        serial_s = costs.update_s if self.dp_overlap else costs.update_s + costs.gather_s
-        return (self.staging.rank_held @ serial_s).max(axis=0)
+    def _updates_s(self, blocks_s: Floats) -> Floats:
+        """[rank]"""
+        serial_s = blocks_s[UPDATE] if self.dp_overlap else blocks_s[UPDATE] + blocks_s[GATHER]
+        return np.asarray(self.staging.rank_held @ serial_s)
 
-    def _released_s(self, costs: Costs, slots: slice) -> Floats:
-        """[slot, plan] for whole ranks. Each gathers its chunks' weights in order, under its first forwards."""
-        gather_s = self.slot_held[slots] @ costs.gather_s * self.dp_overlap
-        forward_s = self.slot_runs[slots] @ costs.time_s[LONE_FORWARD]
-        by_rank = gather_s.reshape(-1, self.table.chunks, gather_s.shape[-1])
-        arrived_s = by_rank.cumsum(axis=1).reshape(gather_s.shape)
-        total_s = np.repeat(by_rank.sum(axis=1), self.table.chunks, axis=0)
-        early_s = np.minimum(gather_s, forward_s) * (1 - self.edge_share[slots])
-        return np.asarray(with_contention(arrived_s - early_s, total_s, self.dp_contention))
+    def _released_s(self, blocks_s: Floats) -> Floats:
+        """[slot] Each rank gathers its chunks' weights in order, under its first forwards."""
+        if not self.dp_overlap:
+            return np.zeros(self.table.slots)
+        gather_s = self.slot_held @ blocks_s[GATHER]
+        early_s = np.minimum(gather_s, self.slot_runs @ blocks_s[LONE_FORWARD]) * (1 - self.edge_share)
+        arrived_s = gather_s.reshape(self.table.pp, -1).cumsum(axis=1)
+        overlapped_s = arrived_s - early_s.reshape(arrived_s.shape)
+        return np.ravel(with_contention(overlapped_s, arrived_s[:, -1:], self.dp_contention))
 
-    def bound_s(self, costs: Costs) -> Floats:
-        """[plan] never above the exact time."""
-        sends_s = np.multiply.outer([self.blocking_share, 1 - self.blocking_share], costs.send_s)
-        times_s = np.concatenate([costs.time_s.reshape(-1, len(costs.send_s)), sends_s])
-        draining_s, staying_s = ((ways @ times_s).max(axis=0) for ways in self.staging.path_ways)
+    def _sent_s(self, blocks_s: Floats, durations_s: Floats, ends_s: Floats) -> tuple[Floats, Floats]:
+        """When a rank's gradients have left: [limit, rank, chunk] if overlapped, and [rank] if not.
 
-        # Slot 0 starts the step and ends it. Under DualPipe its mirror image does the same.
-        reduce_s = self.slot_held[0] @ costs.reduce_s
-        backward_s = self.slot_runs[0] @ (costs.time_s[LONE_INPUT_GRAD] + costs.time_s[LONE_WEIGHT_GRAD])
-        exposed_s = np.maximum(reduce_s * self.edge_share[0], reduce_s - backward_s)
-        tail_s = with_contention(exposed_s, self.staging.rank_held[0] @ costs.reduce_s, self.dp_contention)
-        start_s = self._released_s(costs, slice(self.table.chunks))[0]
-        pipeline_s = start_s + np.maximum(draining_s + tail_s, staying_s)
-        return np.asarray((self._update_s(costs) + pipeline_s) * self.pace)
-
-    def _reduced_s(self, reduce_s: Floats, durations_s: Floats, ends_s: Floats) -> Floats:
-        """[rank] A chunk's gradients start to leave when its last backward starts."""
+        A chunk's gradients start to leave when its last backward starts. Either the link is the
+        limit (0), or the backward is (1). Later chunks queue behind it.
+        """
         actions = self.table.gradient_actions
         moves = self.table.moves[actions]
         slots = self.table.weight_slot[moves]
-        sizes_s, done_s = reduce_s[slots], ends_s[actions]
-        first_sent_s = np.maximum(
-            done_s - durations_s[moves] + sizes_s, done_s + sizes_s * self.edge_share[slots, 0]
-        )
-        behind_s = sizes_s.sum(axis=1, keepdims=True) - sizes_s.cumsum(axis=1)
-        overlapped_s = (first_sent_s + behind_s).max(axis=1)
-        return np.asarray(
-            with_contention(overlapped_s, done_s[:, -1] + sizes_s.sum(axis=1), self.dp_contention)
-        )
+        sizes_s, done_s = (self.slot_held @ blocks_s[REDUCE])[slots], ends_s[actions]
+        queued_s = sizes_s.cumsum(axis=1)
+        exposed_s = np.array([sizes_s - durations_s[moves], sizes_s * self.edge_share[slots]])
+        return exposed_s + (done_s + queued_s[:, -1:] - queued_s), done_s[:, -1] + queued_s[:, -1]
+
+    def timeline(self, terms_s: Floats, *, compiled: bool = False) -> Timeline:
+        """The exact timing of one plan, from its column of `Costs.terms_s`."""
+        blocks_s, send_s = by_kind(terms_s), float(terms_s[-1])
+        durations_s = self.staging.move_ways @ blocks_s[:UPDATE].ravel()
+        durations_s += self.table.move_sends * (send_s * self.blocking_share)
+        released_s, latency_s = self._released_s(blocks_s), send_s * (1 - self.blocking_share)
+        ends_s, causes = run_schedule(self.table, durations_s, latency_s, released_s, compiled=compiled)
+        overlapped_s, serial_s = self._sent_s(blocks_s, durations_s, ends_s)
+        reduced_s = with_contention(overlapped_s.max(axis=(0, 2)), serial_s, self.dp_contention)
+        update_s = float(self._updates_s(blocks_s).max())
+        step_time_s = (update_s + float(reduced_s.max())) * self.pace
+        return Timeline(update_s, durations_s, ends_s, causes, released_s, reduced_s, step_time_s)
 
     def timelines(self, costs: Costs, *, compiled: bool = False) -> list[Timeline]:
-        """The exact timing of each plan."""
-        durations_s = self.staging.move_ways @ costs.time_s.reshape(-1, len(costs.send_s))
-        durations_s += np.multiply.outer(self.table.move_sends, costs.send_s * self.blocking_share)
-        released_s, reduce_s = self._released_s(costs, slice(None)), self.slot_held @ costs.reduce_s
-        found = []
-        for plan, update_s in enumerate(self._update_s(costs).tolist()):
-            own_s, latency_s = durations_s[:, plan], costs.send_s[plan] * (1 - self.blocking_share)
-            ends_s = action_ends(self.table, own_s, latency_s, released_s[:, plan], compiled=compiled)
-            reduced_s = self._reduced_s(reduce_s[:, plan], own_s, ends_s)
-            step_time_s = (update_s + float(reduced_s.max())) * self.pace
-            found.append(Timeline(update_s, own_s, ends_s, released_s[:, plan], reduced_s, step_time_s))
-        return found
+        return [self.timeline(terms_s, compiled=compiled) for terms_s in costs.terms_s.T]
+
+    def _add_release(self, weights: Floats, blocks_s: Floats, slot: int, share: float) -> None:
+        """Adds `share` of the sum that `_released_s` takes for one slot."""
+        rank, free = slot // self.table.chunks, share * (1 - self.dp_contention)
+        weights[GATHER] += (share - free) * self.staging.rank_held[rank]
+        weights[GATHER] += free * self.slot_held[rank * self.table.chunks : slot + 1].sum(axis=0)
+        held, runs, early = self.slot_held[slot], self.slot_runs[slot], free * (1 - self.edge_share[slot])
+        if held @ blocks_s[GATHER] <= runs @ blocks_s[LONE_FORWARD]:
+            weights[GATHER] -= early * held
+        else:
+            weights[LONE_FORWARD] -= early * runs
+
+    def critical_sum(self, terms_s: Floats, timeline: Timeline) -> tuple[Floats, Floats]:
+        """[term] weights that give this plan's step time and never more than another plan's.
+
+        With them, [move] how often the path behind that sum makes each move.
+        """
+        table, blocks_s, free = self.table, by_kind(terms_s), 1 - self.dp_contention
+        total = np.zeros(len(terms_s))
+        weights = by_kind(total)
+        weights[UPDATE] = self.staging.rank_held[self._updates_s(blocks_s).argmax()]
+        weights[GATHER] = weights[UPDATE] * (not self.dp_overlap)
+
+        rank = int(timeline.reduced_s.argmax())
+        overlapped_s = self._sent_s(blocks_s, timeline.durations_s, timeline.ends_s)[0][:, rank]
+        waits_for_backward, chunk = divmod(int(overlapped_s.argmax()), table.chunks)
+        actions = table.gradient_actions[rank].tolist()
+        slots = table.weight_slot[table.moves[actions[chunk:]]]
+        queue = self.slot_held[slots]
+        made = np.zeros(len(table.move_rank))
+        if waits_for_backward:
+            queue[0] *= self.edge_share[slots[0]]
+        else:
+            made[table.moves[actions[chunk]]] = -free
+        weights[REDUCE] = self.dp_contention * self.staging.rank_held[rank] + free * queue.sum(axis=0)
+
+        shares = {actions[-1]: self.dp_contention}
+        shares[actions[chunk]] = shares.get(actions[chunk], 0) + free
+        for action, share in shares.items():
+            path = critical_path(table, timeline.causes, action)
+            made += share * path.made
+            total[-1] += share * path.waits * (1 - self.blocking_share)
+            if self.dp_overlap:
+                self._add_release(weights, blocks_s, path.first_slot, share)
+        weights[:UPDATE] += (made @ self.staging.move_ways).reshape(UPDATE, -1)
+        total[-1] += made @ table.move_sends * self.blocking_share
+        return total * self.pace, made

@@ -13,6 +13,8 @@ from pangusim.cost.state import StateCosts
 
 STATIC, BUFFERS, SAVED, SAVED_IN_BURSTS, WORKING, HOST_STATIC, HOST_SAVED = range(7)
 """The `use` axis of memory."""
+UPDATE, GATHER, REDUCE = range(4, 7)
+"""After the four ways, the rest of the `kind` axis of terms."""
 INPUT_GRAD_SHARE = 2 / 3  # of ZeRO's backward traffic; the weight gradient has the rest beside it
 
 
@@ -31,17 +33,32 @@ class Costs:
     send_s: Floats
     limit_bytes: Floats
 
+    @property
+    def terms_s(self) -> Floats:
+        return stack_terms(self.time_s, self.update_s, self.gather_s, self.reduce_s, self.send_s)
+
     def take(self, plans: Any) -> Self:
         return type(self)(**{name: value[..., plans] for name, value in vars(self).items()})
 
-    def joined(self, other: Self) -> Self:
-        """These blocks and then `other`'s, for a plan that recomputes only some of its layers."""
-        return type(self)(
-            **{
-                name: value if value.ndim == 1 else np.concatenate([value, getattr(other, name)], axis=-2)
-                for name, value in vars(self).items()
-            }
-        )
+
+def stack_terms(time: Floats, update: Floats, gather: Floats, reduce: Floats, send: Floats) -> Floats:
+    """[kind x block + 1, ...] all that the time of a step depends on, or a weight for each of those."""
+    return np.concatenate([*time, update, gather, reduce, send[None]])
+
+
+def by_kind(terms: Floats) -> Floats:
+    """[kind, block, ...] a view of all terms but the last, which is the send."""
+    return terms[:-1].reshape(REDUCE + 1, -1, *terms.shape[1:])
+
+
+def join_variants(variants: Sequence[Costs]) -> Costs:
+    """One variant's blocks after another's, for a plan whose policy covers only some of its layers."""
+    return Costs(
+        **{
+            name: value if value.ndim == 1 else np.concatenate([getattr(v, name) for v in variants], axis=-2)
+            for name, value in vars(variants[0]).items()
+        }
+    )
 
 
 def stack_blocks(policies: Sequence[PolicyCosts]) -> PolicyCosts:

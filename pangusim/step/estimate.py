@@ -19,6 +19,7 @@ from pangusim.step.memory import ON_DEVICE, ON_HOST, fits, host_limit_bytes, mom
 from pangusim.step.ranges import step_time_range_s
 from pangusim.step.result import Estimate, RoutingEffect, Stage
 from pangusim.step.simulation import AS_PLANNED, BALANCED, Simulation
+from pangusim.step.staging import VARIANTS
 
 
 def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
@@ -29,7 +30,8 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
     uses_gib = (counts * sim.costs.memory_bytes[..., AS_PLANNED]).sum(axis=2) / GIB
     state = sim.state
     static = np.tile(
-        np.array([state.weight_bytes, state.gradient_bytes, state.optimizer_bytes])[..., AS_PLANNED], 2
+        np.array([state.weight_bytes, state.gradient_bytes, state.optimizer_bytes])[..., AS_PLANNED],
+        len(VARIANTS),
     )
     static_gib = counts[:, STATIC] @ static.T / GIB
     stages = []
@@ -65,7 +67,9 @@ def _filling_imbalance(sim: Simulation, imbalance: float) -> float | None:
     counts = sim.staging.peaks[1]
     routed = sim.policies.routed_bytes[:, :, 0, AS_PLANNED].T.ravel()
     running = (
-        np.tile([b.saved_bytes[[op.routed for op in b.ops], AS_PLANNED].sum() for b in sim.blocks], 2)
+        np.tile(
+            [b.saved_bytes[[op.routed for op in b.ops], AS_PLANNED].sum() for b in sim.blocks], len(VARIANTS)
+        )
         - routed
     )
     planned, balanced = moment_bytes(sim.staging, sim.costs, ON_DEVICE).T

@@ -2,12 +2,16 @@
 
 import heapq
 import math
+from collections.abc import Sequence
 from functools import lru_cache
+
+import numpy as np
 
 from pangusim.cost.blocks import Block, blocks_of, operators
 from pangusim.cost.ops import Attention, Gemm
 from pangusim.cost.shard import Shard
 from pangusim.pipeline.schedules import SCHEDULES
+from pangusim.pipeline.table import Indices
 from pangusim.spec.model import Layer, Model
 from pangusim.spec.scenario import Scenario
 
@@ -33,6 +37,11 @@ def _end_loads(model: Model, seq_len: int) -> tuple[float, float]:
     head = weight["head"] / DENSE_LAYER_WEIGHT
     layer = sum(weight[layer] for layer in model.layers) / len(model.layers)
     return EMBEDDING_WEIGHT * head / layer, head * (1 + model.num_nextn_predict_layers) / layer
+
+
+def stage_sizes(stages: Sequence[str]) -> Indices:
+    """[stage] its layers and MTP bodies."""
+    return np.array([len(stage.strip("EL")) for stage in stages])
 
 
 def spell_stages(counts: list[int], mtp_layers: int) -> tuple[str, ...]:

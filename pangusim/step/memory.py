@@ -17,6 +17,20 @@ def moment_bytes(staging: Staging, costs: Costs, where: slice) -> Floats:
     return np.asarray(counts.reshape(len(counts), -1) @ sizes.reshape(-1, sizes.shape[-1]))
 
 
+def peak_bytes(staging: Staging, costs: Costs, where: slice) -> Floats:
+    """[plan] on the fullest rank."""
+    return np.asarray(moment_bytes(staging, costs, where).max(axis=0))
+
+
+def rank_bytes(staging: Staging, costs: Costs, where: slice) -> Floats:
+    """[rank, plan] at each rank's peak."""
+    ranks, by_moment = staging.peaks[0], moment_bytes(staging, costs, where)
+    starts = np.flatnonzero(np.diff(ranks, prepend=-1))
+    peaks = np.zeros((staging.table.pp, by_moment.shape[1]))
+    peaks[ranks[starts]] = np.maximum.reduceat(by_moment, starts)
+    return peaks
+
+
 def host_limit_bytes(hardware: Hardware) -> float:
     """One device's share of its node."""
     return hardware.host.memory_bytes / hardware.scale_up.devices_per_node
@@ -25,6 +39,6 @@ def host_limit_bytes(hardware: Hardware) -> float:
 def fits(staging: Staging, costs: Costs, hardware: Hardware) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """[plan] on the device, and on the host."""
     return (
-        moment_bytes(staging, costs, ON_DEVICE).max(axis=0) <= costs.limit_bytes,
-        moment_bytes(staging, costs, ON_HOST).max(axis=0) <= host_limit_bytes(hardware),
+        peak_bytes(staging, costs, ON_DEVICE) <= costs.limit_bytes,
+        peak_bytes(staging, costs, ON_HOST) <= host_limit_bytes(hardware),
     )

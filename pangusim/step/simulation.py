@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pangusim.cost.policies import PolicyCosts, policy_costs
-from pangusim.cost.pricing import price_blocks
+from pangusim.cost.policies import Options, PolicyCosts, policy_costs
+from pangusim.cost.pricing import Floats, price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, Shard, shard_for
 from pangusim.cost.state import Replicas, StateCosts, send_time_s
 from pangusim.errors import InputError
@@ -16,12 +16,13 @@ from pangusim.pipeline.schedules import Pipeline
 from pangusim.pipeline.table import Table, table_for
 from pangusim.spec.layout import format_layout, parse_layout
 from pangusim.spec.model import MAX_LAYERS
+from pangusim.spec.plan import Plan
 from pangusim.spec.rules import PlanView, plan_problems
 from pangusim.spec.scenario import Scenario
-from pangusim.step.clock import Clock, Timeline
-from pangusim.step.costs import Costs, combine, stack_blocks
+from pangusim.step.clock import Clock, Timeline, straggler_factor
+from pangusim.step.costs import Costs, combine, join_variants, stack_blocks
 from pangusim.step.layouts import default_stages
-from pangusim.step.staging import Staging, skeleton_of, stage_blocks
+from pangusim.step.staging import VARIANTS, Staging, skeleton_of, stage_blocks
 
 AS_PLANNED, BALANCED = range(2)
 """The plan axis of a simulation: the second is the same plan under forced balance."""
@@ -41,6 +42,23 @@ def schedule_table(schedule: str, pp: int, vpp: int, micro_batches: int, overlap
     return table_for(
         Pipeline(schedule, pp, micro_batches, vpp if one_f_one_b else 1, one_f_one_b and "ep" in overlap)
     )
+
+
+def layer_counts(plan: Plan, pp: int) -> list[list[int]]:
+    """[2, rank] how many of a chunk's layers are recomputed, and swapped. `all` is more than any holds."""
+    given = (plan.recompute_layers, plan.swap_layers)
+    return [np.broadcast_to(MAX_LAYERS * 2 if layers == "all" else layers, pp).tolist() for layers in given]
+
+
+def variant_picks(recompute: Any, swap: Any, row: Any) -> list[tuple[Any, Any, Any]]:
+    """Each variant's index into policies whose last recomputation and last swap are none."""
+    return [(recompute if redone else -1, swap if swapped else -1, row) for redone, swapped in VARIANTS]
+
+
+def _by_variant(values: Floats) -> Floats:
+    """From [..., recompute or none, swap or none, plan] to [..., variant, 1, plan]."""
+    lead, plans = values.shape[:-3], values.shape[-1]
+    return np.broadcast_to(values, (*lead, 2, 2, plans)).reshape(*lead, len(VARIANTS), 1, plans)
 
 
 def burst_share(shard: Shard) -> np.ndarray:
@@ -63,56 +81,66 @@ class Simulation:
         self.micro_batches = int(PlanView.of(scenario).micro_batches)
         self.shard = _with_balanced_twin(scenario)
         self.blocks = price_blocks(scenario, self.shard, plan.overlap)
-        self.recomputes = [plan.recomputed, ()]
-        """By variant: a layer is recomputed as the plan says, or not at all."""
-        self.policies = stack_blocks(
-            [policy_costs(block, scenario, self.recomputes, [plan.swap]) for block in self.blocks]
-        )
+        self._own_policies = self.priced([plan.recomputed], [plan.swap])
+        self.recomputes = [plan.recomputed if redone else () for redone, _ in VARIANTS]
+        """By variant, like the `recompute` axis of `policies`."""
+        self.policies = PolicyCosts(**{name: _by_variant(v) for name, v in vars(self._own_policies).items()})
         self.replicas = Replicas(scenario, self.shard, self.blocks, np.arange(2), plan.pp)
         self.state = self.replicas.costs(plan.zero, "optimizer" in plan.swap)
-        self.send_s = send_time_s(scenario, plan.pp, self.shard.hidden_bytes)
+        self.send_s = send_time_s(scenario, plan.pp, self.shard.boundary_bytes)
         self.table = schedule_table(plan.schedule, plan.pp, plan.vpp, self.micro_batches, plan.overlap)
         self.skeleton = skeleton_of(scenario.model)
         self.stages = parse_layout(plan.layout or "")
-        counts = MAX_LAYERS * 2 if plan.recompute_layers == "all" else plan.recompute_layers
-        self.recompute_layers: list[int] = np.broadcast_to(counts, plan.pp).tolist()
+        self.recompute_layers, self.swap_layers = layer_counts(plan, plan.pp)
+
+    def priced(
+        self, recomputes: Sequence[Options], swaps: Sequence[Options], rows: Any = slice(None)
+    ) -> PolicyCosts:
+        """These policies, each list with none added at its end."""
+        return stack_blocks(
+            [policy_costs(b.take(rows), self.scenario, [*recomputes, ()], [*swaps, ()]) for b in self.blocks]
+        )
 
     def policy_costs(self, policies: PolicyCosts, recompute: Any, swap: Any, row: Any = AS_PLANNED) -> Costs:
-        """Costs with both variants of every block. The last recomputation in `policies` must be none."""
+        """Costs with every variant of every block, from indices into what `priced` gave."""
         recompute, swap, row = np.broadcast_arrays(recompute, swap, row)
         state = StateCosts(**{name: column[:, row] for name, column in vars(self.state).items()})
-        recomputed, plain = (
-            combine(
-                policies,
-                (variant, swap, row),
-                state,
-                burst_share=burst_share(self.shard)[row],
-                send_s=self.send_s[row],
-                limit_bytes=self.replicas.limit_bytes[row],
-                dp_overlap="dp" in self.plan.overlap,
-                contention=self.scenario.hardware.stack.contention,
-            )
-            for variant in (recompute, -1)
+        return join_variants(
+            [
+                combine(
+                    policies,
+                    pick,
+                    state,
+                    burst_share=burst_share(self.shard)[row],
+                    send_s=self.send_s[row],
+                    limit_bytes=self.replicas.limit_bytes[row],
+                    dp_overlap="dp" in self.plan.overlap,
+                    contention=self.scenario.hardware.stack.contention,
+                )
+                for pick in variant_picks(recompute, swap, row)
+            ]
         )
-        return recomputed.joined(plain)
 
     @cached_property
     def costs(self) -> Costs:
-        return self.policy_costs(self.policies, 0, 0, [AS_PLANNED, BALANCED])
+        return self.policy_costs(self._own_policies, 0, 0, [AS_PLANNED, BALANCED])
 
-    def restaged(self, stages: Sequence[str], recompute_layers: Sequence[int]) -> Staging:
-        paired = "ep" in self.plan.overlap
+    def restaged(self, stages: Sequence[str], counts: Sequence[Sequence[int]]) -> Staging:
         return stage_blocks(
-            self.skeleton, stages, self.table, paired=paired, recompute_layers=recompute_layers
+            self.skeleton, stages, self.table, paired="ep" in self.plan.overlap, counts=counts
         )
 
     @cached_property
     def staging(self) -> Staging:
-        return self.restaged(self.stages, self.recompute_layers)
+        return self.restaged(self.stages, [self.recompute_layers, self.swap_layers])
+
+    def clock_for(self, staging: Staging) -> Clock:
+        contention = self.scenario.hardware.stack.contention
+        return Clock(staging, self.plan.overlap, contention, straggler_factor(self.scenario))
 
     @cached_property
     def clock(self) -> Clock:
-        return Clock(self.scenario, self.staging, self.plan.overlap)
+        return self.clock_for(self.staging)
 
     @cached_property
     def timeline(self) -> Timeline:

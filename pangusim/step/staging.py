@@ -14,17 +14,22 @@ from numpy.typing import NDArray
 from pangusim.cost.blocks import Block, blocks_of
 from pangusim.cost.policies import LONE_FORWARD, LONE_INPUT_GRAD, LONE_WEIGHT_GRAD, PAIR
 from pangusim.cost.pricing import Floats
-from pangusim.pipeline.paths import paths_of
 from pangusim.pipeline.table import Indices, Table
 from pangusim.spec.model import Layer, Model
 from pangusim.step.costs import BUFFERS, HOST_SAVED, HOST_STATIC, SAVED, SAVED_IN_BURSTS, STATIC, WORKING
+
+VARIANTS = ((True, True), (True, False), (False, True), (False, False))
+"""(recomputed, swapped) where a policy covers only the first layers of a chunk."""
 
 
 @dataclass(frozen=True, eq=False)
 class Staging:
     table: Table
     runs: Floats
-    """[slot, variant, block] how often a pass runs each block. Variant 1, if any, is not recomputed."""
+    """[slot, variant, block] how often a pass runs each block.
+
+    There is one variant, or those of VARIANTS.
+    """
     held: Floats
     """[slot, variant, block] how many copies of each block's parameters the slot has."""
     moe: NDArray[np.bool_]
@@ -54,21 +59,6 @@ class Staging:
             ways[:, LONE_INPUT_GRAD] -= ways[:, PAIR]
             ways[:, LONE_WEIGHT_GRAD] -= ways[:, PAIR]
         return ways.reshape(len(ways), -1)
-
-    def along(self, paths: NDArray[np.float32]) -> Floats:
-        """[path, way x variant x block + 2] what each path runs.
-
-        The last two columns count the sends that it makes, and those that it waits for.
-        """
-        by_move = np.zeros((len(self.move_ways) + 1, self.move_ways.shape[1] + 2))
-        by_move[:-1, :-2], by_move[:-1, -2], by_move[-1, -1] = self.move_ways, self.table.move_sends, 1
-        return np.asarray(paths @ by_move)
-
-    @cached_property
-    def path_ways(self) -> tuple[Floats, Floats]:
-        """For the draining paths, and for the staying ones."""
-        paths = paths_of(self.table)
-        return self.along(paths.draining), self.along(paths.staying)
 
     @cached_property
     def rank_held(self) -> Floats:
@@ -134,14 +124,16 @@ def stage_blocks(
     table: Table,
     *,
     paired: bool,
-    recompute_layers: Sequence[int] | None = None,
+    counts: Sequence[Sequence[int]] | None = None,
 ) -> Staging:
-    """`recompute_layers` has one count for each rank. None: every layer is recomputed alike."""
+    """`counts` is [2, rank]: how many of a chunk's layers are recomputed, and swapped. None: all alike."""
     index, before = skeleton.blocks.index, skeleton.bodies_before
     edges = np.cumsum([0, *(len(stage.strip("EL")) for stage in stages)])
-    cuts = [edges[table.slot_stage], edges[table.slot_stage + 1]]
-    if recompute_layers is not None:
-        cuts.insert(1, np.minimum(cuts[0] + np.repeat(recompute_layers, table.chunks), cuts[1]))
+    start, stop = edges[table.slot_stage], edges[table.slot_stage + 1]
+    cuts = [start, stop]
+    if counts is not None:
+        recomputed, swapped = np.minimum(start + np.repeat(counts, table.chunks, axis=1), stop)
+        cuts[1:1] = [np.minimum(recomputed, swapped), recomputed, np.maximum(recomputed, swapped)]
     runs = np.diff(before[np.transpose(cuts)], axis=1)
     first, last = table.lanes[:, 0], table.lanes[:, -1]
     runs[first, 0, index("embedding")] = runs[last, 0, index("head")] = 1
