@@ -28,7 +28,7 @@ LAYOUT_REFUSED = "the framework refuses the layout"
 TIE = 1 - 1e-12  # a bound this close to a time is that time, but for rounding
 _DISTINGUISHING_KEYS = ("tp", "cp", "ep", "etp", "micro_batch")
 
-# These trade the overhead of a step against work that a later result would have saved. None changes the answer.
+# These trade the overhead of a step against work that a later result would have saved. None changes a time.
 OUTLINED_SPAN, EXPANDED_SPAN, SETTLED_SPAN = 1.5, 1.04, 1.01  # of the lowest bound
 EXPANDED_CELLS = 32
 PATIENCE = 16  # expansions without a plan that fits, after which memory is screened first
@@ -125,7 +125,7 @@ class BranchAndBound:
         self._push(_Node(self._admit, node.route, node.cells, bounds_s, node.terms_s))
 
     def _admit(self, node: _Node) -> None:
-        """Apply the rules of a route. On a costly one, that and memory come before any work on its schedule."""
+        """Apply the rules of a route. On a costly one, screen memory too before compiling it."""
         if not (allowed := self.leaves.allowed_cells(node.route, node.cells)).all():
             node = node.take(allowed)
         if len(node.cells) and node.route.is_costly:

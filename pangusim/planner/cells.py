@@ -28,7 +28,7 @@ OUT_OF_MEMORY = "out of device memory"
 def passing(
     rules: Iterable[Rule], view: PlanView, plans_each: Any, rejected: Counter[str]
 ) -> NDArray[np.bool_]:
-    """Which of the view's entries break no rule. An entry stands for `plans_each` plans, which has their shape."""
+    """Which of the view's entries break no rule. `plans_each` has their shape, and counts their plans."""
     alive = np.ones(plans_each.shape, dtype=bool)
     for rule in rules:
         broken = rule.broken(view)

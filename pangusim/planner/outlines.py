@@ -66,7 +66,8 @@ def outline(skeleton: Skeleton, stages: tuple[str, ...], shape: Shape, contentio
         kinds[:PAIR], kinds[PAIR] = runs[rank] * table.lane_batches - pairs[rank], pairs[rank]
         kinds[LONE_FORWARD] += upstream
         kinds[LONE_INPUT_GRAD:PAIR] += upstream * drains
-        shortest[-1] = sends[rank] * blocking + place * (1 + drains)
+        # The first hop back is one of the rank's own sends, so only its latency is new.
+        shortest[-1] = sends[rank] * blocking + place + drains * max(place - blocking, 0)
 
         # One block's worth of the first stage's traffic is exposed however well it overlaps.
         edge = (1 - serial) * slot_held[first] / slot_held[first].sum()
@@ -95,7 +96,7 @@ def _typical_terms(skeleton: Skeleton) -> list[Floats]:
 def typical_sums(
     skeleton: Skeleton, stages: tuple[str, ...], shape: Shape, contention: float, micro_batches: int
 ) -> Floats:
-    """[path, term] the critical paths under typical costs. Uneven stages make them zigzag, unlike an outline."""
+    """[path, term] the critical paths under typical costs. Uneven stages make them zigzag."""
     table = schedule_table(shape.schedule, shape.pp, shape.vpp, micro_batches, shape.overlap)
     staging = stage_blocks(skeleton, stages, table, paired="ep" in shape.overlap)
     clock = Clock(staging, shape.overlap, contention, pace=1)

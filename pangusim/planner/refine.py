@@ -1,4 +1,4 @@
-"""Local search around one plan: its layer split, its memory policy, and the layers of each rank that it covers.
+"""Local search around one plan: its layer split, its memory policy, and the layers that this covers.
 
 Every plan that it tries goes through the same costs and clock as an estimate.
 """
@@ -165,9 +165,9 @@ class _Refiner:
                 return
             tried.add(moved)
             trial = self.best._replace(stages=moved)
-            if self._time_s(trial, moves) < self.score[1] * (1 - TIE) or self.score[0]:
-                if not self._offer(trial):
-                    self._offer_thrifty(moved, trial.policy)
+            promising = self._time_s(trial, moves) < self.score[1] * (1 - TIE) or self.score[0]
+            if promising and not self._offer(trial):
+                self._offer_thrifty(moved, trial.policy)
 
     def _screened_s(self, stages: tuple[str, ...]) -> Floats:
         """[policy] roughly its step time, if each rank recomputes the least that fits."""
