@@ -3,8 +3,9 @@
 from hypothesis import strategies as st
 
 import pangusim
+from pangusim.spec.options import unusable_options
 from pangusim.spec.profiles import load_profile, profile_names
-from pangusim.spec.rules import divisors, fewest_micro_batches, unusable_options
+from pangusim.spec.rules import divisors, fewest_micro_batches
 
 DENSE = {
     "num_hidden_layers": 8,
@@ -152,9 +153,11 @@ def scenarios(draw):
 
     pairs = schedule.startswith("dualpipe") or (schedule == "1f1b" and (pp == 1 or vpp > 1))
     counts = st.integers(0, 3)
+    layers = st.just("all") | counts | st.lists(counts, min_size=pp, max_size=pp)
     options = {
         "plan.recompute": "full" if draw(st.integers(0, 4)) == 4 else usable(MODULES),
-        "plan.recompute_layers": draw(st.just("all") | counts | st.lists(counts, min_size=pp, max_size=pp)),
+        "plan.recompute_layers": draw(layers),
+        "plan.swap_layers": draw(layers),
         "plan.swap": usable(SWAPS),
         "plan.overlap": usable(["ep"] * pairs + ["tp", "cp", "dp", "pp"]),
     }

@@ -9,7 +9,8 @@ from pangusim.spec.fields import MAX_DIMENSION, validate
 from pangusim.spec.loading import load_scenario
 from pangusim.spec.model import Model
 from pangusim.spec.model_sources import load_model
-from pangusim.spec.rules import plan_problems, unusable_options
+from pangusim.spec.options import unusable_options
+from pangusim.spec.rules import plan_problems
 from pangusim.spec.scenario import Scenario
 from pangusim.spec.units import parse_size
 

@@ -12,8 +12,9 @@ from pangusim.cost.policies import Options
 from pangusim.network.groups import members_within
 from pangusim.spec.frameworks import FRAMEWORK_RULES, layout_refusals, usable_overlap
 from pangusim.spec.layout import format_layout, parse_layout
+from pangusim.spec.options import unusable_options
 from pangusim.spec.plan import DUALPIPES, LAYER_COUNT_KEYS, Plan, Schedule, stage_count
-from pangusim.spec.rules import RULES, PlanView, Rule, divisors, unusable_options
+from pangusim.spec.rules import RULES, PlanView, Rule, divisors
 from pangusim.spec.scenario import Scenario
 from pangusim.step.layouts import default_stages
 

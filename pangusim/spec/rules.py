@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from pangusim.spec.fields import MAX_DIMENSION
-from pangusim.spec.layout import parse_layout
 from pangusim.spec.model import MIXER_KEYS
+from pangusim.spec.options import layout_problems, option_problems
 from pangusim.spec.plan import DUALPIPES, LAYER_COUNT_KEYS, V_SHAPED
 from pangusim.spec.scenario import MAX_DEVICES, Scenario
 
 MAX_MICRO_BATCHES = 16384
-MAX_STAGES = 1024
 MAX_ACTIONS = 2**19  # micro-batches x pp x vpp
 SUGGESTIONS_TRIED = 24
 
@@ -360,71 +359,6 @@ RULES = (
 )
 
 
-def unusable_options(scenario: Scenario) -> dict[str, str]:
-    """Options that this model cannot use, with what it lacks."""
-    model = scenario.model
-    needs = [
-        ("mla_kv mla_up_proj", model.is_mla, "MLA"),
-        ("moe moe_act permute probs expert_input ep dynamic", model.is_moe, "experts"),
-        ("shared_experts", model.is_moe and model.shared_width > 0, "shared experts"),
-        ("mlp", any(layer.feed_forward == "dense" for layer in model.layers), "dense layers"),
-    ]
-    return {option: part for options, present, part in needs if not present for option in options.split()}
-
-
-def _option_problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
-    plan, lacking = scenario.plan, unusable_options(scenario)
-    named = {
-        "recompute": plan.recomputed,
-        "swap": plan.swap,
-        "overlap": plan.overlap,
-        "placement": (plan.placement,),
-    }
-    problems = [
-        (f"plan.{key}", f"{option} cannot apply to a model without {lacking[option]}; remove it")
-        for key, options in named.items()
-        for option in options
-        if option in lacking
-    ]
-    if "recompute" in known - plan.model_fields_set and plan.recompute_layers != "all":
-        problems.append(
-            ("plan.recompute_layers", "has nothing to apply to; add plan.recompute, such as full")
-        )
-    if not scenario.model.is_moe:
-        problems += [
-            (f"routing.{key}", "cannot apply to a model without experts; remove it")
-            for key in ("loads", "capacity_factor")
-            if getattr(scenario.routing, key) is not None
-        ]
-    return problems
-
-
-def _layout_problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
-    plan, model, problems = scenario.plan, scenario.model, []
-    shaped = {"pp", "vpp", "schedule"} <= known
-    if plan.layout is not None:
-        stages = parse_layout(plan.layout)
-        for symbol, wanted, what in (
-            ("t", model.num_hidden_layers, "layers"),
-            ("m", model.num_nextn_predict_layers, "MTP layers"),
-        ):
-            if (found := "".join(stages).count(symbol)) != wanted:
-                problems.append(f"holds {found} {what} ({symbol}) and the model has {wanted}")
-        if shaped and len(stages) != plan.stages:
-            problems.append(f"has {len(stages)} stages and pp, vpp and the schedule make {plan.stages}")
-    found_problems = [("plan.layout", f"{text}; correct it, or leave it out") for text in problems]
-    most = model.num_hidden_layers + model.num_nextn_predict_layers + 2  # a given layout may leave more empty
-    most = min(most, MAX_STAGES) if plan.layout is None else MAX_STAGES
-    if shaped and plan.stages > most:
-        text = f"makes {plan.stages} stages, over the limit of {most} for this model; use pp at most "
-        found_problems.append(("plan.pp", text + str(max(most * plan.pp // plan.stages, 1))))
-    for key in LAYER_COUNT_KEYS:
-        if "pp" in known and isinstance(counts := getattr(plan, key), tuple) and len(counts) != plan.pp:
-            text = f"has {len(counts)} entries; give one number, or {plan.pp} (one a pipeline rank)"
-            found_problems.append((f"plan.{key}", text))
-    return found_problems
-
-
 def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
     """(key, message) for each rule that the scenario's plan breaks and the `known` keys decide."""
     view = PlanView.of(scenario)
@@ -438,8 +372,8 @@ def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> 
 def _problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
     return (
         broken_rules(RULES, scenario, known)
-        + _option_problems(scenario, known)
-        + _layout_problems(scenario, known)
+        + option_problems(scenario, known)
+        + layout_problems(scenario, known)
     )
 
 

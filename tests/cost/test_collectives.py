@@ -100,7 +100,7 @@ def dispatch_s(dispatcher, hardware, ep, model):
 @pytest.mark.parametrize("top_k", [4, 8])
 @pytest.mark.parametrize("nodes", [2, 4, 8, 16, 32])
 def test_hierarchical_dispatch_wins_while_nodes_are_fewer_than_top_k(top_k, nodes):
-    """A token leaves its node top-k x (1 - 1 / nodes) times in an all-to-all, and nodes - 1 times in a gather."""
+    """A token leaves its node top-k x (1 - 1 / nodes) times by all-to-all, and nodes - 1 by a gather."""
     model, hardware = MOE | {"n_routed_experts": 256, "num_experts_per_tok": top_k}, ideal("ascend-910b2")
     plain, two_phase = (dispatch_s(name, hardware, 8 * nodes, model) for name in ("alltoall", "hierarchical"))
     assert plain == pytest.approx([top_k * (1 - 1 / nodes) / 25, 0], rel=HEADERS)
@@ -115,6 +115,6 @@ def test_the_all_gather_dispatcher_does_not_depend_on_top_k():
 
 
 def test_deepep_sends_one_copy_to_another_node_and_none_for_its_own():
-    """https://github.com/deepseek-ai/DeepEP/issues/51: on two nodes, half of the reported rate is on the wire."""
+    """https://github.com/deepseek-ai/DeepEP/issues/51: on two nodes, half of the copies are on the wire."""
     model = MOE | {"num_experts_per_tok": 8}  # nearly every token needs both nodes
     assert sum(dispatch_s("deepep", ideal("h100"), 16, model)) == pytest.approx(1 / 50, rel=HEADERS)

@@ -1,4 +1,4 @@
-"""Orders from the schedules' own generators (Megatron-LM, PyTorch, DualPipe, zero-bubble), and closed forms."""
+"""Orders from Megatron-LM, PyTorch, DualPipe and the zero-bubble authors, and closed forms."""
 
 import re
 from collections import Counter, defaultdict, deque

@@ -108,6 +108,7 @@ def test_a_batch_that_dp_does_not_divide_is_not_rounded():
         (MOE, plan(recompute=["full", "moe"]), "plan.recompute: full and none stand alone"),
         (MOE, plan(recompute_layers=2), "plan.recompute_layers: has nothing to apply to"),
         (MOE, plan(pp=2, recompute="full", recompute_layers=[1]), "plan.recompute_layers: has 1 entries"),
+        (MOE, plan(swap_layers=2), "plan.swap_layers: has nothing to apply to"),
         (MOE, plan(dispatcher="deepep"), "plan.dispatcher: .* use alltoall or"),
         (MOE, {"training.precision": "fp8"}, "training.precision: .* use bf16 or fp16"),
         (MOE, plan(pp=2, overlap="ep"), "plan.overlap: .*plan.vpp 2 or more"),

@@ -14,8 +14,8 @@ from pangusim.cost.counts import count_model
 from pangusim.cost.policies import policy_costs
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, shard_for
+from pangusim.spec.options import unusable_options
 from pangusim.spec.plan import Plan
-from pangusim.spec.rules import unusable_options
 from pangusim.spec.scenario import Scale
 from pangusim.step.simulation import Simulation
 
