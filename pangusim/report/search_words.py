@@ -93,7 +93,7 @@ def _rivals(result: SearchResult) -> str:
 
 def answer(result: SearchResult) -> list[str]:
     best, architecture = result.recommended.estimate, result.recommended.trial.architecture
-    decision = f"Train {shape(architecture)}: {_size(architecture)}. {words.how_fast(best)}"
+    decision = f"Train the model with {shape(architecture)}: {_size(architecture)}. {words.how_fast(best)}"
     return list(
         filter(None, [decision, _why_this(result), _plan(result), _rivals(result), words.how_sure(best)])
     )

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, wait
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
@@ -29,6 +30,33 @@ class _Inline(Executor):
     def submit(self, task: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
         future: Future[T] = Future()
         future.set_result(task(*arguments, **options))
+        return future
+
+
+def _disconnected() -> InputError:
+    return InputError(f"--scheduler: the connection to the cluster was lost. {_RESUME}")
+
+
+class _OnDask(Executor):
+    """Dask's own executor can leave a future waiting for ever when the scheduler goes."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def submit(self, task: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def finish(remote: Any) -> None:
+            try:
+                future.set_result(remote.result())
+            except (CancelledError, OSError):
+                future.set_exception(_disconnected())
+            except Exception as error:
+                future.set_exception(error if self._client.status == "running" else _disconnected())
+
+        if self._client.status != "running":
+            raise _disconnected()
+        self._client.submit(task, *arguments, pure=False, **options).add_done_callback(finish)
         return future
 
 
@@ -148,11 +176,6 @@ def _dask(address: str) -> Iterator[Pool]:
             f"--scheduler {address}: cannot connect ({error}); give a running scheduler, as tcp://HOST:8786"
         ) from None
 
-    def start() -> Any:
-        if client.status != "running":
-            raise InputError(f"--scheduler {address}: the connection was lost. {_RESUME}")
-        return client.get_executor(pure=False)
-
     with client:
         try:
             client.wait_for_workers(1, timeout=WORKER_TIMEOUT_S)
@@ -160,7 +183,7 @@ def _dask(address: str) -> Iterator[Pool]:
             raise InputError(
                 f"--scheduler {address}: has no workers; start some with: dask worker {address}"
             ) from None
-        yield Pool(start, sum(client.nthreads().values()), (KilledWorker, CancelledError))
+        yield Pool(partial(_OnDask, client), sum(client.nthreads().values()), (KilledWorker,))
 
 
 @contextmanager

@@ -68,7 +68,7 @@ def test_the_page_puts_the_recommendation_first(finished):
     page = (finished.folder / "report.html").read_text(encoding="utf-8")
     layers = finished.json["recommended"]["values"]["num_hidden_layers"]
     parts = [
-        f"Train {layers} layers",
+        f"Train the model with {layers} layers",
         "extrapolated ranking",
         "The trade-off",
         "Where the time goes",

@@ -4,8 +4,8 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import psutil
@@ -84,9 +84,9 @@ def test_tasks_lost_with_a_local_worker_run_again(tmp_path):
             list(pool.run([(0, partial(os._exit, 1))]))
 
 
-def test_dask_with_a_worker_killed_part_way(search, finished, outcome):
-    distributed = pytest.importorskip("distributed")
-    with distributed.LocalCluster(
+@pytest.fixture
+def cluster():
+    with pytest.importorskip("distributed").LocalCluster(
         host="127.0.0.1",
         protocol="tcp",
         processes=True,
@@ -94,21 +94,35 @@ def test_dask_with_a_worker_killed_part_way(search, finished, outcome):
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         n_workers=2,
         threads_per_worker=1,
-    ) as cluster:
-        victim, killed_at = cluster.workers[0].pid, []
+    ) as started:
+        yield started
 
-        def kill():
-            wait_until(lambda: stored(search.folder) >= 8)
-            os.kill(victim, signal.SIGKILL)
-            killed_at.append(stored(search.folder))
 
-        killer = threading.Thread(target=kill, daemon=True)
-        killer.start()
-        done = search("--trials", finished.trials, "--scheduler", cluster.scheduler_address, "--json")
-        killer.join()
-    assert killed_at[0] < finished.trials
+def search_while(search, cluster, trials, mishap):
+    """The search's outcome, and how many trials were stored when `mishap` struck."""
+
+    def strike():
+        wait_until(lambda: stored(search.folder) >= 8)
+        count = stored(search.folder)
+        mishap()
+        return count
+
+    with ThreadPoolExecutor(1) as thread:
+        struck = thread.submit(strike)
+        return search("--trials", trials, "--scheduler", cluster.scheduler_address, "--json"), struck.result()
+
+
+def test_dask_with_a_worker_killed_part_way(search, finished, outcome, cluster):
+    kill = partial(os.kill, cluster.workers[0].pid, signal.SIGKILL)
+    done, stored_at_the_kill = search_while(search, cluster, finished.trials, kill)
+    assert stored_at_the_kill < finished.trials
     assert done.json() == finished.json
     assert outcome(search.folder) == finished.outcome
+
+
+def test_losing_the_scheduler_ends_with_a_message(search, cluster):
+    done, _ = search_while(search, cluster, 1000, cluster.close)
+    assert (done.status, "run the same command to resume" in done.err) == (2, True)
 
 
 def test_a_bad_scheduler_address_is_an_input_error(search):
