@@ -62,19 +62,26 @@ def _one_f_one_b(pipe: Pipeline, rank: int) -> list[Action]:
         return [F0] * warm_up + [F0, B0] * (m - warm_up) + [B0] * warm_up
 
     group = pipe.group_size or default_group_size(p, m)
-    chunks = [c for first in range(0, m, group) for c in range(v) for _ in range(min(group, m - first))]
+    groups, rest = divmod(m, group)
+    one_group = [c for c in range(v) for _ in range(group)]
+    chunks = one_group * groups + [c for c in range(v) for _ in range(rest)]
     # Without one more forward, the last rank would pair a micro-batch with itself.
     warm_up = min(m * v, 2 * (p - rank - 1) + (v - 1) * group + pipe.paired)
     forward, backward = [_f(c) for c in range(v)], [_b(v - 1 - c) for c in range(v)]
-    steady = list(zip(chunks[warm_up:], chunks, strict=False))
-    bodies = {
-        (f, b): [Action(f, v - 1 - b, "B")] if pipe.paired else [forward[f], backward[b]]
-        for f, b in set(steady)
-    }
+
+    def steady(start: int, stop: int) -> list[Action]:
+        steps = zip(chunks[warm_up + start : warm_up + stop], chunks[start:stop], strict=True)
+        if pipe.paired:
+            return [Action(f, v - 1 - b, "B") for f, b in steps]
+        return [action for f, b in steps for action in (forward[f], backward[b])]
+
+    period = len(one_group)  # the steady phase repeats until its forwards reach a short last group
+    repeats = max(groups * period - warm_up, 0) // period
     return (
         [forward[c] for c in chunks[:warm_up]]
-        + [action for step in steady for action in bodies[step]]
-        + [backward[c] for c in chunks[len(steady) :]]
+        + steady(0, period if repeats else 0) * repeats
+        + steady(repeats * period, m * v - warm_up)
+        + [backward[c] for c in chunks[m * v - warm_up :]]
     )
 
 
@@ -85,10 +92,10 @@ def _zb_h1(pipe: Pipeline, rank: int) -> list[Action]:
     m = pipe.micro_batches
     warm_up = min(m, pipe.pp - rank - 1)
     order = [F0] * warm_up
-    for step in range(m):
-        order += [F0] * (step < m - warm_up)
-        whole = rank <= step < m - warm_up - 1
-        order += [B0] if whole else [I0, W0] if step >= rank else [I0]
+    order += [F0, I0] * min(rank, m - warm_up) + [F0, B0] * (m - warm_up - rank - 1)
+    order += [F0, I0, W0] * (rank < m - warm_up)
+    for step in range(m - warm_up, m):
+        order += [I0, W0] if step >= rank else [I0]
     return order + [W0] * (order.count(I0) - order.count(W0))
 
 

@@ -4,10 +4,11 @@ A slot is one chunk of one rank, numbered rank x chunks + chunk. A move is a dis
 one rank's slots: a step repeats few of them many times, so durations are given by move.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -118,11 +119,11 @@ class Table:
 def compile_orders(orders: Sequence[Sequence[Action]], lanes: Sequence[Lane]) -> Table:
     pp = len(orders)
     chunks = sum(map(len, lanes)) // pp
-    moves: list[int] = []
+    moves = []
     slots: list[tuple[int, int, int]] = []
     for rank, order in enumerate(orders):
-        numbers = {action: len(slots) + i for i, action in enumerate(dict.fromkeys(order))}
-        moves += map(numbers.__getitem__, order)
+        numbers: dict[Action, int] = defaultdict(count(len(slots)).__next__)
+        moves.append(np.fromiter(map(numbers.__getitem__, order), np.int32, len(order)))
         for forward, backward, part in numbers:
             slots.append(
                 (
@@ -135,9 +136,9 @@ def compile_orders(orders: Sequence[Sequence[Action]], lanes: Sequence[Lane]) ->
     return Table(
         pp=pp,
         chunks=chunks,
-        lane_batches=sum(action.forward == 0 for action in orders[0]),
+        lane_batches=int(np.count_nonzero(forward_slot[moves[0]] == 0)),
         lanes=np.array([[rank * chunks + chunk for rank, chunk in lane] for lane in lanes]),
-        moves=np.array(moves, dtype=np.int32),
+        moves=np.concatenate(moves),
         rank_starts=np.cumsum([0, *map(len, orders)]),
         forward_slot=forward_slot,
         input_slot=input_slot,

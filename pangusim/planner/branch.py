@@ -29,7 +29,7 @@ TIE = 1 - 1e-12  # a bound this close to a time is that time, but for rounding
 _DISTINGUISHING_KEYS = ("tp", "cp", "ep", "etp", "micro_batch")
 
 # These trade the overhead of a step against work that a later result would have saved. None changes a time.
-OUTLINED_SPAN, EXPANDED_SPAN, SETTLED_SPAN = 1.5, 1.04, 1.01  # of the lowest bound
+OUTLINED_SPAN, EXPANDED_SPAN, SETTLED_SPAN = 1.5, 1.03, 1.03  # of the lowest bound
 EXPANDED_CELLS = 32
 PATIENCE = 16  # expansions without a plan that fits, after which memory is screened first
 
@@ -95,10 +95,13 @@ class BranchAndBound:
 
     def _lowest(self, node: _Node, span: float, most: int | None = None) -> _Node:
         """The entries near the lowest bound. The rest go back to wait."""
-        order = np.argsort(node.bounds_s, kind="stable")
-        size = int(np.count_nonzero(node.bounds_s[order[:most]] <= node.bounds_s[order[0]] * span))
-        self._push(node.take(order[size:]))
-        return node.take(np.sort(order[:size]))
+        near = node.bounds_s <= node.bounds_s.min() * span
+        if most and np.count_nonzero(near) > most:
+            near[np.argsort(node.bounds_s, kind="stable")[most:]] = False
+        if near.all():
+            return node
+        self._push(node.take(~near))
+        return node.take(near)
 
     def _outline(self, node: _Node) -> None:
         """Give cells with one pp and one micro-batch count each of their shapes."""
@@ -115,9 +118,9 @@ class BranchAndBound:
         if routes:
             terms_s = self.cells.fastest_terms_s(node.cells)
             outlined_s = np.maximum(self.pipelines.outlined_s(routes, terms_s), node.bounds_s)
-            for route, bounds_s in zip(routes, outlined_s, strict=True):
-                step = self._admit if route.is_costly else self._sketch
-                self._push(_Node(step, route, node.cells, bounds_s, terms_s))
+            for i in np.flatnonzero(outlined_s.min(axis=1) < self.threshold_s).tolist():
+                step = self._admit if routes[i].is_costly else self._sketch
+                self._push(_Node(step, routes[i], node.cells, outlined_s[i], terms_s))
 
     def _sketch(self, node: _Node) -> None:
         assert node.terms_s is not None

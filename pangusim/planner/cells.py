@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pangusim.cost.blocks import block_counts
+from pangusim.cost.blocks import block_copies, block_counts
 from pangusim.cost.policies import PAIR, Options, PolicyCosts, beside_s, policy_costs
 from pangusim.cost.pricing import Floats, price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, shard_for
@@ -105,7 +105,7 @@ class Cells:
         """Sets `bound_s`, and gives [ZeRO stage, split] where the average rank's parameters do not fit."""
         counts = block_counts(self.scenario.model)
         passes = np.array(list(counts.values()), dtype=float)
-        held = np.where([block == "head" for block in counts], 1, passes)
+        held = np.array(list(block_copies(self.scenario.model).values()), dtype=float)
         state = StateCosts(*self._states)
 
         def by_cell(values: Floats, optimizer_swap: int = 0) -> Floats:
@@ -118,7 +118,8 @@ class Cells:
         once_s = by_cell(held @ (state.update_s + state.placement_s))
         bound_s = self.micro_batches * beside_s(work_s, traffic_s, self.contention) + once_s
         bound_s *= straggler_factor(self.scenario) / self.pp
-        too_big = by_cell(held @ state.static_bytes, -1) > self._limit_bytes[self._kind] * self.pp
+        limit_bytes = self._limit_bytes[self._kind] + by_cell(state.settled_bytes.sum(axis=0), -1)
+        too_big = by_cell(held @ state.static_bytes, -1) > limit_bytes * self.pp
         self.bound_s = np.where(too_big, np.inf, bound_s).T.ravel()
         return np.asarray(too_big)
 
