@@ -9,11 +9,11 @@ chip:
 
 kernels:
   gemm_efficiency: {value: 0.829, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
-  gemm_memory_share: {value: 0.584, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
+  gemm_memory_share: {value: 0.583, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   fp8_efficiency: {value: 0.85, kind: assumed, source: "as on GPUs; no Ascend 950 kernel timing was found"}
   attention_efficiency: {value: 0.49, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   attention_backward_efficiency: {value: 0.404, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
-  attention_ramp_tokens: {value: 942.0, kind: fitted, source: "published training runs"}
+  attention_ramp_tokens: {value: 937.0, kind: fitted, source: "published training runs"}
   vector_efficiency: {value: 0.734, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   latency_s: {value: 3 us, kind: assumed, source: "2 to 5 us in Ascend/msmodeling 84fec853, tensor_cast/device.py"}
 
@@ -22,8 +22,8 @@ scale_up:
   devices_per_node: {value: 8, kind: datasheet, source: "Atlas 800T A2"}
   domain_devices: {value: 8, kind: datasheet, source: "Atlas 800T A2"}
   bandwidth: {value: 28 GB/s, kind: datasheet, source: "Ascend/msmodeling 84fec853, tensor_cast/device.py"}
-  efficiency: {value: 0.685, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
-  all_to_all_efficiency: {value: 0.672, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
+  efficiency: {value: 0.686, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
+  all_to_all_efficiency: {value: 0.673, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
   latency_s: {value: 10 us, kind: assumed, source: "the fixed cost of a collective in Ascend/msmodeling 84fec853, tensor_cast/device.py"}
 
 scale_out:
@@ -49,7 +49,7 @@ stack:
   fused_cross_entropy: {value: false, kind: measured, source: "FP32 passes over the logits in profiles in Ascend/msinsight 4e16fca1"}
   keeps_expert_output: {value: true, kind: datasheet, source: "arXiv 2505.04519"}
   dummy_weight_gradients: {value: false, kind: datasheet, source: "Ascend/MindSpeed 028de58c"}
-  tp_overlap_share: {value: 0.473, kind: fitted, source: "published training runs"}
-  contention: {value: 0.128, kind: fitted, source: "published training runs"}
+  tp_overlap_share: {value: 0.472, kind: fitted, source: "published training runs"}
+  contention: {value: 0.125, kind: fitted, source: "published training runs"}
   runtime_bytes: {value: 0.64 GiB, kind: measured, source: "60.96 GiB visible and 60.32 reached (FlagOpen/FlagPerf 1b5a0303)"}
   communicator_bytes: {value: 400 MB, kind: datasheet, source: "2 x HCCL_BUFFSIZE (hicann/hccl 09300b70)"}

@@ -13,14 +13,16 @@ from pangusim.accuracy.evidence import Evidence, Predictor
 from pangusim.accuracy.fit import Belief, Problem, Values
 from pangusim.accuracy.knobs import PRIORS, Knob, rounded, written
 from pangusim.accuracy.validation import estimate_run
+from pangusim.cost.pricing import Floats
 from pangusim.errors import InputError
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.measurements import CollectiveTiming, GemmTiming, MeasuredRun, Measurement, VectorTiming
 from pangusim.spec.profiles import Profile
 
-RUN_NOISE = (0.003, 0.015, 0.05)
+RUN_NOISE = (0.001, 0.015, 0.05)
 """Of one step time: the least that is believed, the first guess, and the most."""
 TABLE_NOISE = 0.01
+ROUNDS, SHARPENING_STEPS, MIN_RUNS_TO_SHARPEN = 6, 300, 4
 MIN_DETERMINED = 0.05
 """A constant moves only if the measurements remove this share of its prior's variance."""
 MIN_COLLECTIVE_BYTES = 2**20  # smaller ones time the library's start-up, which training hardly sees
@@ -72,28 +74,44 @@ def _evidence(measurements: Sequence[Measurement], profile: Hardware) -> list[Ev
     return found
 
 
+def _sharpen(problem: Problem, errors: Floats, prior_spreads: Floats) -> None:
+    """Learn the runs' noise, and which constants differ at all, from the linear model at this point.
+
+    Expectation-maximisation shrinks the prior of a constant that the others can do without, so runs
+    that a few constants explain move only those. Too few runs to check each other leave the priors alone.
+    """
+    runs, slopes = problem.families == "runs", problem.slopes
+    at_centres = errors + slopes @ (problem.centres - problem.point)
+    problem.spreads = prior_spreads
+    if runs.sum() < MIN_RUNS_TO_SHARPEN:
+        return
+    for _ in range(SHARPENING_STEPS):
+        weighted = slopes.T / problem.noise**2
+        covariance = np.linalg.inv(weighted @ slopes + np.diag(problem.spreads**-2.0))
+        shifts = -covariance @ weighted @ at_centres
+        squares = (at_centres + slopes @ shifts) ** 2 + np.einsum("mi,ij,mj->m", slopes, covariance, slopes)
+        problem.noise[runs] = np.clip(math.sqrt(squares[runs].mean()), RUN_NOISE[0], RUN_NOISE[2])
+        problem.spreads = np.minimum(np.sqrt(shifts**2 + np.diag(covariance)), 2 * prior_spreads)
+
+
 def _fit(profile: Hardware, evidence: list[Evidence]) -> Values:
     beliefs = {
         Knob(key): Belief(profile.constant(key), min(prior.spread, 1.5 * prior.drift))
         for key, prior in PRIORS.items()
         if profile.constant(key) > 0
     }
-    problem = Problem(beliefs, evidence)
-    problem.solve(rounds=2)
-    # Runs that agree with each other are trusted more, and so determine more.
-    runs = problem.families == "runs"
-    if (spare := runs.sum() - problem.determined().sum()) >= 1:
-        spread = math.sqrt(np.square(problem.log_errors(problem.point)[runs]).sum() / spare)
-        noise = min(max(spread, RUN_NOISE[0]), RUN_NOISE[2])
-        evidence = [
-            dataclasses.replace(item, noise=noise) if item.family == "runs" else item for item in evidence
-        ]
-        problem.noise[runs] = noise
-    shares = problem.determined()
-    kept = shares >= min(MIN_DETERMINED, shares.max() / 2)
-    return rounded(
-        Problem({k: beliefs[k] for k, keep in zip(beliefs, kept, strict=True) if keep}, evidence).solve()
-    )
+    everything = Problem(beliefs, evidence)
+    prior_spreads = everything.spreads
+    everything.solve(ROUNDS, lambda errors: _sharpen(everything, errors, prior_spreads))
+    shares = everything.determined() * np.minimum(everything.spreads / prior_spreads, 1)
+    kept = {
+        knob: Belief(beliefs[knob].centre, spread)
+        for knob, spread, share in zip(beliefs, everything.spreads, shares, strict=True)
+        if share >= min(MIN_DETERMINED, shares.max() / 2)
+    }
+    chosen = Problem(kept, evidence)
+    chosen.noise = everything.noise
+    return rounded(chosen.solve(ROUNDS))
 
 
 def calibrate(base: Profile, measurements: Sequence[Measurement]) -> Calibration:

@@ -69,11 +69,12 @@ class Problem:
         bounds = (point - MAX_STEP, np.minimum(point + MAX_STEP, self.most + 1e-9))
         return np.asarray(np.minimum(least_squares(residuals, point, bounds=bounds).x, self.most))
 
-    def solve(self, rounds: int = 6, advance: Callable[[], None] = lambda: None) -> Values:
+    def solve(self, rounds: int = 6, each_round: Callable[[Floats], None] = lambda errors: None) -> Values:
+        """`each_round` sees the errors when the slopes are fresh, before the step."""
         for _ in range(rounds):
-            before = self.point
-            self.point = self._step(before, self.measure_slopes(), 1 / self.noise)
-            advance()
+            before, errors = self.point, self.measure_slopes()
+            each_round(errors)
+            self.point = self._step(before, errors, 1 / self.noise)
             if np.abs(self.point - before).max() < 0.01:
                 break
         return self.values(self.point)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from pangusim.accuracy.ablation import ablation_steps
-from pangusim.accuracy.evidence import run_evidence
+from pangusim.accuracy.evidence import Evidence, run_evidence
 from pangusim.accuracy.fit import Belief, Problem, Values
 from pangusim.accuracy.knobs import PRIORS, Knob, rounded, shipped_knobs, written
 from pangusim.accuracy.timings import timing_evidence
@@ -50,16 +50,26 @@ def _half_widths(runs: Sequence[MeasuredRun], log_errors: Sequence[float]) -> di
     return widths
 
 
+def _priors() -> dict[Knob, Belief]:
+    return {knob: Belief(PRIORS[knob.key].centre, PRIORS[knob.key].spread) for knob in shipped_knobs()}
+
+
+def fit_timings(tables: Sequence[Evidence]) -> Values:
+    """The constants that kernel and link timings determine."""
+    problem = Problem(_priors(), tables)
+    values = rounded(problem.solve())
+    return {
+        knob: values[knob] for knob, share in zip(values, problem.determined(), strict=True) if share > 0.5
+    }
+
+
 def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, int], None]) -> Refit:
     """The result does not depend on the constants now shipped: it starts from the priors."""
     tables = timing_evidence(timings)
-    priors = {knob: PRIORS[knob.key] for knob in shipped_knobs()}
-    first = Problem({knob: Belief(prior.centre, prior.spread) for knob, prior in priors.items()}, tables)
-    centres = first.solve()
-    timed = {knob for knob, share in zip(priors, first.determined(), strict=True) if share > 0.5}
+    timed = fit_timings(tables)
     beliefs = {
-        knob: Belief(centres[knob], prior.drift if knob in timed else prior.spread)
-        for knob, prior in priors.items()
+        knob: Belief(timed[knob], PRIORS[knob.key].drift) if knob in timed else prior
+        for knob, prior in _priors().items()
     }
 
     scored = [run for run in runs if run.scored]
@@ -71,14 +81,14 @@ def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, in
     def tick() -> None:
         advance(next(done), ROUNDS + len(sizes))
 
-    values = rounded(second.solve(ROUNDS, tick))
+    values = rounded(second.solve(ROUNDS, lambda _: tick()))
     left_out = {}
     for family in sizes:
         left_out[family] = rounded(second.without(family))
         tick()
     log_errors = [float(item.log_errors(left_out[item.family])[0]) for item in evidence]
     return Refit(
-        from_timings=rounded({knob: centres[knob] for knob in priors if knob in timed}),
+        from_timings=timed,
         values=values,
         timing_errors={item.name: float(np.abs(np.expm1(item.log_errors(values))).mean()) for item in tables},
         left_out=left_out,
@@ -86,7 +96,7 @@ def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, in
     )
 
 
-def _with_value(text: str, knob: Knob, value: float) -> str:
+def with_value(text: str, knob: Knob, value: float) -> str:
     """Edits the one value in place, so that the file keeps its layout and comments."""
     section, name = knob.key.split(".")
     pattern = rf"(?m)(^{section}:\n(?:  .*\n)*?  {name}: \{{value: )[^,]+"
@@ -97,7 +107,7 @@ def store(result: Refit) -> list[Path]:
     """Write the constants into the shipped profiles, and the left-out fits beside the runs."""
     texts = {knob.file: read_text(shipped("hardware") / knob.file) for knob in result.values}
     for knob, value in result.values.items():
-        texts[knob.file] = _with_value(texts[knob.file], knob, value)
+        texts[knob.file] = with_value(texts[knob.file], knob, value)
     files = {shipped("hardware") / name: text for name, text in texts.items()}
     record = {
         "log_half_widths": result.log_half_widths,

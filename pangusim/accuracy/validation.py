@@ -65,7 +65,7 @@ def fit_record() -> dict[str, Any]:
     return record
 
 
-def _left_out_constants() -> dict[str, Values]:
+def left_out_constants() -> dict[str, Values]:
     record = fit_record()
     knobs = [Knob(key, file) for file, key in (name.split(":") for name in record["constants"])]
     return {family: dict(zip(knobs, values, strict=True)) for family, values in record["left_out"].items()}
@@ -93,7 +93,7 @@ def compare(
     advance: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Comparison]:
     """`published` are the shipped runs, which the constants were fitted to."""
-    left_out, found = _left_out_constants(), []
+    left_out, found = left_out_constants(), []
     mfus = [(run.set, run.family, _time_at_peak_s(run) / run.step_time_s) for run in published if run.scored]
     for run in runs:
         result = estimate_run(run)

@@ -39,12 +39,7 @@ def command(
     from pangusim.formats.measurements import read_measurements
 
     base = load_profile(hardware, where="--hardware: ")
-    target = out.resolve()
-    if target in {file.resolve() for file in files} or target in {
-        constant.file
-        for constant in base.constants.values()
-        if constant.file.is_relative_to(shipped("hardware"))
-    }:
+    if (target := out.resolve()) in {file.resolve() for file in files} or shipped("hardware") in target.parents:
         raise InputError(f"--out {out}: would overwrite an input or a shipped profile; choose another name")
     changes = parse_settings(settings or [])
     measurements = [

@@ -123,6 +123,8 @@ class Op:
     swapped_by: str = ""
     scratch_bytes: Column = 0
     """Held only while it runs."""
+    in_place_grad: bool = False
+    """The gradient of its output overwrites a tensor that is already saved."""
     routed: bool = False
     """Its size follows the tokens that this rank's experts get, and its parameters are theirs."""
     host_syncs: tuple[Column, Column] = (0, 0)

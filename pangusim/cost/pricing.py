@@ -135,7 +135,13 @@ class _Pricer:
             params[op.routed] += op.params
             scratch = op.scratch_bytes
             if isinstance(work := op.work, Gemm):  # the gradients of its output and of its input
-                scratch = scratch + work.groups * work.rows * (work.inputs + work.outputs) * BF16_BYTES
+                scratch = (
+                    scratch
+                    + work.groups
+                    * work.rows
+                    * (work.inputs + work.outputs * (not op.in_place_grad))
+                    * BF16_BYTES
+                )
                 matrix_bytes += work.has_weights * work.inputs * work.outputs * BF16_BYTES
             scratch_bytes = np.maximum(scratch_bytes, scratch)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pangusim.cost.blocks import block_copies
 from pangusim.cost.collectives import Links
 from pangusim.cost.kernels import CAST_BYTES, memory_time_s
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Group
@@ -29,6 +30,8 @@ class StateCosts:
     optimizer_bytes: Floats
     buffer_bytes: Floats
     """Once for each kind of block on a rank."""
+    settled_bytes: Floats
+    """What the block adds to the limit: the average rank's state is allocated once, and does not fragment."""
     host_bytes: Floats
     update_s: Floats
     placement_s: Floats
@@ -85,7 +88,9 @@ class Replicas:
             hardware.chip.memory_bytes - stack.runtime_bytes - communicators * stack.communicator_bytes
         )
         self.limit_bytes = free_bytes / (1 + stack.fragmentation)
-        """What tensors may take of the device."""
+        """What tensors may take of the device, if all of them fragmented it."""
+        copies = np.array(list(block_copies(scenario.model).values()))
+        self._settled_share = copies[:, None] / pp * stack.fragmentation / (1 + stack.fragmentation)
 
         self.placement_s = np.zeros_like(self.all_params)
         if np.any(dynamic := shard.placement[rows] == "dynamic"):
@@ -119,10 +124,13 @@ class Replicas:
         moved_bytes += with_weights * (CAST_BYTES * self.scenario.training.eight_bit)
         # Sharded gradients and weights are whole for one block at a time, and the next weights are fetched.
         whole_bytes = software.grad_bytes * (zero >= 2) + 2 * BF16_BYTES * (zero >= 3)
+        weight_bytes, gradient_bytes = with_weights * BF16_BYTES, with_gradients * software.grad_bytes
+        optimizer_bytes = state_bytes / (OPTIMIZER_SWAP_PIECES if swap_optimizer else 1)
         return StateCosts(
-            weight_bytes=with_weights * BF16_BYTES,
-            gradient_bytes=with_gradients * software.grad_bytes,
-            optimizer_bytes=state_bytes / (OPTIMIZER_SWAP_PIECES if swap_optimizer else 1),
+            weight_bytes=weight_bytes,
+            gradient_bytes=gradient_bytes,
+            optimizer_bytes=optimizer_bytes,
+            settled_bytes=(weight_bytes + gradient_bytes + optimizer_bytes) * self._settled_share,
             buffer_bytes=self.matrix_bytes * hardware.stack.dummy_weight_gradients
             + self.all_params * whole_bytes,
             host_bytes=host_bytes,

@@ -136,6 +136,7 @@ class Stack(Spec):
     runtime_bytes: Bytes
     communicator_bytes: Bytes
     fragmentation: Share
+    """Memory lost for each byte of activations and buffers, which come and go."""
 
 
 class Provenance(Spec):

@@ -119,5 +119,5 @@ def combine(
         reduce_s=state.reduce_s,
         gather_s=state.gather_s,
         send_s=send_s,
-        limit_bytes=limit_bytes,
+        limit_bytes=limit_bytes + state.settled_bytes.sum(axis=0),
     )

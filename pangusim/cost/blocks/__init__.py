@@ -28,13 +28,14 @@ def blocks_of(model: Model) -> tuple[Block, ...]:
 def block_counts(model: Model) -> dict[Block, int]:
     """How often one token passes each block."""
     mtp = model.num_nextn_predict_layers
-    passes: list[Block] = [
-        "embedding",
-        *model.layers,
-        *["mtp", model.layers[-1]] * mtp,
-        *["head"] * (1 + mtp),
-    ]
-    return {block: passes.count(block) for block in blocks_of(model)}
+    layers: list[Block] = [*model.layers, *model.layers[-1:] * mtp]
+    ends: dict[Block, int] = {"embedding": 1, "mtp": mtp, "head": 1 + mtp}
+    return {block: ends.get(block, layers.count(block)) for block in blocks_of(model)}
+
+
+def block_copies(model: Model) -> dict[Block, int]:
+    """How many sets of each block's parameters the model has. MTP shares the head."""
+    return block_counts(model) | {"head": 1}
 
 
 def _sublayer(x: Shard, name: str, body: list[Op], last: Segment) -> list[Op]:

@@ -51,7 +51,14 @@ def head(x: Shard) -> list[Op]:
         *merge_streams(x),
         norm(x, "final_norm"),
         tp_gather(x, hidden, "lm_head"),
-        Op("lm_head", Gemm(x.tokens, hidden, x.local_vocab), "lm_head", own_weights, x.hidden_bytes),
+        Op(
+            "lm_head",
+            Gemm(x.tokens, hidden, x.local_vocab),
+            "lm_head",
+            own_weights,
+            x.hidden_bytes,
+            in_place_grad=x.fused_cross_entropy,
+        ),
         Op(
             "cross_entropy",
             Vector(forward * logits, backward * logits, kernels=LOSS_KERNELS),

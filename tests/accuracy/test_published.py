@@ -1,0 +1,106 @@
+"""The shipped constants against published runs and Pangu Ultra MoE's paper (arXiv 2505.04519)."""
+
+import pytest
+from support import ROOT, RUNS
+
+from pangusim import estimate, load_scenario
+from pangusim.accuracy.ablation import ablation_steps
+from pangusim.accuracy.knobs import PRIORS, shipped_knobs
+from pangusim.accuracy.validation import compare, left_out_constants, summarise
+from pangusim.cli.validate import read_runs
+
+# Lower a ceiling when the error falls; never raise one to let a change through.
+FITTED_ERROR_CEILINGS = {"ascend-dense": 0.052, "ascend-moe": 0.061, "gpu-dense": 0.028, "gpu-moe": 0.057}
+FABRIC_CONSTANTS = 2
+
+
+@pytest.fixture(scope="module")
+def comparisons():
+    runs = read_runs()
+    return {row.run.id: row for row in compare(runs, runs)}
+
+
+@pytest.fixture(scope="module")
+def summary(comparisons):
+    return summarise(list(comparisons.values()))
+
+
+def step_s(run_id, changes=None):
+    return estimate(load_scenario(RUNS[run_id]["scenario"], changes)).step_time_s
+
+
+@pytest.mark.parametrize("name", FITTED_ERROR_CEILINGS)
+def test_the_fitted_error_does_not_worsen(summary, name):
+    assert summary[name]["fitted_error"] <= FITTED_ERROR_CEILINGS[name]
+    assert summary[name]["left_out_error"] < summary[name]["constant_mfu_error"]
+
+
+def test_left_out_error_memory_and_ranges(summary):
+    total = summary["all"]
+    assert total["fitted_error"] < total["left_out_error"] <= 0.07
+    assert total["memory_error"] <= 0.02
+    assert total["share_in_range"] >= 0.7
+    assert total["median_half_range"] <= 0.15
+
+
+def test_runs_that_ran_are_said_to_fit(comparisons):
+    assert [name for name, row in comparisons.items() if not row.estimate.fits] in (
+        [],
+        ["deepseek-v3-h800-001"],
+    )
+
+
+def test_the_docs_give_todays_errors(summary):
+    total = summary["all"]
+    row = f"| {total['runs']} | {total['left_out_error']:.1%} | {total['fitted_error']:.1%} |"
+    for page in ("README.md", "docs/accuracy.md"):
+        assert row in (ROOT / page).read_text(encoding="utf-8"), "run `python reports/generate`"
+
+
+def test_few_constants_are_fitted_and_each_is_plausible():
+    knobs = shipped_knobs()
+    assert len(knobs) + FABRIC_CONSTANTS <= 45
+    assert all(0 < value <= PRIORS[knob.key].most for knob, value in knobs.items())
+    families = {run["family"] for run in RUNS.values() if run["scored"]}
+    assert set(left_out_constants()) == families
+    assert all(set(values) == set(knobs) for values in left_out_constants().values())
+
+
+def test_the_two_large_runs():
+    assert step_s("pangu-ultra-moe-6k") == pytest.approx(17.20, rel=0.05)
+    assert step_s("deepseek-v3-h800-001") == pytest.approx(19.93, rel=0.08)
+
+
+def test_pangus_ablation():
+    first, *rest = (step.gain(step.after.hardware) for step in ablation_steps(read_runs()))
+    assert 1.10 <= first <= 1.40
+    assert rest == pytest.approx([1.111, 1.160, 1.064], abs=0.06)
+
+
+def test_pangu_with_66_layers():
+    deeper_s = step_s("pangu-ultra-moe-6k", {"model.num_hidden_layers": 66, "plan.layout": None})
+    assert 1.05 <= deeper_s / step_s("pangu-ultra-moe-6k") <= 1.25
+
+
+@pytest.mark.parametrize(
+    ("forced", "real"),
+    [
+        ("modelzoo-mixtral-002", "modelzoo-mixtral-001"),
+        ("modelzoo-qwen3-longctx-001", "modelzoo-qwen3-longctx-002"),
+        ("modelzoo-qwen3-longctx-003", "modelzoo-qwen3-longctx-004"),
+    ],
+)
+def test_real_routing_is_slower_than_forced_balance(forced, real):
+    assert step_s(real) / step_s(forced) > 1.03
+
+
+@pytest.mark.parametrize("hardware", ["cloudmatrix384", "ascend-950dt"])
+def test_unmeasured_hardware_has_a_wider_range_and_a_warning(hardware):
+    def half_range(result):
+        return result.step_time_range_s[1] / result.step_time_s
+
+    known = estimate(load_scenario(RUNS["pangu-ultra-moe-6k"]["scenario"]))
+    other = estimate(load_scenario(known.scenario, {"cluster.hardware": hardware}))
+    assert half_range(other) > half_range(known)
+    assert any("Extrapolated" in warning for warning in other.warnings)
+    assert not any("Extrapolated" in warning for warning in known.warnings)
