@@ -1,7 +1,7 @@
 """Branch and bound, best first. It returns what timing every plan of the space would.
 
-A plan is bounded ever more tightly: as a cell, under its shape's outline, along the critical paths
-found so far on its pipeline with its fastest policy, and along them with its own. Only the plan with
+A plan is bounded ever more tightly: as a cell, under its shape's outline, along critical paths of its
+pipeline with its fastest policy, and along them with its own. Only the plan with
 the lowest bound is ever timed, and its critical path then raises the bounds of its neighbours.
 """
 
@@ -9,12 +9,12 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pangusim.cost.pricing import Floats
 from pangusim.planner.cells import Cells, Index, classes
@@ -22,33 +22,34 @@ from pangusim.planner.leaves import Leaf, Leaves
 from pangusim.planner.pipelines import Pipelines, Route
 from pangusim.planner.space import Space
 
-SLOWER = "slower than the plans returned"
 UNSUITED = "the micro-batch count does not suit the schedule"
 LAYOUT_REFUSED = "the framework refuses the layout"
 TIE = 1 - 1e-12  # a bound this close to a time is that time, but for rounding
 _DISTINGUISHING_KEYS = ("tp", "cp", "ep", "etp", "micro_batch")
 
 # These trade the overhead of a step against work that a later result would have saved. None changes a time.
-OUTLINED_SPAN, EXPANDED_SPAN, SETTLED_SPAN = 1.5, 1.03, 1.03  # of the lowest bound
+OUTLINED_SPAN, EXPANDED_SPAN = 1.5, 1.03  # of the lowest bound
 EXPANDED_CELLS = 32
 PATIENCE = 16  # expansions without a plan that fits, after which memory is screened first
 
 
-@dataclass(frozen=True)
-class _Node:
+class _Node(NamedTuple):
     """Cells, or plans, that wait for the same step. Arrays end with their axis."""
 
     step: Callable[["_Node"], None]
     route: Route
     cells: Index
     bounds_s: Floats
-    terms_s: Floats | None = None
-    policies: Index | None = None
+    terms_s: Any = None
+    """[term, entry] a plan's own, or a cell's under its fastest policy."""
+    policies: Any = None
     """[3, plan] its recomputation, swap and optimizer swap."""
 
-    def take(self, kept: Any) -> "_Node":
-        arrays = (self.cells, self.bounds_s, self.terms_s, self.policies)
-        return _Node(self.step, self.route, *(a if a is None else a[..., kept] for a in arrays))  # type: ignore[arg-type]
+    def take(self, kept: NDArray[np.bool_]) -> "_Node":
+        if len(places := np.flatnonzero(kept)) == len(kept):
+            return self
+        arrays: list[Any] = [array if array is None else array.take(places, axis=-1) for array in self[2:]]
+        return _Node(self.step, self.route, *arrays)
 
 
 class BranchAndBound:
@@ -71,11 +72,10 @@ class BranchAndBound:
             self._push(_Node(self._outline, route, members, cells.bound_s[members]))
         while self._heap and self._heap[0][0] < self.threshold_s * TIE:
             node = heapq.heappop(self._heap)[2]
-            if len(running := np.flatnonzero(node.bounds_s < self._limits_s(node) * TIE)):
-                node.step(node.take(running) if len(running) < len(node.cells) else node)
+            if len((node := node.take(node.bounds_s < self._limits_s(node) * TIE)).cells):
+                node.step(node)
         self._heap.clear()
         self.best = sorted(self._best.values(), key=lambda leaf: leaf.score)[:top]
-        self.rejected[SLOWER] = cells.considered - self.rejected.total() - len(self.best)
 
     @cached_property
     def _sharding(self) -> Index:
@@ -98,8 +98,6 @@ class BranchAndBound:
         near = node.bounds_s <= node.bounds_s.min() * span
         if most and np.count_nonzero(near) > most:
             near[np.argsort(node.bounds_s, kind="stable")[most:]] = False
-        if near.all():
-            return node
         self._push(node.take(~near))
         return node.take(near)
 
@@ -119,33 +117,29 @@ class BranchAndBound:
             terms_s = self.cells.fastest_terms_s(node.cells)
             outlined_s = np.maximum(self.pipelines.outlined_s(routes, terms_s), node.bounds_s)
             for i in np.flatnonzero(outlined_s.min(axis=1) < self.threshold_s).tolist():
-                step = self._admit if routes[i].is_costly else self._sketch
-                self._push(_Node(step, routes[i], node.cells, outlined_s[i], terms_s))
+                self._push(_Node(self._sketch, routes[i], node.cells, outlined_s[i], terms_s))
 
     def _sketch(self, node: _Node) -> None:
-        assert node.terms_s is not None
-        bounds_s = np.maximum(node.bounds_s, self.pipelines.typical_s(node.route, node.terms_s))
-        self._push(_Node(self._admit, node.route, node.cells, bounds_s, node.terms_s))
+        """Bound cells along their route's typical paths. Rules and memory come first if that is costly."""
+        if node.route.is_costly:
+            node = self._screened(self._allowed(node))
+        if len(node.cells):
+            self.pipelines.sketch(node.route)
+            self._push(self._tightened(node, self._expand if node.route.is_costly else self._admit))
+
+    def _tightened(self, node: _Node, step: Callable[[_Node], None]) -> _Node:
+        bounds_s = np.maximum(node.bounds_s, self.pipelines.bounds_s(node.route, node.terms_s))
+        return node._replace(step=step, bounds_s=bounds_s)
+
+    def _allowed(self, node: _Node) -> _Node:
+        return node.take(self.leaves.allowed_cells(node.route, node.cells))
+
+    def _screened(self, node: _Node) -> _Node:
+        return node.take(self.leaves.may_fit(node.route, node.cells)) if len(node.cells) else node
 
     def _admit(self, node: _Node) -> None:
-        """Apply the rules of a route. On a costly one, screen memory too before compiling it."""
-        if not (allowed := self.leaves.allowed_cells(node.route, node.cells)).all():
-            node = node.take(allowed)
-        if len(node.cells) and node.route.is_costly:
-            node = node.take(self.leaves.may_fit(node.route, node.cells))
-        if len(node.cells):
-            self._schedule(node)
-
-    def _schedule(self, node: _Node) -> None:
-        """Time the best cell under its fastest policy, until that says little new about the others."""
-        if self._expansions > PATIENCE and not self._best:
-            node = node.take(self.leaves.may_fit(node.route, node.cells))
-        if len(node.cells):
-            assert node.terms_s is not None
-            time_s = self.pipelines.time_s(node.route, node.terms_s[:, node.bounds_s.argmin()])
-            bounds_s = np.maximum(node.bounds_s, self.pipelines.bounds_s(node.route, node.terms_s))
-            step = self._expand if time_s <= bounds_s.min() * SETTLED_SPAN else self._schedule
-            self._push(_Node(step, node.route, node.cells, bounds_s, node.terms_s))
+        if len((node := self._allowed(node)).cells):
+            self._expand(node._replace(step=self._expand))
 
     def _upcoming_cells(self) -> Index:
         """Those that may soon need their policies, the likeliest first."""
@@ -157,29 +151,29 @@ class BranchAndBound:
     def _expand(self, node: _Node) -> None:
         """Give the best cells each of their policies, and keep the plans that fit."""
         self._expansions += 1
+        node = self._tightened(node, self._expand)  # by the plans timed while it waited
+        node = node.take(node.bounds_s < self._limits_s(node) * TIE)
         if self._expansions > PATIENCE and not self._best:
-            node = node.take(self.leaves.may_fit(node.route, node.cells))
+            node = self._screened(node)
         if len(node.cells):
-            node, route = self._lowest(node, EXPANDED_SPAN, EXPANDED_CELLS), node.route
+            node = self._lowest(node, EXPANDED_SPAN, EXPANDED_CELLS)
             self.leaves.price(node.cells, self._upcoming_cells)
+            route = node.route._replace(partly=self.space.partly)
             place, policies, terms_s = self.leaves.fitting(route, node.cells, self.threshold_s)
-            route = route._replace(partly=self.space.partly)
-            bounds_s = np.maximum(node.bounds_s[place], self.pipelines.bounds_s(route, terms_s))
-            plans = _Node(self._time, route, node.cells[place], bounds_s, terms_s, policies)
+            plans = _Node(self._time, route, node.cells[place], node.bounds_s[place], terms_s, policies)
+            plans = self._tightened(plans, self._time)
             if self.threshold_s == math.inf and len(place):  # any threshold saves work
                 self._time(plans)
             else:
                 self._push(plans)
 
     def _time(self, node: _Node) -> None:
-        assert node.terms_s is not None
-        assert node.policies is not None
         first, route = int(node.bounds_s.argmin()), node.route
         time_s = self.pipelines.time_s(route, node.terms_s[:, first])
         self._offer(Leaf(time_s, route, int(node.cells[first]), *node.policies[:, first].tolist()))
-        bounds_s = np.maximum(node.bounds_s, self.pipelines.bounds_s(route, node.terms_s))
-        bounds_s[first] = np.inf
-        self._push(replace(node, bounds_s=bounds_s))
+        node = self._tightened(node, self._time)
+        node.bounds_s[first] = np.inf
+        self._push(node)
 
     def _offer(self, leaf: Leaf) -> None:
         sharding = self._sharding[self.cells.row_of(leaf.cell)]

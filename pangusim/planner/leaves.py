@@ -20,6 +20,7 @@ from pangusim.step.costs import Costs
 from pangusim.step.memory import ON_DEVICE, ON_HOST, host_limit_bytes, peak_bytes
 from pangusim.step.simulation import variant_picks
 
+Flags = NDArray[np.bool_]
 OUT_OF_HOST_MEMORY = "out of host memory"
 
 
@@ -53,9 +54,10 @@ class Leaves:
             "swap": option_flags(space.swaps, (-1, 1))
             | {"optimizer": np.reshape(space.optimizer_swaps, (-1, 1, 1, 1))},
         }
-        self._priced: list[PolicyCosts] = []
-        self._places: dict[int, tuple[int, int]] = {}
-        """By row: which of `_priced` has it, and where."""
+        self._priced: dict[str, Floats] = {}
+        """The fields of PolicyCosts, for the rows priced so far."""
+        self._places: dict[int, int] = {}
+        """Where they hold each row."""
 
     def _view(self, route: Route, cells: Index) -> PlanView:
         rows = self.cells.row_of(cells)
@@ -64,7 +66,7 @@ class Leaves:
             self.space.scenario, zero=self.cells.zero_of(cells), **shardings, **route.shape._asdict()
         )
 
-    def allowed_cells(self, route: Route, cells: Index) -> NDArray[np.bool_]:
+    def allowed_cells(self, route: Route, cells: Index) -> Flags:
         each = np.full(len(cells), self.cells.policies_each)
         return passing(self._route_rules, self._view(route, cells), each, self.rejected)
 
@@ -87,7 +89,7 @@ class Leaves:
         if over.min() < (self.nearest_miss.score if self.nearest_miss else np.inf):
             self.nearest_miss = leaf(float(over.min()), int(over.argmin()))
 
-    def may_fit(self, route: Route, cells: Index) -> NDArray[np.bool_]:
+    def may_fit(self, route: Route, cells: Index) -> Flags:
         """False where not even the smallest policy fits."""
         shape, space = route.shape, self.space
         # A longer step holds no fewer micro-batches at once, and a short one is cheap to compile.
@@ -95,7 +97,8 @@ class Leaves:
         short = Route(shape, min(route.micro_batches, 2 * shape.pp)) if whole_groups else route
         last = len(space.recomputes) - 1, len(space.swaps) - 1, len(space.optimizer_swaps) - 1
         picks = [(0, 0, self.cells.row_of(cells))]
-        fullness = self._fullness(short, self.cells.costs(cells, last[2], self.cells.smallest, picks, ()))
+        by_state = (self.cells.costs(cells, i, self.cells.smallest, picks, ()) for i in range(last[2] + 1))
+        fullness = np.min([self._fullness(short, costs) for costs in by_state], axis=0)
         self._note_miss(fullness, lambda score, i: Leaf(score, route, int(cells[i]), *last))
         self.rejected[OUT_OF_MEMORY] += int((fullness > 1).sum()) * self.cells.policies_each
         return fullness <= 1
@@ -105,45 +108,40 @@ class Leaves:
         if self._places.keys() >= set(self.cells.row_of(cells).tolist()):
             return
         rows = sorted(set(self.cells.row_of(np.append(cells, upcoming())).tolist()) - self._places.keys())
-        self._places |= {row: (len(self._priced), place) for place, row in enumerate(rows)}
-        self._priced.append(self.cells.policies(np.array(rows)))
+        self._places |= {row: place for place, row in enumerate(rows, len(self._places))}
+        for name, values in vars(self.cells.policies(np.array(rows))).items():
+            self._priced[name] = np.concatenate([self._priced.get(name, values[..., :0]), values], axis=-1)
 
     def _policies_of(self, cells: Index) -> PolicyCosts:
         """With the cell for its sharding axis."""
-        places = [self._places[row] for row in self.cells.row_of(cells).tolist()]
-        return PolicyCosts(
-            **{
-                name: np.stack([getattr(self._priced[call], name)[..., at] for call, at in places], axis=-1)
-                for name in vars(self._priced[0])
-            }
-        )
+        places = np.array([self._places[row] for row in self.cells.row_of(cells).tolist()])
+        return PolicyCosts(**{name: values.take(places, axis=-1) for name, values in self._priced.items()})
 
     def fitting(self, route: Route, cells: Index, threshold_s: float) -> tuple[Index, Index, Floats]:
         """The plans of priced cells that fit and may beat the threshold: place in `cells`, policy, terms."""
         optimizer_swap, recompute, swap, place = self._allowed_plans(route, cells)
         policies = np.array([recompute, swap, optimizer_swap])
-        route = route._replace(partly=self.space.partly)
         picks = variant_picks(recompute, swap, place) if route.partly else [(recompute, swap, place)]
         costs = self.cells.costs(
             cells[place], optimizer_swap, self._policies_of(cells), picks, route.shape.overlap
         )
         terms_s = costs.terms_s
-        kept = np.flatnonzero(self.pipelines.bounds_s(route, terms_s) < threshold_s)
-        if len(kept):
-            costs = costs.take(kept) if len(kept) < len(place) else costs
+        running = self.pipelines.bounds_s(route, terms_s) < threshold_s
+        if running.any():
             fullness = self._fullness(route, costs)
             self._note_miss(
-                fullness,
-                lambda score, i: Leaf(
-                    score, route, int(cells[place[kept[i]]]), *policies[:, kept[i]].tolist()
-                ),
+                fullness, lambda score, i: Leaf(score, route, int(cells[place[i]]), *policies[:, i].tolist())
             )
+            running = self._without(running, fullness > 1, OUT_OF_MEMORY)
+        if running.any():
             host_bytes = peak_bytes(self.pipelines.clock(route).staging, costs, ON_HOST)
-            on_device, on_host = fullness <= 1, host_bytes <= host_limit_bytes(self.space.scenario.hardware)
-            self.rejected[OUT_OF_MEMORY] += int((~on_device).sum())
-            self.rejected[OUT_OF_HOST_MEMORY] += int((on_device & ~on_host).sum())
-            kept = kept[on_device & on_host]
-        return place[kept], policies[:, kept], terms_s[:, kept]
+            over = host_bytes > host_limit_bytes(self.space.scenario.hardware)
+            running = self._without(running, over, OUT_OF_HOST_MEMORY)
+        return place[running], policies[:, running], terms_s[:, running]
+
+    def _without(self, running: Flags, failing: Flags, reason: str) -> Flags:
+        self.rejected[reason] += int(np.count_nonzero(running & failing))
+        return running & ~failing
 
     def plan(self, leaf: Leaf) -> Plan:
         space, cells, shape = self.space, self.cells, leaf.route.shape

@@ -1,6 +1,5 @@
 """The pipelines that one search meets, and what timing plans on each has taught it."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -56,7 +55,8 @@ class Pipelines:
         )
         self._clocks: dict[Route, Clock] = {}
         self._outlines: dict[Shape, Floats] = {}
-        self._sums: dict[Route, list[Floats]] = defaultdict(list)
+        self._sums: dict[Route, Floats] = {}
+        """[path, term] by route."""
 
     def clock(self, route: Route) -> Clock:
         if route not in self._clocks:
@@ -76,10 +76,10 @@ class Pipelines:
     def _key(self, shape: Shape) -> tuple[Skeleton, tuple[str, ...], Shape, float]:
         return self._skeleton, self.space.stages(shape) or (), shape, self._contention
 
-    def typical_s(self, route: Route, terms_s: Floats) -> Floats:
-        """[plan] bounds along the paths that are usually critical."""
-        sums = typical_sums(*self._key(route.shape), route.micro_batches)
-        return np.asarray((sums @ terms_s).max(axis=0) * self._pace)
+    def sketch(self, route: Route) -> None:
+        """Start a route off with the paths that are usually critical."""
+        if route not in self._sums:
+            self._sums[route] = typical_sums(*self._key(route.shape), route.micro_batches) * self._pace
 
     def outlined_s(self, routes: Sequence[Route], terms_s: Floats) -> Floats:
         """[route, plan] bounds that need no schedule of the route's own length."""
@@ -99,10 +99,11 @@ class Pipelines:
         self.timed += 1
         clock = self.clock(route)
         timeline = clock.timeline(terms_s, compiled=True)
-        self._sums[route].append(clock.critical_sum(terms_s, timeline)[0])
+        self._sums[route] = np.vstack([*self._sums.get(route, ()), clock.critical_sum(terms_s, timeline)[0]])
         return timeline.step_time_s
 
     def bounds_s(self, route: Route, terms_s: Floats) -> Floats:
         """[plan] the longest of the critical paths found on this route."""
-        sums = np.reshape(self._sums[route], (-1, len(terms_s)))
-        return np.asarray((sums @ terms_s).max(axis=0, initial=0))
+        if route not in self._sums:
+            return np.zeros(terms_s.shape[1])
+        return np.asarray((self._sums[route] @ terms_s).max(axis=0))

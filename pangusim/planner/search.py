@@ -13,6 +13,7 @@ from pangusim.spec.scenario import Scenario
 from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
 
+SLOWER = "slower than the plans returned"
 MIN_FINALISTS = 4
 MAX_TOP = 1000
 
@@ -101,11 +102,17 @@ def search_plans(
             for k, more in refined.items()
             if k not in space.given
         }
+    best = tuple(sorted(found.values(), key=lambda result: result.step_time_s)[:top])
+    rejected = tree.rejected.copy()
+    # A seed, or a plan that fits only once refined, stands for one that was rejected.
+    rejected[SLOWER] = tree.cells.considered - rejected.total() - len(best)
+    if rejected[SLOWER] < 0:
+        rejected[rejected.most_common(1)[0][0]] += rejected[SLOWER]
     return PlanSearch(
-        plans=tuple(sorted(found.values(), key=lambda result: result.step_time_s)[:top]),
+        plans=best,
         considered=tree.cells.considered,
         timed=tree.pipelines.timed,
-        rejected={reason: count for reason, count in tree.rejected.most_common() if count},
+        rejected={reason: count for reason, count in rejected.most_common() if count > 0},
         space=covered,
     )
 

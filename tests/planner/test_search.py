@@ -1,0 +1,182 @@
+"""What a caller of the planner can rely on."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scenarios import DENSE, MLA, MOE, scenario, scenarios
+from support import RUNS
+
+import pangusim
+from pangusim.planner.cells import OUT_OF_MEMORY
+from pangusim.planner.search import best_launchable, search_plans
+from pangusim.spec.frameworks import refusals
+from pangusim.spec.plan import Plan
+from pangusim.spec.scenario import Scale
+
+MODEL = MOE | MLA | {"first_k_dense_replace": 1, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
+SLACK = 1 + 1e-9
+
+
+def tight(hardware="ascend-910b2", changes=None, **plan):
+    """Eight devices with so little memory that the policy matters."""
+    changes = {"cluster.scale.memory_capacity": 0.4, "routing.skew": "typical"} | (changes or {})
+    return scenario(MODEL, hardware, 8, changes, **plan)
+
+
+def check_reported(job, found):
+    assert [plan.step_time_s for plan in found] == sorted(plan.step_time_s for plan in found)
+    for result in found:
+        again = pangusim.estimate(pangusim.load_scenario(job.to_dict() | {"plan": result.to_dict()["plan"]}))
+        assert again.to_dict() == result.to_dict()
+        assert again.fits
+        assert job.plan.given().items() <= result.plan.given().items()
+
+
+def test_reported_plans_give_the_same_numbers_and_the_counts_add_up():
+    found = search_plans(tight(), top=4)
+    check_reported(tight(), found.plans)
+    assert found.considered == len(found.plans) + sum(found.rejected.values())
+    assert set(found.space) == set(Plan.model_fields)
+    assert search_plans(tight(), top=4) == found
+
+
+@pytest.mark.parametrize("top", [1, 2])
+def test_counts_add_up_when_more_are_refined_than_returned(top):
+    found = search_plans(tight(cp=1, etp=1), top=top)
+    assert found.considered == top + sum(found.rejected.values())
+
+
+GIVEN = {
+    "tp": 4,
+    "pp": 4,
+    "vpp": 3,
+    "cp": 2,
+    "ulysses": 2,
+    "ep": 2,
+    "etp": 2,
+    "micro_batch": 4,
+    "schedule": "gpipe",
+    "layout": "Et|ttt|ttt|tmL",
+    "sequence_parallel": False,
+    "zero": 0,
+    "dispatcher": "hierarchical",
+    "recompute": ["mla_kv", "permute"],
+    "recompute_layers": [2, 1],
+    "swap": ["probs", "optimizer"],
+    "swap_layers": 1,
+    "overlap": ["dp"],
+    "placement": "static",
+}
+
+
+@pytest.mark.parametrize("key", Plan.model_fields)
+def test_a_given_key_stays_fixed(key):
+    job = tight(**{key: GIVEN[key]})
+    check_reported(job, search_plans(job, top=1).plans)
+
+
+@settings(max_examples=15)
+@given(scenarios(), st.sets(st.sampled_from(list(Plan.model_fields)), max_size=6))
+def test_refining_keeps_any_given_keys_and_is_never_slower(base, freed):
+    job = base.freed(freed)
+    refined = pangusim.best_plans(job, top=2)
+    check_reported(job, refined)
+    try:
+        plain = search_plans(job, top=1, refine=False).plans[0]
+    except pangusim.Infeasible:
+        return
+    assert refined[0].step_time_s <= plain.step_time_s * SLACK
+
+
+def test_only_listed_dispatchers_are_offered():
+    for hardware, offered in (("ascend-910b2", False), ("h800", True)):
+        found = search_plans(scenario(MOE, hardware, 16, pp=1, cp=1), top=3, refine=False)
+        assert ("deepep" in found.space["dispatcher"]) == offered
+        assert offered or all(result.plan.dispatcher != "deepep" for result in found.plans)
+
+
+@pytest.mark.parametrize(("hardware", "framework"), [("ascend-910b2", "mindspeed"), ("h100", "megatron")])
+def test_a_framework_gets_only_plans_that_it_starts(hardware, framework):
+    job = tight(hardware, {"software.framework": framework})
+    found = pangusim.best_plans(job, top=6)
+    assert len(found) == 6
+    assert not any(refusals(result.scenario, framework) for result in found)
+    assert framework in best_launchable(tight(hardware)).frameworks
+
+
+def test_late_ranks_swap_less():
+    keys = {"pp": 4, "vpp": 1, "schedule": "1f1b", "tp": 1, "cp": 1, "micro_batch": 2, "zero": 1}
+    keys |= {"layout": "Ett|tt|tt|ttL", "recompute": "none", "swap": ["attention"]}
+    whole = pangusim.estimate(scenario(DENSE, devices=4, **keys))
+    job = scenario(DENSE, devices=4, **keys)
+    while (unswapped := pangusim.estimate(pangusim.load_scenario(job, {"plan.swap": []}))).fits:
+        share = job.cluster.scale.memory_capacity * 0.98
+        job = pangusim.load_scenario(job, {"cluster.scale.memory_capacity": share})
+    best = pangusim.best_plans(job, top=1)[0]
+    needy = [stage.peak_memory_gib > best.memory_limit_gib for stage in unswapped.stages]
+    assert needy[0]
+    assert not all(needy)
+    assert [count > 0 for count in best.plan.swap_layers] == needy
+    assert best.step_time_s < whole.step_time_s
+
+
+def test_a_seed_outside_the_space_can_win():
+    job = tight(cp=1, etp=1)
+    refined = search_plans(job, top=1).plans[0]
+    assert search_plans(job, top=1, refine=False).plans[0].step_time_s > refined.step_time_s
+    assert search_plans(job, top=1, refine=False, seeds=[refined.plan]).plans[0] == refined
+
+
+@pytest.mark.parametrize("run", ["pangu-ultra-moe-6k", "msl-llama2-13b-4k", "simumax-b200-008"])
+def test_never_slower_than_a_published_plan(run):
+    published = pangusim.estimate(job := pangusim.load_scenario(RUNS[run]["scenario"]))
+    assert published.fits
+    assert pangusim.best_plans(job.freed(["all"]), top=1)[0].step_time_s <= published.step_time_s * SLACK
+
+
+@pytest.mark.parametrize("refine", [False, True])
+def test_better_hardware_is_never_slower(refine):
+    def best_s(factor, value):
+        job = tight(changes={f"cluster.scale.{factor}": value}, cp=1, etp=1)
+        return search_plans(job, top=1, refine=refine).plans[0].step_time_s
+
+    base_s = best_s("compute", 1)
+    for factor in Scale.model_fields:
+        assert best_s(factor, 0.5 if factor == "memory_capacity" else 1.25) <= base_s * SLACK, factor
+
+
+def test_nothing_fits():
+    job = scenario(MOE, devices=2, changes={"cluster.scale.memory_capacity": 0.15})
+    with pytest.raises(pangusim.Infeasible, match=r"No plan fits on 2 x .*more devices") as raised:
+        search_plans(job)
+    assert raised.value.rejected[OUT_OF_MEMORY] > 0
+    assert pangusim.best_plans(job) == []
+
+
+def test_given_keys_are_named_when_they_leave_nothing():
+    with pytest.raises(pangusim.Infeasible, match=r"nearest needs \d.*Fixed by the scenario: .*recompute"):
+        search_plans(tight(changes={"training.seq_len": 65536}, cp=1, recompute="none", swap=[]))
+
+
+@pytest.mark.parametrize(
+    ("model", "devices", "plan"),
+    [
+        (DENSE, 1, {}),
+        (MOE | {"n_routed_experts": 8}, 7, {}),
+        (DENSE, 61, {}),
+        (MOE | {"num_hidden_layers": 1}, 6, {}),
+        (MOE | {"num_nextn_predict_layers": 2}, 8, {"pp": 4}),
+        (DENSE | {"num_hidden_layers": 66}, 66, {"pp": 66, "schedule": "1f1b", "micro_batch": 4}),
+    ],
+    ids=["one device", "7 devices", "61 devices", "one layer", "two MTP layers", "pp 66"],
+)
+def test_odd_jobs(model, devices, plan):
+    job = scenario(model, devices=devices, **plan)
+    found = pangusim.best_plans(job, top=2)
+    assert found
+    check_reported(job, found)
+
+
+def test_top_has_limits():
+    with pytest.raises(pangusim.InputError, match="top: 0"):
+        search_plans(tight(), top=0)
