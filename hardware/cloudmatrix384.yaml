@@ -15,7 +15,7 @@ scale_up:
   domain_devices: {value: 768, kind: datasheet, source: "48 nodes; arXiv 2506.12708, through public quotations"}
   bandwidth: {value: 196 GB/s, kind: datasheet, source: "392 GB/s a card; arXiv 2506.12708, through public quotations"}
   efficiency: {value: 0.85, kind: measured, source: "166 GB/s remote read (Ascend/memfabric_hybrid 7171ad35)"}
-  all_to_all_efficiency: {value: 0.798, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
+  all_to_all_efficiency: {value: 0.859, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
   dies_per_card: {value: 2, kind: datasheet, source: "arXiv 2506.12708, through public quotations"}
   die_bandwidth: {value: 270 GB/s, kind: datasheet, source: "arXiv 2506.12708, through public quotations"}
 

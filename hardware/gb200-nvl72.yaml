@@ -9,7 +9,7 @@ chip:
   power_w: {value: 2000 W, kind: assumed, source: "145 kW a rack: an analyst estimate"}
 
 kernels:
-  gemm_efficiency: {value: 0.757, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  gemm_efficiency: {value: 0.758, kind: fitted, source: "GPU kernel timings, then published training runs"}
 
 scale_up:
   devices_per_node: {value: 4, kind: datasheet, source: "NVIDIA/dgxc-benchmarking 841f546"}

@@ -9,12 +9,12 @@ chip:
 
 kernels:
   gemm_efficiency: {value: 0.829, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
-  gemm_memory_share: {value: 0.583, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
+  gemm_memory_share: {value: 0.582, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   fp8_efficiency: {value: 0.85, kind: assumed, source: "as on GPUs; no Ascend 950 kernel timing was found"}
   attention_efficiency: {value: 0.49, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
-  attention_backward_efficiency: {value: 0.404, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
-  attention_ramp_tokens: {value: 937.0, kind: fitted, source: "published training runs"}
-  vector_efficiency: {value: 0.734, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
+  attention_backward_efficiency: {value: 0.405, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
+  attention_ramp_tokens: {value: 936.0, kind: fitted, source: "published training runs"}
+  vector_efficiency: {value: 0.733, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   latency_s: {value: 3 us, kind: assumed, source: "2 to 5 us in Ascend/msmodeling 84fec853, tensor_cast/device.py"}
 
 scale_up:
@@ -23,7 +23,8 @@ scale_up:
   domain_devices: {value: 8, kind: datasheet, source: "Atlas 800T A2"}
   bandwidth: {value: 28 GB/s, kind: datasheet, source: "Ascend/msmodeling 84fec853, tensor_cast/device.py"}
   efficiency: {value: 0.686, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
-  all_to_all_efficiency: {value: 0.673, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
+  all_to_all_efficiency: {value: 0.619, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
+  crowding: {value: 0.0806, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
   latency_s: {value: 10 us, kind: assumed, source: "the fixed cost of a collective in Ascend/msmodeling 84fec853, tensor_cast/device.py"}
 
 scale_out:
@@ -41,7 +42,7 @@ host:
   storage_bandwidth: {value: 25 GB/s, kind: assumed, source: "one 200 Gb/s port a node"}
   launch_s: {value: 43.4 us, kind: fitted, source: "published training runs"}
   expert_launch_share: {value: 0, kind: assumed, source: "GroupedMatmul is one kernel"}
-  sync_s: {value: 8720 us, kind: fitted, source: "published training runs"}
+  sync_s: {value: 8730 us, kind: fitted, source: "published training runs"}
 
 stack:
   framework: {value: mindspeed, kind: datasheet, source: "Ascend/MindSpeed 028de58c"}

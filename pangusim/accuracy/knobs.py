@@ -28,6 +28,7 @@ PRIORS = {
     "kernels.unfused_permute_factor": Prior(3.5, 0.4, 0.4, 20, "unfused permute time over fused"),
     "scale_up.efficiency": Prior(0.7, 0.3, 0.1, 1, "all-gather rate over the link's"),
     "scale_up.all_to_all_efficiency": Prior(0.7, 0.3, 0.1, 1, "all-to-all rate over the link's"),
+    "scale_up.crowding": Prior(0.08, 0.5, 0.1, 0.5, "power of the peer count by which that rate falls"),
     "scale_up.latency_s": Prior(15e-6, 0.7, 0.7, 0.01, "fixed cost of a collective inside a domain"),
     "scale_out.latency_s": Prior(10e-6, 0.7, 0.7, 0.01, "fixed cost of a step between domains"),
     "scale_out.efficiency": Prior(0.95, 0.3, 0.1, 1, "ring rate over the port's"),

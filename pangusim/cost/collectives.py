@@ -9,6 +9,8 @@ from pangusim.network.groups import members_within
 from pangusim.network.ports import port_time_s
 from pangusim.spec.hardware import Hardware
 
+NODE_PEERS = 7  # `all_to_all_efficiency` is stated for eight ranks
+
 
 class Links:
     """The links under one group. Sizes are the whole buffer of one rank, as in nccl-tests."""
@@ -33,12 +35,18 @@ class Links:
             return up.bandwidth
         return np.where(self.size * self.group.stride <= up.dies_per_card, up.die_bandwidth, up.bandwidth)
 
-    def inside_s(self, sent_bytes: Column, efficiency: float, peers: Column | None = None) -> Column:
+    def inside_s(self, sent_bytes: Column, efficiency: Column, peers: Column | None = None) -> Column:
         """Sending to `peers` members of the domain (default: all). In a mesh each has its own link."""
         up = self.hardware.scale_up
         links = np.maximum(self.local - 1 if peers is None else peers, 1) if up.topology == "mesh" else 1
         busy = (self.local > 1) & (sent_bytes > 0)
         return busy * (sent_bytes / (links * self._link_bandwidth * efficiency) + up.latency_s)
+
+    def scatter_inside_s(self, sent_bytes: Column) -> Column:
+        """An all-to-all's part in the domain. Its streams get in each other's way, the more so the more peers."""
+        up = self.hardware.scale_up
+        efficiency = up.all_to_all_efficiency * (NODE_PEERS / np.maximum(self.local - 1, 1)) ** up.crowding
+        return self.inside_s(sent_bytes, np.minimum(efficiency, 1))
 
     def _outside_s(
         self, sent: Column, received: Column, peers: Column, leaf_share: Column, efficiency: float
@@ -79,8 +87,8 @@ class Links:
         )
 
     def all_to_all_s(self, size_bytes: Column, skew: Column = 1.0) -> Column:
-        each, up = size_bytes / self.size, self.hardware.scale_up
-        inside = self.inside_s(each * (self.local - 1) * skew, up.all_to_all_efficiency)
+        each = size_bytes / self.size
+        inside = self.scatter_inside_s(each * (self.local - 1) * skew)
         peers = self.size - self.local
         outside = self.to_all_domains_s(
             each * peers, skew, peers, self.hardware.scale_out.all_to_all_efficiency

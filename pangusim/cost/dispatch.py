@@ -49,7 +49,7 @@ def _allgather(x: Shard, links: Links, own_bytes: Column) -> Phases:
 def _hierarchical(x: Shard, links: Links, own_bytes: Column) -> Phases:
     """Pangu: all-gather between nodes, then an all-to-all inside each. It pays while nodes < top-k."""
     received = own_bytes * x.model.num_experts_per_tok * x.load.device
-    inside = links.inside_s(received * (1 - 1 / links.local), links.hardware.scale_up.all_to_all_efficiency)
+    inside = links.scatter_inside_s(received * (1 - 1 / links.local))
     return Phases(links.gather_across_s(own_bytes), inside)
 
 
@@ -61,7 +61,7 @@ def _deepep(x: Shard, links: Links, own_bytes: Column) -> Phases:
     skew = np.minimum(x.load.domain / _padding(x), links.domains / reached)  # a node gets a token once
     outside = links.to_all_domains_s(sent, skew, links.domains - 1, hardware.scale_out.all_to_all_efficiency)
     forwarded = own_bytes * _blocks_reached(x, x.ep) * (1 - 1 / links.local) * x.load.device
-    inside = links.inside_s(forwarded, hardware.scale_up.all_to_all_efficiency)
+    inside = links.scatter_inside_s(forwarded)
     return _at_once(links, np.maximum(outside, inside))
 
 

@@ -114,7 +114,9 @@ def _estimated(scenario: Scenario, hardware: Hardware, x: Shard, own_bytes: floa
 def _inside_domain(scenario: Scenario, x: Shard, own_bytes: float) -> Dispatch:
     hardware = scenario.hardware
     at_once = hardware.replaced({"scale_up.latency_s": 0.0})
-    ideal = at_once.replaced({"scale_up.efficiency": 1.0, "scale_up.all_to_all_efficiency": 1.0})
+    ideal = at_once.replaced(
+        {"scale_up.efficiency": 1.0, "scale_up.all_to_all_efficiency": 1.0, "scale_up.crowding": 0.0}
+    )
     time_s, transfer_s, bound_s = (
         _estimated(scenario, links, x, own_bytes).scale_up for links in (hardware, at_once, ideal)
     )

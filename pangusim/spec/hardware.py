@@ -74,6 +74,8 @@ class ScaleUp(Spec):
     efficiency: Efficiency
     all_to_all_efficiency: Efficiency
     latency_s: Seconds
+    crowding: Share = 0.0
+    """An all-to-all's efficiency falls as the number of peers to this power."""
     dies_per_card: Size = 1
     die_bandwidth: BytesPerSecond | None = None
 
