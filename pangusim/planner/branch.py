@@ -28,7 +28,7 @@ TIE = 1 - 1e-12  # a bound this close to a time is that time, but for rounding
 _DISTINGUISHING_KEYS = ("tp", "cp", "ep", "etp", "micro_batch")
 
 # These trade the overhead of a step against work that a later result would have saved. None changes a time.
-OUTLINED_SPAN, EXPANDED_SPAN = 1.5, 1.03  # of the lowest bound
+OUTLINED_SPAN, EXPANDED_SPAN = 1.5, 1.02  # of the lowest bound
 EXPANDED_CELLS = 32
 PATIENCE = 16  # expansions without a plan that fits, after which memory is screened first
 
@@ -161,11 +161,9 @@ class BranchAndBound:
             route = node.route._replace(partly=self.space.partly)
             place, policies, terms_s = self.leaves.fitting(route, node.cells, self.threshold_s)
             plans = _Node(self._time, route, node.cells[place], node.bounds_s[place], terms_s, policies)
-            plans = self._tightened(plans, self._time)
-            if self.threshold_s == math.inf and len(place):  # any threshold saves work
-                self._time(plans)
-            else:
-                self._push(plans)
+            if len(place):  # any threshold saves work, so the first plans do not wait their turn
+                follow = self._time if self.threshold_s == math.inf else self._push
+                follow(self._tightened(plans, self._time))
 
     def _time(self, node: _Node) -> None:
         first, route = int(node.bounds_s.argmin()), node.route

@@ -44,6 +44,7 @@ class Leaves:
     def __init__(self, cells: Cells, pipelines: Pipelines, rejected: Counter[str]) -> None:
         self.cells, self.pipelines, self.rejected = cells, pipelines, rejected
         self.space = space = cells.space
+        self.screened = 0
         self.nearest_miss: Leaf | None = None
         """Of the plans over their device's memory, the least so, scored by how full it is."""
         later = [rule for rule in space.rules if not decided_by(rule, "pp") and not is_shape_rule(rule)]
@@ -121,12 +122,16 @@ class Leaves:
         """The plans of priced cells that fit and may beat the threshold: place in `cells`, policy, terms."""
         optimizer_swap, recompute, swap, place = self._allowed_plans(route, cells)
         policies = np.array([recompute, swap, optimizer_swap])
+        self.screened += len(place)
         picks = variant_picks(recompute, swap, place) if route.partly else [(recompute, swap, place)]
         costs = self.cells.costs(
             cells[place], optimizer_swap, self._policies_of(cells), picks, route.shape.overlap
         )
         terms_s = costs.terms_s
         running = self.pipelines.bounds_s(route, terms_s) < threshold_s
+        if running.any() and threshold_s < np.inf and not route.partly:  # else the nearest miss needs peaks
+            over = self.pipelines.typical_bytes(route, costs) > costs.limit_bytes
+            running = self._without(running, over, OUT_OF_MEMORY)
         if running.any():
             fullness = self._fullness(route, costs)
             self._note_miss(

@@ -1,6 +1,7 @@
-"""Bounds on a pipeline's time that hold for any costs, and so are kept from one architecture to the next."""
+"""Bounds on a pipeline's time and memory. They hold for any costs, so one architecture's serve the next."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from pangusim.planner.space import Shape
 from pangusim.spec.model import Layer
 from pangusim.spec.rules import fewest_micro_batches
 from pangusim.step.clock import Clock
-from pangusim.step.costs import GATHER, REDUCE, UPDATE, by_kind, stack_terms
+from pangusim.step.costs import GATHER, REDUCE, SAVED, STATIC, UPDATE, by_kind, stack_terms
+from pangusim.step.memory import ON_DEVICE
 from pangusim.step.simulation import schedule_table
-from pangusim.step.staging import Skeleton, stage_blocks
+from pangusim.step.staging import Skeleton, Staging, stage_blocks
 
 # Made-up costs, in forwards of an MoE layer. They only choose which paths serve as bounds, never a time.
 _WAYS = np.array([1, 1.3, 0.5, 2.2])
@@ -21,6 +23,14 @@ _TYPICAL = (
     {"dense": 0.5, "head": 0.7, "other": 0.1, "gather": 4, "send": 0.1},
     {"dense": 0.3, "head": 0.3, "other": 0.05, "gather": 1, "send": 0.03},
 )
+_STATIC_WEIGHTS = (1, 10, 100)  # a layer's parameters against its activations for one micro-batch
+
+
+def staging_of(
+    skeleton: Skeleton, stages: tuple[str, ...], shape: Shape, micro_batches: int, counts: Any = None
+) -> Staging:
+    table = schedule_table(shape.schedule, shape.pp, shape.vpp, micro_batches, shape.overlap)
+    return stage_blocks(skeleton, stages, table, paired="ep" in shape.overlap, counts=counts)
 
 
 def _paired_passes(table: Table, move_slot: Indices) -> Indices:
@@ -37,8 +47,8 @@ def outline(skeleton: Skeleton, stages: tuple[str, ...], shape: Shape, contentio
     paired as its warm-up and cool-down allow, and sends the last gradient back up the pipeline.
     """
     fewest = fewest_micro_batches(shape.schedule, shape.pp, shape.vpp)
-    table = schedule_table(shape.schedule, shape.pp, shape.vpp, fewest, shape.overlap)
-    staging = stage_blocks(skeleton, stages, table, paired="ep" in shape.overlap)
+    staging = staging_of(skeleton, stages, shape, fewest)
+    table = staging.table
     slot_runs, slot_held, held = staging.runs[:, 0], staging.held[:, 0], staging.rank_held
     runs = staging.by_rank(slot_runs).sum(axis=1)
     pairing = staging.moe * staging.paired
@@ -97,12 +107,20 @@ def typical_sums(
     skeleton: Skeleton, stages: tuple[str, ...], shape: Shape, contention: float, micro_batches: int
 ) -> Floats:
     """[path, term] the critical paths under typical costs. Uneven stages make them zigzag."""
-    table = schedule_table(shape.schedule, shape.pp, shape.vpp, micro_batches, shape.overlap)
-    staging = stage_blocks(skeleton, stages, table, paired="ep" in shape.overlap)
-    clock = Clock(staging, shape.overlap, contention, pace=1)
+    clock = Clock(staging_of(skeleton, stages, shape, micro_batches), shape.overlap, contention, pace=1)
     return np.array(
         [
             clock.critical_sum(terms, clock.timeline(terms, compiled=True))[0]
             for terms in _typical_terms(skeleton)
         ]
     )
+
+
+@lru_cache(maxsize=2**15)
+def typical_moments(skeleton: Skeleton, stages: tuple[str, ...], shape: Shape, micro_batches: int) -> Floats:
+    """[moment, use x block] the few moments at which a device is usually fullest."""
+    uses = staging_of(skeleton, stages, shape, micro_batches).peaks[1]
+    sizes = np.array([by_kind(terms)[LONE_FORWARD] for terms in _typical_terms(skeleton)]).T
+    static, saved = uses[:, STATIC] @ sizes**2, uses[:, SAVED] @ sizes
+    fullest = np.unique([(saved + weight * static).argmax(axis=0) for weight in _STATIC_WEIGHTS])
+    return np.asarray(uses[fullest, ON_DEVICE].reshape(len(fullest), -1))

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from pangusim.cost.pricing import Floats
-from pangusim.planner.outlines import outline, typical_sums
+from pangusim.planner.outlines import outline, staging_of, typical_moments, typical_sums
 from pangusim.planner.space import Shape, Space
 from pangusim.spec.plan import stage_count
 from pangusim.spec.rules import fewest_micro_batches
 from pangusim.step.clock import Clock, straggler_factor
-from pangusim.step.simulation import layer_counts, schedule_table
-from pangusim.step.staging import Skeleton, skeleton_of, stage_blocks
+from pangusim.step.costs import Costs
+from pangusim.step.memory import ON_DEVICE
+from pangusim.step.simulation import layer_counts
+from pangusim.step.staging import Skeleton, skeleton_of
 
 COSTLY_PASSES = 2**15  # micro-batches x stages, beyond which a table is compiled only if it must be
 CLOCKS_KEPT = 24  # each pins its table, which may be large
@@ -63,30 +65,31 @@ class Pipelines:
             if len(self._clocks) == CLOCKS_KEPT:
                 del self._clocks[next(iter(self._clocks))]
             shape, plan = route.shape, self.space.scenario.plan
-            staging = stage_blocks(
-                self._skeleton,
-                self.space.stages(shape) or (),
-                schedule_table(shape.schedule, shape.pp, shape.vpp, route.micro_batches, shape.overlap),
-                paired="ep" in shape.overlap,
-                counts=layer_counts(plan, shape.pp) if route.partly else None,
-            )
+            counts = layer_counts(plan, shape.pp) if route.partly else None
+            staging = staging_of(*self._key(shape), route.micro_batches, counts)
             self._clocks[route] = Clock(staging, shape.overlap, self._contention, self._pace)
         return self._clocks[route]
 
-    def _key(self, shape: Shape) -> tuple[Skeleton, tuple[str, ...], Shape, float]:
-        return self._skeleton, self.space.stages(shape) or (), shape, self._contention
+    def _key(self, shape: Shape) -> tuple[Skeleton, tuple[str, ...], Shape]:
+        return self._skeleton, self.space.stages(shape) or (), shape
+
+    def typical_bytes(self, route: Route, costs: Costs) -> Floats:
+        """[plan] a bound on the peak of device memory that needs no staging. Not for blocks in variants."""
+        moments = typical_moments(*self._key(route.shape), route.micro_batches)
+        return np.asarray((moments @ costs.memory_bytes[ON_DEVICE].reshape(moments.shape[1], -1)).max(axis=0))
 
     def sketch(self, route: Route) -> None:
         """Start a route off with the paths that are usually critical."""
         if route not in self._sums:
-            self._sums[route] = typical_sums(*self._key(route.shape), route.micro_batches) * self._pace
+            sums = typical_sums(*self._key(route.shape), self._contention, route.micro_batches)
+            self._sums[route] = sums * self._pace
 
     def outlined_s(self, routes: Sequence[Route], terms_s: Floats) -> Floats:
         """[route, plan] bounds that need no schedule of the route's own length."""
         sums = []
         for shape, micro_batches, _ in routes:
             if shape not in self._outlines:
-                self._outlines[shape] = outline(*self._key(shape))
+                self._outlines[shape] = outline(*self._key(shape), self._contention)
             shortest, each_more = self._outlines[shape]
             more = micro_batches - fewest_micro_batches(shape.schedule, shape.pp, shape.vpp)
             sums.append(shortest + more * each_more)

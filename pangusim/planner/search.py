@@ -28,6 +28,8 @@ class PlanSearch:
     rejected: dict[str, int]
     space: dict[str, str]
     """The values covered, by plan key."""
+    screened: int = 0
+    """How many plans had their own costs worked out. The others were settled in groups."""
 
 
 def _without_idle_overlap(plan: Plan, space: Space) -> Plan:
@@ -114,6 +116,7 @@ def search_plans(
         timed=tree.pipelines.timed,
         rejected={reason: count for reason, count in rejected.most_common() if count > 0},
         space=covered,
+        screened=tree.leaves.screened,
     )
 
 
