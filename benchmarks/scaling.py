@@ -3,7 +3,7 @@
     python benchmarks/scaling.py gpt3_175b_scaling.csv
 
 The file has the columns npus, linearity and mfu; docs/capacity.md says where it comes from. Prints a
-Markdown table. The plan and batch behind the trend are not published, so two assumptions bracket it.
+Markdown table. The plan and batch behind the trend are not published, so two batches are shown.
 Both use MindSpeed-LLM's own 128-NPU script, repeated over data-parallel replicas.
 """
 
@@ -24,22 +24,22 @@ def tokens_per_device_s(base, replicas, batch_per_replica):
         "training.global_batch": batch_per_replica * replicas,
     }
     result = estimate(load_scenario(base, changes))
-    return result.tokens_per_s / changes["cluster.devices"], result.mfu
+    return result.tokens_per_s / changes["cluster.devices"]
 
 
 def main(path):
     runs = map(json.loads, read_text(shipped("runs.jsonl")).splitlines())
     base = load_scenario(next(run for run in runs if run["id"] == RUN)["scenario"])
     batch, start = base.training.global_batch, time.process_time()
-    first, _ = tokens_per_device_s(base, 1, batch)
-    small_first, _ = tokens_per_device_s(base, 1, batch // 8)
+    first = tokens_per_device_s(base, 1, batch)
+    small_first = tokens_per_device_s(base, 1, batch // 8)
     print(f"| NPUs | Published | Ours, {batch:,} sequences a replica | Ours, {batch // 8} a replica |")
     print("|---:|---:|---:|---:|")
     for row in csv.DictReader(read_text(path).splitlines()):
         npus = int(row["npus"])
         replicas = round(npus / base.cluster.devices)
         ours = replicas * base.cluster.devices
-        large, small = (tokens_per_device_s(base, replicas, size)[0] for size in (batch, batch // 8))
+        large, small = (tokens_per_device_s(base, replicas, size) for size in (batch, batch // 8))
         size = f"{npus:,}" + (f" (ours {ours:,})" if ours != npus else "")
         print(f"| {size} | {float(row['linearity']):.1%} | {large / first:.1%} | {small / small_first:.1%} |")
     print(f"{time.process_time() - start:.1f} CPU seconds", file=sys.stderr)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from pangusim.capacity.budget import DEFAULT_MAX_DEVICES, Budget, Question, batch_warnings
@@ -93,6 +94,7 @@ class _Search:
         self.sizes = possible_sizes(scenario, self.most)
         own = [self.own] * (self.own <= self.most or not question.deadline)
         self.ladder = sorted({*round_sizes(self.sizes), *own})
+        self.start = min(self.own, self.most) / 4
         self.trials: dict[int, Trial] = {}
 
     def at(self, devices: int) -> Scenario:
@@ -101,7 +103,9 @@ class _Search:
     def plan(self, devices: int, *, refine: bool = True) -> Budget | None:
         known = self.trials.get(devices)
         if known is None or (refine and not known.refined):
-            waiting = sum(size not in self.trials and size <= 2 * self.own for size in self.ladder)
+            waiting = sum(
+                size not in self.trials and self.start <= size <= 2 * self.own for size in self.ladder
+            )
             self.progress(len(self.trials), len(self.trials) + waiting + 1)
             outcome = best_plan(self.at(devices), refine=refine)
             budget = Budget(outcome.estimate, self.question) if outcome.estimate else None
@@ -119,31 +123,50 @@ class _Search:
         return [trial.budget for _, trial in sorted(self.trials.items()) if trial.budget]
 
     def climb(self) -> None:
-        """Plan the round sizes until they pass the question, or two in a row gain nothing."""
+        """Plan round sizes from a little below the scenario's, until they are enough or stop paying."""
         deadline_days, best_days, idle = self.question.deadline_days, math.inf, 0
-        for devices in self.ladder:
+        for devices in (size for size in self.ladder if size >= self.start):
             budget = self.plan(devices)
-            gained = budget is not None and budget.days < WORTHWHILE_GAIN * best_days
             if devices != self.own and best_days < math.inf:
-                idle = 0 if gained else idle + 1
+                idle = 0 if budget and budget.days < WORTHWHILE_GAIN * best_days else idle + 1
             if budget:
                 best_days = min(best_days, budget.days)
-                passed = budget.days_range[1] <= deadline_days if deadline_days else devices >= 2 * self.own
-                if passed:
+                if budget.days_range[1] <= deadline_days if deadline_days else devices >= 2 * self.own:
                     break
             if idle == 2:
                 break
         if self.own in self.ladder:
             self.plan(self.own)
 
+    def descend(self) -> None:
+        """Plan smaller round sizes, while the smallest so far is in time or the next one up gains nothing."""
+        for devices in (size for size in reversed(self.ladder) if size < self.start):
+            if len(budgets := self.budgets()) > 1:
+                lower, upper = budgets[:2]
+                if not lower.meets_deadline and upper.days < WORTHWHILE_GAIN * lower.days:
+                    return
+            if not self.plan(devices) and budgets:
+                return
+
+    def _may_fit(self, devices: int) -> bool:
+        """A quick test with a short step: two micro-batches a device are enough for any pipeline."""
+        batch = 2 * devices * self.scenario.plan.micro_batch
+        if devices in self.trials or 4 * batch > self.scenario.training.global_batch:
+            return self.plan(devices) is not None
+        short = changed(self.scenario, {"cluster.devices": devices, "training.global_batch": batch})
+        if reason := best_plan(short).reason:
+            self.trials[devices] = Trial(devices, None, reason, refined=True)
+        return not reason
+
     def smallest_fitting(self) -> Budget | None:
         """Every size is tried from the last round size that fails, or from the floor that memory sets."""
         if not (budgets := self.budgets()):
             return None
-        first = budgets[0]
-        failed = max((size for size in self.trials if size < first.devices and size != self.own), default=0)
-        between = (size for size in self.sizes if failed < size < first.devices)
-        return next(filter(None, map(self.plan, between)), first)
+        rungs = (size for size in self.ladder if size < budgets[0].devices and size != self.own)
+        failed = max(takewhile(lambda size: not self._may_fit(size), rungs), default=0)
+        between = (size for size in self.sizes if failed < size < budgets[0].devices)
+        found = next(filter(None, map(self.plan, filter(self._may_fit, between))), None)
+        return found or self.budgets()[0]
 
     def _fewest_days(self, devices: int) -> float:
         """A bound, from the most that a device gives at the next smaller round size or any above."""
@@ -214,6 +237,7 @@ def size_cluster(scenario: Scenario, question: Question, progress: Progress = la
     """Plan the run on many sizes. The global batch and the plan keys given stay fixed."""
     search, deadline_days = _Search(scenario, question, progress), question.deadline_days
     search.climb()
+    search.descend()
     smallest = search.smallest_fitting()
     recommended = safe = fastest = reason = None
     if smallest is None:

@@ -74,7 +74,8 @@ class WhatIf:
         """The base's, then those of the fastest row."""
         estimates = (self.base.estimate, self.ranked[0].estimate)
         old, new = (estimate.warnings if estimate else () for estimate in estimates)
-        return [*old, *(f"In the fastest row: {warning}" for warning in new if warning not in old)]
+        found = [warning if warning in new else f"In the base: {warning}" for warning in old]
+        return found + [f"In the fastest row: {warning}" for warning in new if warning not in old]
 
     def to_dict(self) -> dict[str, Any]:
         rows = [row.to_dict() for row in self.rows]

@@ -30,6 +30,10 @@ def days(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
 
 
+def _amount(value: float) -> str:
+    return format_amount(value) if value >= 1e6 else f"{value:,.0f}"
+
+
 def _range(row: Budget) -> str:
     return " to ".join(map(days, row.days_range))
 
@@ -101,7 +105,8 @@ def sentences(sizing: Sizing) -> list[str]:
     comparison = _margin(sizing, row) if sizing.question.deadline else _next_size(sizing, row)
     return [
         _decision(sizing, row),
-        f"The plan is {row.estimate.plan.summary()}. {words.how_fast(row.estimate)} {_failures(row)}",
+        f"The plan is {row.estimate.plan.summary()}. {words.frameworks(row.estimate)}",
+        f"{words.how_fast(row.estimate)} {_failures(row)}",
         f"{comparison} The smallest size that fits the model at all is {sizing.rows[0].devices:,}.".strip(),
     ]
 
@@ -216,6 +221,7 @@ def _efficiency_chart(sizing: Sizing) -> Lines:
         "Devices",
         "Percent",
         lines,
+        y_from_zero=True,
         log_x=True,
         x_ticks=_ticks(sizing),
         caption=caption,
@@ -224,7 +230,7 @@ def _efficiency_chart(sizing: Sizing) -> Lines:
 
 def _headlines(sizing: Sizing, row: Budget) -> list[Headline]:
     per_node = row.estimate.scenario.hardware.scale_up.devices_per_node
-    cost = "" if row.cost is None else f", costing {format_amount(row.cost)}"
+    cost = "" if row.cost is None else f", costing {_amount(row.cost)}"
     return [
         Headline(
             "Devices" if sizing.recommended else "Fastest size",
@@ -232,7 +238,7 @@ def _headlines(sizing: Sizing, row: Budget) -> list[Headline]:
             f"{-(-row.devices // per_node):,} nodes",
         ),
         Headline("Days", days(row.days), f"80% range {_range(row)}"),
-        Headline("Device-hours", format_amount(row.device_hours), f"{row.energy_mwh:,.1f} MWh{cost}"),
+        Headline("Device-hours", _amount(row.device_hours), f"{row.energy_mwh:,.1f} MWh{cost}"),
         Headline("Goodput", f"{row.goodput.share:.1%}", f"at {row.estimate.mfu:.1%} MFU"),
     ]
 
@@ -281,7 +287,7 @@ def capacity_report(sizing: Sizing, command: str = "") -> Report:
             Section(
                 where,
                 [
-                    f"{row.estimate.bottleneck} {words.frameworks(row.estimate)}",
+                    row.estimate.bottleneck,
                     pieces.time_chart(row.estimate),
                 ],
             ),

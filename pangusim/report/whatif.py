@@ -123,7 +123,10 @@ def _record(row: Row) -> dict[str, object]:
         if row.lever
         else {k: format_value(v) for k, v in row.changes.items()}
     )
-    record |= {"change": row.speedup and row.speedup - 1, "too_close_to_call": row.too_close}
+    record |= {
+        "change": row.speedup - 1 if row.speedup and row.changes else None,
+        "too_close_to_call": row.too_close,
+    }
     record |= {"new_plan": new_plan(row), "reason": row.reason}
     return record | (pieces.plan_row(row.estimate) if row.estimate else {})
 
@@ -194,7 +197,7 @@ def whatif_report(answer: WhatIf, command: str = "") -> Report:
         compared = {label(r): r.estimate for r in (answer.base, *answer.ranked[:MAX_COMPARED]) if r.estimate}
         blocks: list[Block] = [
             pieces.time_comparison(compared),
-            f"In the fastest row: {best.estimate.bottleneck}",
+            f"{label(best)}: {best.estimate.bottleneck} {words.frameworks(best.estimate)}",
         ]
         sections.append(Section("Where the time goes", blocks))
         sections.append(

@@ -105,3 +105,14 @@ def test_the_report_labels_vendor_figures_and_carries_the_batch_warning(cli, job
     page = report.read_text()
     assert "vendor claims" in page and "past the useful size" in page and "--preset huawei" in page
     assert (tmp_path / "capacity-sizes.csv").is_file()
+
+
+def test_an_oversized_cluster_is_brought_down_to_the_smallest_that_meets_the_deadline(job):
+    changes = {"cluster.devices": 1024, "training.global_batch": 1024, "cluster.scale.memory_capacity": 0.07}
+    scenario = load_scenario(job(), changes)
+    plans = every_size(scenario, 32)
+    days = Budget(plans[-1], Question(tokens="1T")).days
+    sizing = size_cluster(scenario, Question(tokens="1T", deadline=f"{days * 1.001} d"))
+    assert sizing.recommended.devices == 32
+    sizing = size_cluster(scenario, Question(tokens="1T"))
+    assert sizing.rows[0].devices == plans[0].scenario.cluster.devices > 8
