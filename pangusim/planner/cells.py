@@ -110,7 +110,7 @@ class Cells:
 
         def by_cell(values: Floats, optimizer_swap: int = 0) -> Floats:
             by_state = values.reshape(-1, len(self.space.zeros), len(self._limit_bytes))
-            return by_state[optimizer_swap].take(self._kind, axis=1)
+            return np.asarray(by_state[optimizer_swap].take(self._kind, axis=1))
 
         # The average rank cannot beat its own work, and traffic that overlaps still costs its contention.
         work_s = (passes @ self.fastest.time_s[PAIR, :, 0, 0])[self.row]
@@ -162,7 +162,9 @@ class Cells:
     def smallest(self) -> PolicyCosts:
         """For every row, memory below that of any policy."""
         least = self._priced(slice(None), self.space.recomputes[-1:], self.space.swaps[-1:])
-        return replace(least, working_bytes=self.fastest.working_bytes)
+        return replace(
+            least, working_bytes=self.fastest.working_bytes, restored_bytes=0 * least.restored_bytes
+        )
 
     def _state(self, cells: Index, optimizer_swap: Any) -> StateCosts:
         splits, zero = np.divmod(cells, len(self.space.zeros))

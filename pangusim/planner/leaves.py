@@ -50,7 +50,7 @@ class Leaves:
         later = [rule for rule in space.rules if not decided_by(rule, "pp") and not is_shape_rule(rule)]
         self._route_rules = [r for r in later if decided_by(r, "pp", "vpp", "schedule", "overlap", "zero")]
         self._policy_rules = [rule for rule in later if rule not in self._route_rules]
-        self._policy_flags = {
+        self._policy_flags: dict[str, Any] = {
             "recompute": option_flags(space.recomputes, (-1, 1, 1)),
             "swap": option_flags(space.swaps, (-1, 1))
             | {"optimizer": np.reshape(space.optimizer_swaps, (-1, 1, 1, 1))},
@@ -102,7 +102,7 @@ class Leaves:
         fullness = np.min([self._fullness(short, costs) for costs in by_state], axis=0)
         self._note_miss(fullness, lambda score, i: Leaf(score, route, int(cells[i]), *last))
         self.rejected[OUT_OF_MEMORY] += int((fullness > 1).sum()) * self.cells.policies_each
-        return fullness <= 1
+        return np.asarray(fullness <= 1)
 
     def price(self, cells: Index, upcoming: Callable[[], Index]) -> None:
         """Price every policy of these cells. A call costs more than a row, so take upcoming cells along."""

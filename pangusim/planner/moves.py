@@ -80,4 +80,4 @@ class LayerMoves:
             for source in np.flatnonzero(
                 (over == over.max()) & (over > over[target]) & (stage_sizes(stages) > 0)
             ):
-                yield self._moved(stages, source, target)
+                yield self._moved(stages, int(source), target)

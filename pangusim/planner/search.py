@@ -2,7 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, islice
+from operator import itemgetter
+
+from threadpoolctl import ThreadpoolController
 
 from pangusim.errors import Infeasible, InputError
 from pangusim.planner.branch import BranchAndBound
@@ -16,6 +20,7 @@ from pangusim.step.result import Estimate
 SLOWER = "slower than the plans returned"
 MIN_FINALISTS = 4
 MAX_TOP = 1000
+_thread_pools = cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
@@ -69,53 +74,62 @@ def _no_plan(space: Space, tree: BranchAndBound | None) -> Infeasible:
     return Infeasible(reason, {name: count for name, count in counts if count})
 
 
+def _covered(space: Space, refined: bool) -> dict[str, str]:
+    more = dict.fromkeys(LAYER_COUNT_KEYS, "a count for each rank")
+    more |= dict.fromkeys(("recompute", "swap"), "other combinations") | {"layout": "moves of single layers"}
+    return {
+        key: f"{text}; for the finalists, {more[key]}"
+        if refined and key in more.keys() - space.given
+        else text
+        for key, text in space.describe().items()
+    }
+
+
+def _rejected(tree: BranchAndBound, returned: int) -> dict[str, int]:
+    counts = tree.rejected.copy()
+    counts[SLOWER] = tree.cells.considered - counts.total() - returned
+    if counts[SLOWER] < 0:  # a seed, or a plan that fits only once refined, stands for one that was rejected
+        counts[counts.most_common(1)[0][0]] += counts[SLOWER]
+    return {reason: count for reason, count in counts.most_common() if count > 0}
+
+
+def _finalists(space: Space, tree: BranchAndBound, refine: bool) -> list[Plan]:
+    """Best first."""
+    plans = [tree.leaves.plan(leaf) for leaf in tree.best]
+    if not refine:
+        return plans
+    if not plans and tree.leaves.nearest_miss:  # another split of the layers may still fit
+        plans = [tree.leaves.plan(tree.leaves.nearest_miss)]
+    return [plan for _, plan in sorted((refine_plan(space, plan) for plan in plans), key=itemgetter(0))]
+
+
 def search_plans(
     scenario: Scenario, *, top: int = 10, refine: bool = True, seeds: Sequence[Plan] = ()
 ) -> PlanSearch:
     """Search the plan keys that the scenario leaves out. Raises Infeasible if nothing fits.
 
-    `refine` also searches the finalists' layer splits, every memory policy, and how many layers of
-    each rank it covers.
-    `seeds` are complete plans to try as well.
+    `refine` also searches the finalists' layer splits, memory policies, and how many layers of each
+    rank a policy covers. `seeds` are complete plans to try as well.
     """
     if not 1 <= top <= MAX_TOP:
         raise InputError(f"top: {top} is out of range; use 1 to {MAX_TOP}")
     space = Space(scenario)
     if not space.pps:
         raise _no_plan(space, None)
-    tree = BranchAndBound(space, max(top, MIN_FINALISTS) if refine else top)
-    plans = [tree.leaves.plan(leaf) for leaf in tree.best]
-    if refine:
-        if not plans and tree.leaves.nearest_miss:  # another split of the layers may still fit
-            plans = [tree.leaves.plan(tree.leaves.nearest_miss)]
-        plans = [plan for _, plan in sorted((refine_plan(space, p) for p in plans), key=lambda pair: pair[0])]
-    results = chain(islice(_fitting(space, plans), top), _fitting(space, seeds))
-    found = {result.plan: result for result in results}
+    # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        tree = BranchAndBound(space, max(top, MIN_FINALISTS) if refine else top)
+        results = chain(islice(_fitting(space, _finalists(space, tree, refine)), top), _fitting(space, seeds))
+        found = {result.plan: result for result in results}
     if not found:
         raise _no_plan(space, tree)
-    covered = space.describe()
-    if refine:
-        refined = {"layout": "moves of single layers"} | dict.fromkeys(
-            LAYER_COUNT_KEYS, "a count for each rank"
-        )
-        refined |= dict.fromkeys(("recompute", "swap"), "every combination")
-        covered |= {
-            k: f"{covered[k]}; for the finalists, {more}"
-            for k, more in refined.items()
-            if k not in space.given
-        }
     best = tuple(sorted(found.values(), key=lambda result: result.step_time_s)[:top])
-    rejected = tree.rejected.copy()
-    # A seed, or a plan that fits only once refined, stands for one that was rejected.
-    rejected[SLOWER] = tree.cells.considered - rejected.total() - len(best)
-    if rejected[SLOWER] < 0:
-        rejected[rejected.most_common(1)[0][0]] += rejected[SLOWER]
     return PlanSearch(
         plans=best,
         considered=tree.cells.considered,
         timed=tree.pipelines.timed,
-        rejected={reason: count for reason, count in rejected.most_common() if count > 0},
-        space=covered,
+        rejected=_rejected(tree, len(best)),
+        space=_covered(space, refine),
         screened=tree.leaves.screened,
     )
 

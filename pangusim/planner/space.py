@@ -98,7 +98,7 @@ class Space:
         routing, domain = scenario.routing, scenario.hardware.scale_up.domain_devices
         uneven = routing.capacity_factor is None and (routing.loads or routing.skew != "none")
         listed = scenario.hardware.stack.dispatchers
-        found = []
+        found: list[tuple[Any, ...]] = []
         for ep, etp in product(
             self._or("ep", divisors(gcd(experts, devices))), self._or("etp", sorted(slices))
         ):
