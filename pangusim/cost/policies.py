@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pangusim.cost.ops import Column, Segment
+from pangusim.cost.ops import Column, Exchange, Segment, Transfer
 from pangusim.cost.overlap import FORWARD, INPUT_GRAD, ORDERS, REDO, Node, pair_time_s, with_contention
 from pangusim.cost.pricing import Floats, PricedBlock
 from pangusim.spec.model import Layer
@@ -24,9 +24,13 @@ class PolicyCosts:
     with_host_s: Floats
     time_s: Floats
     """With swapping."""
+    port_s: Floats
+    """How much of that its exchanges hold the scale-out port."""
     saved_bytes: Floats
     routed_bytes: Floats
     """The part of `saved_bytes` that follows the load."""
+    restored_bytes: Floats
+    """What the backward recomputes or swaps back, which a deferred weight gradient keeps."""
     working_bytes: Floats
     """Held on top while this block's backward runs."""
     swapped_bytes: Floats
@@ -77,6 +81,17 @@ def by_way(per_op: Floats, redo: Floats) -> Floats:
     return ways
 
 
+def _on_link_s(block: PricedBlock, redo: Floats, link: str) -> Floats:
+    """[way, recompute, sharding] the EP and TP traffic on one kind of link, hidden or not."""
+    on_link = [
+        op.work.link == link
+        if isinstance(op.work, Exchange)
+        else isinstance(op.work, Transfer) and op.work.dimension == "tp" and link == "scale_up"
+        for op in block.ops
+    ]
+    return by_way(block.time_s[:, on_link] + block.hidden_s[:, on_link], redo[:, on_link])
+
+
 def _with_host_s(device_s: Floats, block: PricedBlock, redo: Floats, scenario: Scenario) -> Floats:
     """The host launches ahead of the device, so the slower of the two sets the pace.
 
@@ -102,10 +117,14 @@ def policy_costs(
     contention = scenario.hardware.stack.contention
     redo = redone(block, recomputes)
     device_s = by_way(block.time_s, redo)
+    port_s = np.zeros_like(device_s)
     if isinstance(block.block, Layer) and block.block.feed_forward == "moe":
-        device_s[PAIR] = with_contention(
-            pair_time_s(node_durations_s(block, redo)), device_s[PAIR], contention
+        port_s = _on_link_s(block, redo, "scale_out")
+        # TP traffic holds the compute stream while it is exposed, and the node's links all the time.
+        pair_s = np.maximum(
+            pair_time_s(node_durations_s(block, redo)), _on_link_s(block, redo, "scale_up")[PAIR]
         )
+        device_s[PAIR] = with_contention(np.minimum(pair_s, device_s[PAIR]), device_s[PAIR], contention)
     with_host_s = _with_host_s(device_s, block, redo, scenario)[:, :, None]
 
     to_host = np.array([[op.swapped_by in options for op in block.ops] for options in swaps])
@@ -118,12 +137,15 @@ def policy_costs(
     swap_s = np.multiply.outer([1, 1, 0, 1], swapped / scenario.hardware.host.bandwidth)
     time_s = beside_s(with_host_s, swap_s, contention)
     time_s[PAIR] += contention * swap_s[PAIR]
+    restored = (1 - kept * ~to_host) @ block.saved_bytes - checkpoint
     return PolicyCosts(
         device_s=device_s[:, :, None],
         with_host_s=with_host_s,
         time_s=time_s,
+        port_s=port_s[:, :, None],
         saved_bytes=saved,
         routed_bytes=routed,
-        working_bytes=block.saved_bytes.sum(axis=0) - saved + block.scratch_bytes,
+        restored_bytes=restored,
+        working_bytes=restored + block.scratch_bytes,
         swapped_bytes=swapped,
     )

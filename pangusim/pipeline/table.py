@@ -87,27 +87,31 @@ class Table:
         np.maximum.at(last, self.weight_slot[self.moves], np.arange(len(self.moves)))
         return np.sort(last[:-1].reshape(self.pp, self.chunks), axis=1)
 
-    def live_chunks(self, rank: int) -> Indices:
-        """[action, chunk] micro-batches whose activations are held after each of a rank's actions."""
+    def _between(self, rank: int, opening: Indices, closing: Indices) -> Indices:
         moves = self.moves[self.rank_starts[rank] : self.rank_starts[rank + 1]]
         slots = rank * self.chunks + np.arange(self.chunks)
-        change = (self.forward_slot[:, None] == slots).astype(np.int64) - (self.weight_slot[:, None] == slots)
+        change = (opening[:, None] == slots).astype(np.int64) - (closing[:, None] == slots)
         return np.cumsum(change[moves], axis=0)
+
+    def live_chunks(self, rank: int) -> Indices:
+        """[action, chunk] micro-batches whose activations are held after each of a rank's actions."""
+        return self._between(rank, self.forward_slot, self.weight_slot)
+
+    def deferred_chunks(self, rank: int) -> Indices:
+        """[action, chunk] those of them that wait only for their weight gradient."""
+        return self._between(rank, self.input_slot, self.weight_slot)
 
     @cached_property
     def live_peaks(self) -> tuple[Indices, Indices]:
-        """Every state at which some rank's memory may peak: its rank, and [state, chunk] live counts.
+        """Every state at which memory may peak: its rank, and [state, live then deferred chunks] counts.
 
         A pair frees its backward's layers as its forward fills others, so only its two ends count.
         """
         ranks, peaks = [], []
+        backward = (self.input_slot != NO_SLOT) | (self.weight_slot != NO_SLOT)
         for rank in range(self.pp):
-            live = self.live_chunks(rank)
             moves = self.moves[self.rank_starts[rank] : self.rank_starts[rank + 1]]
-            before_a_release = (self.forward_slot[moves[:-1]] != NO_SLOT) & (
-                self.weight_slot[moves[1:]] != NO_SLOT
-            ) | (self.input_slot[moves[1:]] != NO_SLOT)
-            states = live[:-1][before_a_release]
+            states = np.hstack([self.live_chunks(rank), self.deferred_chunks(rank)])[:-1][backward[moves[1:]]]
             states = states[np.lexsort(states.T[::-1])]
             states = states[np.append(True, (states[1:] != states[:-1]).any(axis=1))]
             covered_by = (states[:, None] <= states[None]).all(axis=2).sum(axis=1)

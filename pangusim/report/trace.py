@@ -16,7 +16,7 @@ from pangusim.report.operators import COMPUTE, INTER_NODE, INTRA_NODE, STREAMS, 
 from pangusim.spec.model import Layer
 from pangusim.spec.units import GIB
 from pangusim.step.breakdown import cause_of
-from pangusim.step.costs import BUFFERS, HOST_SAVED, SAVED, SAVED_IN_BURSTS, STATIC
+from pangusim.step.costs import BUFFERS, HOST_SAVED, RESTORED, SAVED, SAVED_IN_BURSTS, STATIC
 from pangusim.step.memory import ON_DEVICE, moment_bytes
 from pangusim.step.simulation import AS_PLANNED, Simulation
 
@@ -142,7 +142,13 @@ def _add_memory(out: _Events, sim: Simulation, pid: int, rank: int, actions: Seq
     resting = float(counts[STATIC] @ sizes[STATIC] + counts[BUFFERS] @ sizes[BUFFERS])
     saved = sizes[SAVED] + sizes[SAVED_IN_BURSTS] * (counts[SAVED_IN_BURSTS].sum() / counts[SAVED].sum())
     working = totals.max() - resting - counts[HOST_SAVED] @ saved  # HOST_SAVED counts the live blocks
-    after = resting + table.live_chunks(rank) @ staging.by_rank(staging.runs)[rank] @ saved
+    working -= counts[RESTORED] @ sizes[RESTORED]
+    runs = staging.by_rank(staging.runs)[rank]
+    after = (
+        resting
+        + table.live_chunks(rank) @ runs @ saved
+        + table.deferred_chunks(rank) @ runs @ sizes[RESTORED]
+    )
     moves = [action.move for action in actions]
     forward_only = (table.input_slot[moves] == NO_SLOT) & (table.weight_slot[moves] == NO_SLOT)
     during = np.where(forward_only, after, np.append(resting, after[:-1]) + working).clip(max=totals.max())

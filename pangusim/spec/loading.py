@@ -87,7 +87,7 @@ def _loads_problems(document: Document) -> list[str]:
     return problems
 
 
-def _resolve(document: Document, check: Callable[[Scenario], list[tuple[str, str]]]) -> Scenario:
+def resolve_scenario(document: Document, check: Callable[[Scenario], list[tuple[str, str]]]) -> Scenario:
     problems = [*document.problems, *_loads_problems(document)]
 
     def attempt(read: Callable[[], T]) -> T | None:
@@ -132,9 +132,9 @@ def load_scenario(
     if not isinstance(source, str | Path | Mapping):
         raise InputError(f"a scenario is a file's path or a mapping, not {type(source).__name__}")
     document = Document(source) if isinstance(source, Mapping) else read_document(source)
-    return _resolve(apply_changes(document, changes or {}), given_key_problems)
+    return resolve_scenario(apply_changes(document, changes or {}), given_key_problems)
 
 
 def load_with_default_plan(path: Path, changes: Mapping[str, Any]) -> Scenario:
     """Also checks the plan with the keys left out at their defaults, while lines are still known."""
-    return _resolve(apply_changes(read_document(path), changes), plan_problems)
+    return resolve_scenario(apply_changes(read_document(path), changes), plan_problems)

@@ -22,8 +22,7 @@ from pangusim.spec.fields import (
     validate,
 )
 from pangusim.spec.files import is_file, shipped
-from pangusim.spec.loading import _resolve as resolve_scenario
-from pangusim.spec.loading import apply_changes
+from pangusim.spec.loading import apply_changes, resolve_scenario
 from pangusim.spec.model import MAX_EXPERTS, MAX_LAYERS, Model
 from pangusim.spec.model_sources import load_model
 from pangusim.spec.rules import given_key_problems

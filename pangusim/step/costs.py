@@ -7,11 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from pangusim.cost.ops import Column
-from pangusim.cost.policies import PolicyCosts, beside_s
+from pangusim.cost.overlap import with_contention
+from pangusim.cost.policies import PolicyCosts
 from pangusim.cost.pricing import Floats
 from pangusim.cost.state import StateCosts
 
-STATIC, BUFFERS, SAVED, SAVED_IN_BURSTS, WORKING, HOST_STATIC, HOST_SAVED = range(7)
+USES = 8
+STATIC, BUFFERS, SAVED, SAVED_IN_BURSTS, RESTORED, WORKING, HOST_STATIC, HOST_SAVED = range(USES)
 """The `use` axis of memory."""
 UPDATE, GATHER, REDUCE = range(4, 7)
 """After the four ways, the rest of the `kind` axis of terms."""
@@ -71,13 +73,18 @@ def stack_blocks(policies: Sequence[PolicyCosts]) -> PolicyCosts:
     )
 
 
-def with_zero_traffic_s(time_s: Floats, forward_s: Floats, backward_s: Floats, contention: float) -> Floats:
-    """[way, block, plan] times, with the traffic that ZeRO 2 and 3 add to every micro-batch."""
+def with_zero_traffic_s(
+    time_s: Floats, forward_s: Floats, backward_s: Floats, contention: float, port_s: Column = 0.0
+) -> Floats:
+    """[way, block, plan] times, with the traffic that ZeRO 2 and 3 add to every micro-batch.
+
+    It cannot hide in `port_s`, when the block's own exchanges hold the scale-out port.
+    """
     if not backward_s.any():
         return time_s
     input_grad_s = backward_s * INPUT_GRAD_SHARE
     traffic_s = np.array([forward_s, input_grad_s, backward_s - input_grad_s, forward_s + backward_s])
-    return beside_s(time_s, traffic_s, contention)
+    return np.asarray(with_contention(np.maximum(time_s, traffic_s + port_s), time_s + traffic_s, contention))
 
 
 def combine(
@@ -103,6 +110,7 @@ def combine(
         BUFFERS: state.buffer_bytes,
         SAVED: policies.saved_bytes[index] - bursts,
         SAVED_IN_BURSTS: bursts,
+        RESTORED: policies.restored_bytes[index] * (1 - burst_share),
         WORKING: policies.working_bytes[index],
         HOST_STATIC: state.host_bytes,
         HOST_SAVED: policies.swapped_bytes[index],
@@ -113,6 +121,7 @@ def combine(
             state.forward_traffic_s,
             state.backward_traffic_s,
             contention if dp_overlap else 1.0,
+            policies.port_s[..., pick[0], 0, pick[2]],
         ),
         memory_bytes=np.stack(list(uses.values())),
         update_s=state.update_s + state.placement_s,

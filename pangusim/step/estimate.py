@@ -14,7 +14,7 @@ from pangusim.spec.scenario import Scenario
 from pangusim.spec.units import GIB
 from pangusim.step import advice
 from pangusim.step.breakdown import Breakdown, break_down
-from pangusim.step.costs import BUFFERS, SAVED, SAVED_IN_BURSTS, STATIC, WORKING
+from pangusim.step.costs import BUFFERS, RESTORED, SAVED, SAVED_IN_BURSTS, STATIC, WORKING
 from pangusim.step.memory import ON_DEVICE, ON_HOST, fits, host_limit_bytes, moment_bytes
 from pangusim.step.ranges import step_time_range_s
 from pangusim.step.result import Estimate, RoutingEffect, Stage
@@ -53,7 +53,7 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
                 weights_gib=weights,
                 gradients_gib=gradients,
                 optimizer_gib=optimizer,
-                activations_gib=uses[SAVED] + uses[SAVED_IN_BURSTS],
+                activations_gib=uses[SAVED] + uses[SAVED_IN_BURSTS] + uses[RESTORED],
                 buffers_gib=uses[BUFFERS] + uses[WORKING],
                 peak_memory_gib=float(on_device[moments].max(initial=0)) / GIB,
                 host_memory_gib=float(on_host[moments].max(initial=0)) / GIB,

@@ -16,7 +16,17 @@ from pangusim.cost.policies import LONE_FORWARD, LONE_INPUT_GRAD, LONE_WEIGHT_GR
 from pangusim.cost.pricing import Floats
 from pangusim.pipeline.table import Indices, Table
 from pangusim.spec.model import Layer, Model
-from pangusim.step.costs import BUFFERS, HOST_SAVED, HOST_STATIC, SAVED, SAVED_IN_BURSTS, STATIC, WORKING
+from pangusim.step.costs import (
+    BUFFERS,
+    HOST_SAVED,
+    HOST_STATIC,
+    RESTORED,
+    SAVED,
+    SAVED_IN_BURSTS,
+    STATIC,
+    USES,
+    WORKING,
+)
 
 VARIANTS = ((True, True), (True, False), (False, True), (False, False))
 """(recomputed, swapped) where a policy covers only the first layers of a chunk."""
@@ -73,10 +83,10 @@ class Staging:
         """
         ranks, live = self.table.live_peaks
         runs = self.by_rank(self.runs)
-        saved = np.einsum("sc,scb->sb", live, runs[ranks])
+        saved, deferred = np.einsum("skc,scb->ksb", live.reshape(len(ranks), 2, -1), runs[ranks])
         state, working = np.nonzero(saved)
         if not len(state):
-            return ranks[:0], np.zeros((0, 7, runs.shape[-1]))
+            return ranks[:0], np.zeros((0, USES, runs.shape[-1]))
         ranks, saved = ranks[state], saved[state]
         running = np.eye(saved.shape[1])[working]
         moe = np.tile(self.moe, self.runs.shape[1])
@@ -86,10 +96,11 @@ class Staging:
             (self.held + self.runs).sum(axis=1).reshape(self.table.pp, self.table.chunks, -1).any(axis=1)
         )
 
-        uses = np.zeros((len(ranks), 7, saved.shape[1]))
+        uses = np.zeros((len(ranks), USES, saved.shape[1]))
         uses[:, STATIC] = uses[:, HOST_STATIC] = self.rank_held[ranks]
         uses[:, BUFFERS, : len(self.moe)] = present[ranks]
         uses[:, SAVED], uses[:, HOST_SAVED], uses[:, WORKING] = on_device, saved, running
+        uses[:, RESTORED] = np.minimum(deferred[state], saved - running)  # the working set has its own
         uses[:, SAVED_IN_BURSTS] = on_device / np.sqrt(np.maximum(moe_layers, 1))
         return ranks, uses
 

@@ -109,7 +109,8 @@ def test_the_states_kept_for_memory_hold_the_peak_whatever_the_chunks_weigh(case
     table = table_of(case)
     ranks, states = table.live_peaks
     for rank, sizes in product(range(table.pp), np.random.default_rng(0).random((4, table.chunks)) ** 3):
-        assert (states[ranks == rank] @ sizes).max() == pytest.approx((table.live_chunks(rank) @ sizes).max())
+        live = states[ranks == rank, : table.chunks]
+        assert (live @ sizes).max() == pytest.approx((table.live_chunks(rank) @ sizes).max())
 
 
 @pytest.mark.parametrize("p", [2, 3, 4, 8])

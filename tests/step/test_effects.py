@@ -199,3 +199,19 @@ def test_the_default_layout_makes_room_for_a_heavy_head():
     """https://github.com/NVIDIA/Megatron-LM/pull/1916"""
     model = DENSE | {"vocab_size": 131072, "num_hidden_layers": 16}
     assert run(model, pp=4).step_time_s < run(model, pp=4, layout="E(t*4|)*3t*4L").step_time_s
+
+
+def test_a_deferred_weight_gradient_keeps_what_was_recomputed():
+    job = {
+        "model": "llama-3.1-8b",
+        "cluster": {"hardware": "h100", "devices": 8},
+        "training": {"seq_len": 4096, "global_batch": 32},
+    }
+
+    def last_rank_gib(schedule, recompute):
+        plan = {"pp": 8, "schedule": schedule, "recompute": recompute}
+        return pangusim.estimate(pangusim.load_scenario(job | {"plan": plan})).stages[-2].activations_gib
+
+    # Under ZB-H1 rank 6 of 8 holds eight micro-batches, and six or seven of them await a weight gradient.
+    assert last_rank_gib("zb_h1", "full") > 6 / 8 * last_rank_gib("zb_h1", "none")
+    assert last_rank_gib("1f1b", "full") < last_rank_gib("1f1b", "none") / 10
