@@ -12,11 +12,13 @@ plan:
   tp: 8
   pp: 16
   vpp: 2
+  schedule: 1f1b
   ep: 32
   micro_batch: 2
   layout: "Ett|(tt|)*29tm|L"
   dispatcher: hierarchical
   recompute: [mla_kv, permute, moe_act]
+  recompute_layers: all
   swap: [probs]
   overlap: [tp, dp, pp, ep]
 software:

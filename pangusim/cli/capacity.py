@@ -18,7 +18,7 @@ from pangusim.cli.common import (
     print_json,
     print_table,
     progress,
-    read_scenario,
+    read_job,
     warn,
 )
 from pangusim.cli.estimate import say
@@ -103,7 +103,7 @@ def command(
         "checkpoint_bandwidth": checkpoint_bandwidth,
         "checkpoint_interval": checkpoint_interval,
     }
-    question, job = _question(options), read_scenario(scenario, settings).freed(replan.split(","))
+    question, job = _question(options), read_job(scenario, settings, replan)
     with progress("Planning each size") as advance:
         sizing = size_cluster(job, question, advance)
     if report and sizing.rows:

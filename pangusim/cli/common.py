@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from pangusim.spec.loading import load_scenario, load_with_default_plan, parse_settings
+from pangusim.spec.loading import load_for_planning, load_scenario, load_with_default_plan, parse_settings
 from pangusim.spec.scenario import Scenario
 
 ScenarioFile = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A scenario file, YAML or JSON.")]
@@ -29,6 +29,11 @@ ReportFile = Annotated[
 def read_scenario(path: Path, settings: list[str] | None, *, default_plan: bool = False) -> Scenario:
     """`default_plan`: plan keys left out will take their defaults, and not be searched."""
     return (load_with_default_plan if default_plan else load_scenario)(path, parse_settings(settings or []))
+
+
+def read_job(path: Path, settings: list[str] | None, replan: str) -> Scenario:
+    """A scenario for the planner, with the keys of `--replan` freed."""
+    return load_for_planning(path, parse_settings(settings or []), replan.split(","))
 
 
 def print_json(value: object) -> None:

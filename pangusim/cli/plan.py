@@ -15,7 +15,7 @@ from pangusim.cli.common import (
     print_json,
     print_table,
     progress,
-    read_scenario,
+    read_job,
     warn,
 )
 from pangusim.cli.estimate import say
@@ -105,7 +105,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Search the plan keys that the scenario leaves out, and give the best plans that fit."""
-    job = read_scenario(scenario, settings).freed(replan.split(","))
+    job = read_job(scenario, settings, replan)
     any_framework = job.software.framework == "any"
     with progress("Searching plans") as advance:
         search = _search(job, top)

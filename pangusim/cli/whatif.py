@@ -16,7 +16,7 @@ from pangusim.cli.common import (
     print_json,
     print_table,
     progress,
-    read_scenario,
+    read_job,
     warn,
 )
 from pangusim.cli.estimate import say
@@ -69,7 +69,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Plan the scenario again for each change, and compare. With no --vary, rank the levers."""
-    job = read_scenario(scenario, settings).freed(replan.split(","))
+    job = read_job(scenario, settings, replan)
     with progress("Planning each point") as advance:
         answer = vary(job, parse_axes(axes), advance) if axes else rank_levers(job, advance)
     if report:

@@ -107,7 +107,7 @@ def time_chart(estimate: Estimate) -> Bars:
         [words.cause_label(cause) for cause in causes],
         [exposed, hidden],
         end_labels=[f"{spent_s[cause] / step_s:.1%}" for cause in causes],
-        caption="As the busiest pipeline rank sees it." + pale * any(hidden.values),
+        caption="A mean over the pipeline ranks." + pale * any(hidden.values),
     )
 
 

@@ -1,7 +1,7 @@
 """From a file or a mapping, with `--set` changes, to a validated scenario."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -138,3 +138,9 @@ def load_scenario(
 def load_with_default_plan(path: Path, changes: Mapping[str, Any]) -> Scenario:
     """Also checks the plan with the keys left out at their defaults, while lines are still known."""
     return resolve_scenario(apply_changes(read_document(path), changes), plan_problems)
+
+
+def load_for_planning(path: Path, changes: Mapping[str, Any], replan: Sequence[str]) -> Scenario:
+    """With the `replan` keys freed before the plan is checked, since they may be what breaks it."""
+    document = apply_changes(read_document(path), changes)
+    return resolve_scenario(document, lambda whole: given_key_problems(whole.freed(replan))).freed(replan)

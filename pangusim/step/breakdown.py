@@ -1,4 +1,4 @@
-"""Where the time of a step goes, as the busiest pipeline rank sees it."""
+"""Where the time of a step goes, as a mean over the pipeline ranks."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -36,7 +36,6 @@ DIMENSIONS = ("tp", "cp", "ep", "pp", "dp")
 
 @dataclass(frozen=True)
 class Breakdown:
-    rank: int
     causes_s: dict[str, float]
     hidden_s: dict[str, float]
     """By dimension, traffic that ran under other work."""
@@ -60,7 +59,7 @@ def cause_of(op: Op) -> str:
 def _add_operators(
     sim: Simulation, passes: Floats, causes_s: dict[str, float], hidden_s: dict[str, float]
 ) -> None:
-    """`passes` is [variant, block]: how often the rank runs each block in a step."""
+    """`passes` is [variant, block]: how often a rank runs each block in a step."""
     for block, counts in zip(sim.blocks, passes.T, strict=True):
         repeats = counts @ redone(block, sim.recomputes)
         exposed, hidden = block.time_s[..., AS_PLANNED], block.hidden_s[..., AS_PLANNED]
@@ -80,11 +79,11 @@ def break_down(sim: Simulation) -> Breakdown:
     table, timeline, clock, state = sim.table, sim.timeline, sim.clock, sim.state
     costs = sim.costs.take([AS_PLANNED])
     busy_s = table.move_counts @ timeline.durations_s
-    rank = int(busy_s.argmax())
-    ways = (table.move_counts[rank] @ sim.staging.move_ways).reshape(4, -1, len(sim.blocks))
+    moves = table.move_counts.mean(axis=0)
+    ways = (moves @ sim.staging.move_ways).reshape(4, -1, len(sim.blocks))
     causes_s, hidden_s = dict.fromkeys(CAUSES, 0.0), dict.fromkeys(DIMENSIONS, 0.0)
 
-    def on_rank(time_s: Floats) -> float:
+    def per_rank(time_s: Floats) -> float:
         """Adds up [way, block, variant, swap, plan] times."""
         return float(np.einsum("wvb,wbv->", ways, time_s[..., 0, AS_PLANNED]))
 
@@ -92,11 +91,11 @@ def break_down(sim: Simulation) -> Breakdown:
     passes = ways[1] + ways[PAIR]
     _add_operators(sim, passes, causes_s, hidden_s)
     policies = sim.policies
-    hidden_s["ep"] = max(sum(causes_s.values()) - on_rank(policies.device_s), 0.0)
+    hidden_s["ep"] = max(sum(causes_s.values()) - per_rank(policies.device_s), 0.0)
     causes_s["ep"] -= hidden_s["ep"]
-    causes_s["host"] = on_rank(policies.with_host_s - policies.device_s)
-    causes_s["swap"] = on_rank(policies.time_s - policies.with_host_s)
-    causes_s["dp"] = float(ways.ravel() @ costs.time_s.ravel()) - on_rank(policies.time_s)
+    causes_s["host"] = per_rank(policies.with_host_s - policies.device_s)
+    causes_s["swap"] = per_rank(policies.time_s - policies.with_host_s)
+    causes_s["dp"] = float(ways.ravel() @ costs.time_s.ravel()) - per_rank(policies.time_s)
 
     # The pipeline again, with free sends and every weight in place, leaves only the bubble.
     end_s = float(timeline.ends_s.max())
@@ -114,9 +113,9 @@ def break_down(sim: Simulation) -> Breakdown:
     causes_s["dp"] += gather_s + start_s + float(timeline.reduced_s.max()) - end_s
     causes_s["stragglers"] = timeline.step_time_s * (1 - 1 / clock.pace)
 
-    traffic_s = held[rank] @ (state.reduce_s + state.gather_s)
+    traffic_s = held.mean(axis=0) @ (state.reduce_s + state.gather_s)
     traffic_s += passes.sum(axis=0) @ (state.forward_traffic_s + state.backward_traffic_s)
-    sends_s = table.move_counts[rank] @ table.move_sends * costs.send_s[0]
+    sends_s = moves @ table.move_sends * costs.send_s[0]
     hidden_s["dp"] = max(float(traffic_s[AS_PLANNED]) - causes_s["dp"], 0.0)
     hidden_s["pp"] = max(float(sends_s) - causes_s["pp"], 0.0)
 
@@ -124,4 +123,4 @@ def break_down(sim: Simulation) -> Breakdown:
         """Differences of equal sums leave rounding dust, which may be negative."""
         return {name: value if value > timeline.step_time_s * 1e-12 else 0.0 for name, value in parts.items()}
 
-    return Breakdown(rank, cleaned(causes_s), cleaned(hidden_s), busy_s)
+    return Breakdown(cleaned(causes_s), cleaned(hidden_s), busy_s)
