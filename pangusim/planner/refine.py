@@ -27,6 +27,7 @@ RECOMPUTED, SWAPPED = range(2)
 ROUNDS = 3
 MOVES_TRIED = 48  # in one round
 POLICIES_TRIED = 6
+LAYOUTS_RETRIED = 3
 COUNTS_SCREENED = 5
 TIE = 1e-9
 
@@ -153,6 +154,7 @@ class _Refiner:
         if "layout" in self.space.given or self.sim.plan.pp == 1:
             return
         for stages in seed_layouts(self.sim, self.terms_s[:, self.best.policy]) if seeded else ():
+            self._time_s(self.best._replace(stages=stages))  # for `improve_both`
             self._offer_thrifty(stages, self.best.policy)
         tried, moves = {self.best.stages}, LayerMoves(self.sim)
         self._time_s(self.best, moves)
@@ -189,8 +191,15 @@ class _Refiner:
             busy_s = np.where(fits, sim.table.move_counts @ staging.move_ways @ time_s, busy_s)
         return np.asarray(busy_s.max(axis=0) + busy_s.mean(axis=0))
 
-    def improve_policy(self) -> None:
-        stages, screened_s = self.best.stages, self._screened_s(self.best.stages)
+    def improve_both(self) -> None:
+        """A layout that was faster but did not fit may still win under another policy."""
+        missed = [trial for trial, time_s in self._times_s.items() if time_s < self.score[1] * (1 - TIE)]
+        layouts = dict.fromkeys(trial.stages for trial in sorted(missed, key=self._times_s.__getitem__))
+        for stages in list(layouts)[:LAYOUTS_RETRIED]:
+            self.improve_policy(stages)
+
+    def improve_policy(self, stages: tuple[str, ...]) -> None:
+        screened_s = self._screened_s(stages)
         order = np.argsort(screened_s, kind="stable")
         _, distinct = np.unique(screened_s[order].astype(np.float32), return_index=True)
         for policy in [self.best.policy, *order[distinct][:POLICIES_TRIED].tolist()]:
@@ -201,14 +210,15 @@ class _Refiner:
 def refine(space: Space, plan: Plan) -> tuple[Score, Plan]:
     """A plan at least as good, and its score. It changes only keys that the scenario leaves free."""
     refiner = _Refiner(space, plan)
-    refiner.improve_policy()
+    refiner.improve_policy(refiner.best.stages)
     for number in range(ROUNDS):
         before = refiner.best.stages
         refiner.improve_layout(seeded=number == 0)
+        refiner.improve_both()
         if refiner.best.stages == before:
             break
         before_policy = refiner.best
-        refiner.improve_policy()
+        refiner.improve_policy(refiner.best.stages)
         if refiner.best == before_policy:
             break
     return refiner.score, refiner.plan(refiner.best)

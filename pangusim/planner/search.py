@@ -1,5 +1,6 @@
 """The best plans for a scenario."""
 
+from bisect import insort
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from pangusim.errors import Infeasible, InputError
 from pangusim.planner.branch import BranchAndBound
+from pangusim.planner.refine import Score
 from pangusim.planner.refine import refine as refine_plan
 from pangusim.planner.space import Space
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
@@ -18,7 +20,8 @@ from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
 
 SLOWER = "slower than the plans returned"
-MIN_FINALISTS = 4
+FINALISTS, SPARE_FINALISTS = 4, 6
+LARGEST_GAIN = 1.05  # a spare finalist is refined only if it is this near the refined plans
 MAX_TOP = 1000
 _thread_pools = cache(ThreadpoolController)
 
@@ -93,14 +96,17 @@ def _rejected(tree: BranchAndBound, returned: int) -> dict[str, int]:
     return {reason: count for reason, count in counts.most_common() if count > 0}
 
 
-def _finalists(space: Space, tree: BranchAndBound, refine: bool) -> list[Plan]:
+def _finalists(space: Space, tree: BranchAndBound, top: int, refine: bool) -> list[Plan]:
     """Best first."""
-    plans = [tree.leaves.plan(leaf) for leaf in tree.best]
     if not refine:
-        return plans
-    if not plans and tree.leaves.nearest_miss:  # another split of the layers may still fit
-        plans = [tree.leaves.plan(tree.leaves.nearest_miss)]
-    return [plan for _, plan in sorted((refine_plan(space, plan) for plan in plans), key=itemgetter(0))]
+        return [tree.leaves.plan(leaf) for leaf in tree.best]
+    if not tree.best and tree.leaves.nearest_miss:  # another split of the layers may still fit
+        return [refine_plan(space, tree.leaves.plan(tree.leaves.nearest_miss))[1]]
+    refined: list[tuple[Score, Plan]] = []
+    for place, leaf in enumerate(tree.best):
+        if place < max(top, FINALISTS) or leaf.score < refined[top - 1][0][1] * LARGEST_GAIN:
+            insort(refined, refine_plan(space, tree.leaves.plan(leaf)), key=itemgetter(0))
+    return [plan for _, plan in refined]
 
 
 def search_plans(
@@ -118,8 +124,10 @@ def search_plans(
         raise _no_plan(space, None)
     # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        tree = BranchAndBound(space, max(top, MIN_FINALISTS) if refine else top)
-        results = chain(islice(_fitting(space, _finalists(space, tree, refine)), top), _fitting(space, seeds))
+        tree = BranchAndBound(space, max(top, FINALISTS + SPARE_FINALISTS) if refine else top)
+        results = chain(
+            islice(_fitting(space, _finalists(space, tree, top, refine)), top), _fitting(space, seeds)
+        )
         found = {result.plan: result for result in results}
     if not found:
         raise _no_plan(space, tree)

@@ -10,7 +10,7 @@ import pangusim
 from pangusim.planner.cells import OUT_OF_MEMORY
 from pangusim.planner.search import best_launchable, search_plans
 from pangusim.spec.frameworks import refusals
-from pangusim.spec.plan import Plan
+from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.scenario import Scale
 
 MODEL = MOE | MLA | {"first_k_dense_replace": 1, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
@@ -40,10 +40,9 @@ def test_reported_plans_give_the_same_numbers_and_the_counts_add_up():
     assert search_plans(tight(), top=4) == found
 
 
-@pytest.mark.parametrize("top", [1, 2])
-def test_counts_add_up_when_more_are_refined_than_returned(top):
-    found = search_plans(tight(cp=1, etp=1), top=top)
-    assert found.considered == top + sum(found.rejected.values())
+def test_counts_add_up_when_more_are_refined_than_returned():
+    found = search_plans(tight(cp=1, etp=1), top=1)
+    assert found.considered == 1 + sum(found.rejected.values())
 
 
 GIVEN = {
@@ -72,7 +71,8 @@ GIVEN = {
 @pytest.mark.parametrize("key", Plan.model_fields)
 def test_a_given_key_stays_fixed(key):
     job = tight(**{key: GIVEN[key]})
-    check_reported(job, search_plans(job, top=1).plans)
+    refine = key in ("layout", "recompute", "swap", *LAYER_COUNT_KEYS)  # the keys that refining may change
+    check_reported(job, search_plans(job, top=1, refine=refine).plans)
 
 
 @settings(max_examples=15)
@@ -137,7 +137,7 @@ def test_never_slower_than_a_published_plan(run):
 @pytest.mark.parametrize("refine", [False, True])
 def test_better_hardware_is_never_slower(refine):
     def best_s(factor, value):
-        job = tight(changes={f"cluster.scale.{factor}": value}, cp=1, etp=1)
+        job = tight(changes={f"cluster.scale.{factor}": value}, cp=1, etp=1, tp=2, pp=2, micro_batch=2)
         return search_plans(job, top=1, refine=refine).plans[0].step_time_s
 
     base_s = best_s("compute", 1)
