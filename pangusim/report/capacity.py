@@ -1,5 +1,7 @@
 """The report of `pangusim capacity`."""
 
+from collections.abc import Callable
+
 import pandas as pd
 
 from pangusim.capacity.budget import Budget
@@ -10,6 +12,7 @@ from pangusim.report.charts import Limit, Line, Lines, Points
 from pangusim.report.document import Column, Headline, Report, Section, Table
 from pangusim.report.palette import HIGHLIGHT, NEUTRAL
 from pangusim.spec.units import format_amount
+from pangusim.step.result import Estimate
 
 COLUMNS = {
     "devices": Column("Devices", ",d"),
@@ -98,14 +101,14 @@ def _failures(row: Budget) -> str:
     )
 
 
-def sentences(sizing: Sizing) -> list[str]:
+def sentences(sizing: Sizing, launching: Callable[[Estimate], str] = words.frameworks) -> list[str]:
     """The answer, with the decision first. There must be a row."""
     if (row := sizing.recommended) is None:
         return [sizing.reason or ""]
     comparison = _margin(sizing, row) if sizing.question.deadline else _next_size(sizing, row)
     return [
         _decision(sizing, row),
-        f"The plan is {row.estimate.plan.summary()}. {words.frameworks(row.estimate)}",
+        f"The plan is {row.estimate.plan.summary()}. {launching(row.estimate)}",
         f"{words.how_fast(row.estimate)} {_failures(row)}",
         f"{comparison} The smallest size that fits the model at all is {sizing.rows[0].devices:,}.".strip(),
     ]
@@ -276,7 +279,7 @@ def capacity_report(sizing: Sizing, command: str = "") -> Report:
     return Report(
         title=f"Training {words.model_name(scenario)} on {format_amount(sizing.question.tokens)} tokens",
         subtitle=f"{scenario.hardware.name}; {words.workload(scenario)}",
-        answer=sentences(sizing),
+        answer=sentences(sizing, lambda best: pieces.launching_today(best, scenario.plan.given())),
         headlines=_headlines(sizing, row),
         sections=[
             Section(

@@ -1,11 +1,12 @@
 """The charts, tables and sections that reports show of an estimate."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict
 
 import pandas as pd
 
+from pangusim.planner.search import best_launchable
 from pangusim.report import words
 from pangusim.report.actions import rank_actions, step_clock, update_times_s
 from pangusim.report.charts import Activity, Bars, Limit, Series, Span, Timeline
@@ -59,6 +60,15 @@ def headlines(estimate: Estimate) -> list[Headline]:
             f"limit {estimate.memory_limit_gib:.1f} GiB: {verdict}",
         ),
     ]
+
+
+def launching_today(estimate: Estimate, held: Container[str]) -> str:
+    """Whether its plan can be launched and, if not, the best that can with the `held` plan keys."""
+    scenario = estimate.scenario
+    if scenario.hardware.stack.framework in estimate.frameworks or scenario.software.framework != "any":
+        return words.frameworks(estimate)
+    job = scenario.freed(key for key, _ in estimate.plan if key not in held)
+    return words.launching(estimate, best_launchable(job))
 
 
 def plan_row(estimate: Estimate) -> dict[str, object]:

@@ -112,7 +112,7 @@ def _chart(answer: WhatIf) -> Bars:
         names,
         [Series("", gains, bar_colours=colours, hover=hover)],
         end_labels=[change(row) for row, _ in shown],
-        caption=f"Grey is too close to call.{cut}",
+        caption=("Grey is too close to call." * (NEUTRAL in colours) + cut).strip(),
     )
 
 
@@ -197,18 +197,20 @@ def whatif_report(answer: WhatIf, command: str = "") -> Report:
         compared = {label(r): r.estimate for r in (answer.base, *answer.ranked[:MAX_COMPARED]) if r.estimate}
         blocks: list[Block] = [
             pieces.time_comparison(compared),
-            f"{label(best)}: {best.estimate.bottleneck} {words.frameworks(best.estimate)}",
+            f"{label(best)}: {best.estimate.bottleneck}",
         ]
         sections.append(Section("Where the time goes", blocks))
         sections.append(
             pieces.scenario_section(best.estimate.scenario, "The fastest row's scenario, to copy")
         )
+    held = {*answer.scenario.plan.given(), *(key.removeprefix("plan.") for key in best.changes)}
+    launching = [pieces.launching_today(best.estimate, held)] if best.estimate else []
     name = words.model_name(answer.scenario)
     varied = words.listed(list(answer.rows[0].changes))
     return Report(
         title=f"What would speed up {name}" if answer.of_levers else f"What if: {varied}",
         subtitle=words.job(answer.scenario),
-        answer=sentences(answer),
+        answer=sentences(answer) + launching,
         headlines=_headlines(answer),
         sections=sections,
         assumptions=_assumptions(answer),

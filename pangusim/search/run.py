@@ -162,18 +162,18 @@ def _warnings(run: _Run, sampler: Random, trials: Sequence[Trial], best: Trial) 
     space, store = run.grid.space, run.store
     if shortfall(best.architecture, space):
         yield (
-            f"no architecture tried meets the loss bar of {space.reference.name}, so the nearest is "
-            "recommended; allow larger models, or set loss.tolerance"
+            f"No architecture tried meets the loss bar of {space.reference.name}, so the nearest is "
+            "recommended; allow larger models, or set loss.tolerance."
         )
     if found := edges(run.grid, best):
         ends = ", ".join(f"the {end} of {key}" for key, end in found.items())
-        yield f"the recommendation is on the edge of the space ({ends}); a better one may lie beyond"
+        yield f"The recommendation is on the edge of the space ({ends}); a better one may lie beyond."
     if sampler.gave_up:
-        yield f"stopped early, as {MAX_MISSES:,} draws in a row broke a limit; narrow the ranges"
+        yield f"Stopped early, as {MAX_MISSES:,} draws in a row broke a limit; narrow the ranges."
     if invalid := run.grid.removed[NOT_A_MODEL]:
         yield f"{invalid:,} points were skipped as invalid models, such as: {run.grid.model_problem}"
     if (stored := store.trials_found) > len(trials):
-        yield f"the folder holds {stored:,} trials; --trials {stored} reports them all"
+        yield f"The folder holds {stored:,} trials; --trials {stored} reports them all."
     if store.damaged:
         yield f"{store.damaged:,} damaged lines of {RESULTS} were passed over, and their trials scored again"
 
