@@ -48,17 +48,13 @@ def peak_mb(who=resource.RUSAGE_SELF):
 
 def deepseek():
     runs = map(json.loads, shipped("runs.jsonl").read_text(encoding="utf-8").splitlines())
-    return pangusim.load_scenario(
-        next(run for run in runs if run["id"] == "deepseek-v3-h800-001")["scenario"]
-    )
+    return pangusim.load_scenario(next(run for run in runs if run["id"] == "deepseek-v3-h800-001")["scenario"])
 
 
 def estimates():
     job = deepseek()
     times = job.cluster.devices, job.training.global_batch
-    large = pangusim.load_scenario(
-        job, {"cluster.devices": 64 * times[0], "training.global_batch": 64 * times[1]}
-    )
+    large = pangusim.load_scenario(job, {"cluster.devices": 64 * times[0], "training.global_batch": 64 * times[1]})
     for scenario, what in ((job, "one estimate of run `deepseek-v3-h800-001`, warm"), (large, None)):
         time_s = warm_s(lambda scenario=scenario: pangusim.estimate(scenario), 21)
         what = what or f"the same plan on {scenario.cluster.devices:,} devices"
@@ -73,9 +69,7 @@ def command():
     program, times_s = Path(sys.executable).with_name("pangusim"), []
     for _ in range(5):
         before_s = children_s()
-        subprocess.run(
-            [program, "estimate", EXAMPLES / "pangu-ultra-moe.yaml"], check=True, capture_output=True
-        )
+        subprocess.run([program, "estimate", EXAMPLES / "pangu-ultra-moe.yaml"], check=True, capture_output=True)
         times_s.append(children_s() - before_s)
     time_s = statistics.median(times_s)
     yield (

@@ -21,9 +21,7 @@ def main():
     print(f"whatif, {len(rows)} points: {time.process_time() - start:.1f} CPU seconds", flush=True)
     start = time.process_time()
     tried = size_cluster(scenario, Question(tokens="15T", deadline="60d")).tried
-    print(
-        f"capacity, 15T tokens in 60 days, {len(tried)} sizes: {time.process_time() - start:.1f} CPU seconds"
-    )
+    print(f"capacity, 15T tokens in 60 days, {len(tried)} sizes: {time.process_time() - start:.1f} CPU seconds")
 
 
 if __name__ == "__main__":

@@ -128,9 +128,7 @@ def scenarios(draw):
     stage_devices = draw(st.sampled_from([16, 1, 2, 8, 12, 48, 256]))
     plan = draw(shardings(model, stage_devices, profile.stack.dispatchers))
     plan |= {"schedule": schedule, "pp": pp, "vpp": vpp, "zero": draw(st.integers(0, 3))}
-    micro_batches = fewest_micro_batches(schedule, pp, vpp) + draw(st.integers(0, 4)) * (
-        1 + (schedule == "dualpipe")
-    )
+    micro_batches = fewest_micro_batches(schedule, pp, vpp) + draw(st.integers(0, 4)) * (1 + (schedule == "dualpipe"))
     dp = stage_devices // (plan["tp"] * plan["cp"])
     changes = {
         "training.seq_len": draw(st.sampled_from([4096, 256, 32768])),
@@ -139,10 +137,7 @@ def scenarios(draw):
         "software.host": draw(st.sampled_from(["eager", "tuned", "graph"])),
         "software.grad_bytes": draw(st.sampled_from([4, 2])),
         "cluster.network.oversubscription": draw(st.sampled_from([1, 4])),
-    } | {
-        f"software.{key}": False
-        for key in draw(subsets(["flash_attention", "grouped_gemm", "fused_permute"]))
-    }
+    } | {f"software.{key}": False for key in draw(subsets(["flash_attention", "grouped_gemm", "fused_permute"]))}
     if "n_routed_experts" in model:
         changes["routing.skew"] = draw(st.sampled_from(["typical", "none", 0.8]))
         changes["routing.capacity_factor"] = draw(st.sampled_from([None, None, 0.9, 1.5]))

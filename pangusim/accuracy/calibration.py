@@ -54,9 +54,7 @@ def _evidence(measurements: Sequence[Measurement], profile: Hardware) -> list[Ev
             item = predictors.run_evidence(run, RUN_NOISE[1], compiled=False)
             found.append(dataclasses.replace(item, profile=profile, family="runs"))
 
-    def add(
-        kind: str, timings: Sequence[CollectiveTiming | GemmTiming | VectorTiming], predict: Predictor
-    ) -> None:
+    def add(kind: str, timings: Sequence[CollectiveTiming | GemmTiming | VectorTiming], predict: Predictor) -> None:
         times_s = np.array([timing.time_s for timing in timings])
         found.append(Evidence(kind, profile, times_s, predict, TABLE_NOISE * math.sqrt(len(timings)), kind))
 
@@ -66,9 +64,7 @@ def _evidence(measurements: Sequence[Measurement], profile: Hardware) -> list[Ev
         add("vector kernels", vectors, predictors.vector_predictor(vectors))
     collectives = [item for item in measurements if isinstance(item, CollectiveTiming) and item.ranks > 1]
     for name, ranks in dict.fromkeys((item.collective, item.ranks) for item in collectives):
-        sweep = [
-            item for item in collectives if (item.collective, item.ranks) == (name, ranks) and item.size_bytes
-        ]
+        sweep = [item for item in collectives if (item.collective, item.ranks) == (name, ranks) and item.size_bytes]
         sweep = [item for item in sweep if item.size_bytes >= MIN_COLLECTIVE_BYTES] or sweep
         add(f"{name} on {ranks} ranks", sweep, predictors.collective_predictor(sweep))
     return found
@@ -119,9 +115,7 @@ def calibrate(base: Profile, measurements: Sequence[Measurement]) -> Calibration
     profile = base.hardware
     evidence = _evidence(measurements, profile)
     if not evidence:
-        raise InputError(
-            "nothing to fit: give a scored run, kernel timings, or a collective of 2 or more ranks"
-        )
+        raise InputError("nothing to fit: give a scored run, kernel timings, or a collective of 2 or more ranks")
 
     def errors(values: Values) -> dict[str, list[float]]:
         by_kind: dict[str, list[float]] = {}
@@ -133,20 +127,14 @@ def calibrate(base: Profile, measurements: Sequence[Measurement]) -> Calibration
     before, after = errors({}), errors(values)
     if sum(map(np.mean, after.values())) >= sum(map(np.mean, before.values())):
         values, after = {}, before
-    changed = {
-        knob.key: value
-        for knob, value in values.items()
-        if not math.isclose(value, profile.constant(knob.key))
-    }
+    changed = {knob.key: value for knob, value in values.items() if not math.isclose(value, profile.constant(knob.key))}
     warnings = [
         f"{key} is {written(key, value)}, about the most it can be: check the profile's peak figures and the ranks. "
         "An all-reduce in the switch also beats the link rate, and says little about other collectives."
         for key, value in changed.items()
         if value >= 0.97 * PRIORS[key].most
     ]
-    summary = {
-        kind: (len(own), float(np.mean(own)), float(np.mean(after[kind]))) for kind, own in before.items()
-    }
+    summary = {kind: (len(own), float(np.mean(own)), float(np.mean(after[kind]))) for kind, own in before.items()}
     return Calibration(base, changed, summary, tuple(warnings))
 
 

@@ -53,9 +53,7 @@ def on_profile(
 ) -> Evidence:
     sources = sources_of(profile_name) if profile_name in profile_names() else {}
     hardware = load_profile(profile_name).hardware
-    return Evidence(
-        name, hardware, np.atleast_1d(np.asarray(measured, dtype=float)), predict, noise, family, sources
-    )
+    return Evidence(name, hardware, np.atleast_1d(np.asarray(measured, dtype=float)), predict, noise, family, sources)
 
 
 def run_evidence(run: MeasuredRun, noise: float, *, compiled: bool = True) -> Evidence:

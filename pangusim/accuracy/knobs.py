@@ -40,9 +40,7 @@ PRIORS = {
     "stack.tp_overlap_share": Prior(0.6, 0.3, 0.3, 0.95, "share of a TP collective that its matmul hides"),
     "stack.contention": Prior(0.12, 0.5, 0.5, 0.9, "compute lost for each second of overlapped traffic"),
     "stack.straggler_spread": Prior(0.012, 0.4, 0.4, 0.2, "spread of the nodes' pace"),
-    "stack.typical_skew": Prior(
-        0.05, 0.5, 0.5, 0.3, "Zipf exponent of typical routing, over ln(experts / 2)"
-    ),
+    "stack.typical_skew": Prior(0.05, 0.5, 0.5, 0.3, "Zipf exponent of typical routing, over ln(experts / 2)"),
 }
 
 

@@ -58,9 +58,7 @@ def fit_timings(tables: Sequence[Evidence]) -> Values:
     """The constants that kernel and link timings determine."""
     problem = Problem(_priors(), tables)
     values = rounded(problem.solve())
-    return {
-        knob: values[knob] for knob, share in zip(values, problem.determined(), strict=True) if share > 0.5
-    }
+    return {knob: values[knob] for knob, share in zip(values, problem.determined(), strict=True) if share > 0.5}
 
 
 def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, int], None]) -> Refit:
@@ -118,9 +116,7 @@ def store(result: Refit) -> list[Path]:
             family: [float(f"{v:.3g}") for v in values.values()] for family, values in result.left_out.items()
         },
     }
-    one_line_lists = re.sub(
-        r"\[[-\d\s.,e]+\]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1)
-    )
+    one_line_lists = re.sub(r"\[[-\d\s.,e]+\]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1))
     files[shipped("fit.json")] = one_line_lists + "\n"
     for path, text in files.items():
         write_file(path, text)

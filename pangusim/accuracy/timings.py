@@ -45,17 +45,13 @@ def _read(folder: Path, name: str) -> Any:
 
 def _table(name: str, hardware: object, times_s: Any, predict: Predictor) -> Evidence:
     profile = _PROFILES.get(str(hardware), str(hardware))
-    return on_profile(
-        f"{name} ({profile})", profile, times_s, predict, TABLE_NOISE * math.sqrt(np.size(times_s))
-    )
+    return on_profile(f"{name} ({profile})", profile, times_s, predict, TABLE_NOISE * math.sqrt(np.size(times_s)))
 
 
 def _matmuls(
     m: Any, n: Any, k: Any, groups: Any = 1, result_bytes: Any = BF16_BYTES, eight_bit: bool = False
 ) -> Predictor:
-    m, n, k, groups, result_bytes = (
-        np.asarray(column, dtype=float) for column in (m, n, k, groups, result_bytes)
-    )
+    m, n, k, groups, result_bytes = (np.asarray(column, dtype=float) for column in (m, n, k, groups, result_bytes))
     cast_bytes = 3 * m * k * eight_bit  # these 8-bit timings include quantising the input
     return lambda hardware: (
         matmul_time_s(hardware, m, n, k, groups, eight_bit=eight_bit, result_bytes=result_bytes)
@@ -64,9 +60,7 @@ def _matmuls(
 
 
 def _attention(queries: Any, seq_len: Any, qk_dim: Any, v_dim: Any, backward: bool) -> Predictor:
-    queries, seq_len, qk_dim, v_dim = (
-        np.asarray(size, dtype=float) for size in (queries, seq_len, qk_dim, v_dim)
-    )
+    queries, seq_len, qk_dim, v_dim = (np.asarray(size, dtype=float) for size in (queries, seq_len, qk_dim, v_dim))
     work = Attention(queries, seq_len / 2, seq_len, qk_dim, v_dim)
     return lambda hardware: attention_cost(work, hardware)[0][backward]
 
@@ -76,9 +70,7 @@ def _gpu_gemms(folder: Path) -> Iterator[Evidence]:
     for hardware in ("a100-sxm-80g", "h100-sxm", "h200", "gb200-nvl72"):
         rows = _read(folder, f"gemm_{hardware}.csv").query("m >= 1024 and n >= 1024 and k >= 512")
         for dtype, t in rows[rows.dtype.isin(["bfloat16", "fp8"])].groupby("dtype"):
-            yield _table(
-                f"{dtype} GEMM", hardware, t.ms / 1e3, _matmuls(t.m, t.n, t.k, eight_bit=dtype == "fp8")
-            )
+            yield _table(f"{dtype} GEMM", hardware, t.ms / 1e3, _matmuls(t.m, t.n, t.k, eight_bit=dtype == "fp8"))
     for hardware, t in _read(folder, "train_gemm.csv").groupby("hardware"):
         result_bytes = np.where(t.out_dtype == "fp32", 4, 2) * (1 + t.accumulate)
         times_s = 2.0 * t.b * t.m * t.n * t.k / t.tflops / 1e12
@@ -90,9 +82,7 @@ def _gpu_gemms(folder: Path) -> Iterator[Evidence]:
 
 
 def _gpu_attention(folder: Path) -> Iterator[Evidence]:
-    rows = _read(folder, "train_attention.csv").query(
-        "head_num >= 16 or seq_len > 4096"
-    )  # the rest are launch-bound
+    rows = _read(folder, "train_attention.csv").query("head_num >= 16 or seq_len > 4096")  # the rest are launch-bound
     for (hardware, op), t in rows.groupby(["hardware", "op"]):
         backward, queries = op == "sdp_bwd", 1.0 * t.batch * t.seq_len * t.head_num
         flops = (5 if backward else 2) * queries * t.seq_len * (t.qk_head_dim + t.v_head_dim)
@@ -111,16 +101,12 @@ def _gpu_attention(folder: Path) -> Iterator[Evidence]:
     )
     trace = _read(folder, "deepseek_v3_dualpipe_trace_h800.csv")
     for backward, kernel in enumerate(("flash::compute_attn_ws", "flash::FlashAttnBwd")):
-        time_s = (
-            trace[trace.kernel == kernel].dur_us.mean() / 1e6 * 112 / 132
-        )  # it left 20 SMs to communication
+        time_s = trace[trace.kernel == kernel].dur_us.mean() / 1e6 * 112 / 132  # it left 20 SMs to communication
         yield _table(kernel, "h800", time_s, _attention(4096 * 128, 4096, 192, 128, bool(backward)))
 
 
 def _gpu_vectors(folder: Path) -> Iterator[Evidence]:
-    for hardware, t in (
-        _read(folder, "layer_ops_llama2_70b_fwd.csv").query("tokens >= 2048").groupby("hardware")
-    ):
+    for hardware, t in _read(folder, "layer_ops_llama2_70b_fwd.csv").query("tokens >= 2048").groupby("hardware"):
         moved_bytes = 3 * BF16_BYTES * np.concatenate([t.tokens * 8192, t.tokens * 28672 / t.tp])
         times_s = np.concatenate([t.add_ms, t.mlp_act_ms]) / 1e3
         yield _table("add and SwiGLU", hardware, times_s, _vectors(moved_bytes))
@@ -141,9 +127,7 @@ def _gpu_links(folder: Path) -> Iterator[Evidence]:
     rows = rows[rows.op.isin(_COLLECTIVES) & (rows.bytes >= MIN_COLLECTIVE_BYTES)]
     for (hardware, op), t in rows.groupby(["hardware", "op"]):
         yield _collectives("NCCL", hardware, op, t.num_gpus, t.bytes, t.ms / 1e3)
-    t = _read(folder, "ep_dispatch_mcore.csv").query(
-        "dispatcher == 'alltoall' and hardware == 'h100-sxm' and ep > 16"
-    )
+    t = _read(folder, "ep_dispatch_mcore.csv").query("dispatcher == 'alltoall' and hardware == 'h100-sxm' and ep > 16")
     yield _collectives("dispatch", "h100", "alltoall", t.ep, 4096 * 8 * 7168 * BF16_BYTES, t.us / 1e6)
 
 
@@ -155,13 +139,9 @@ def _ascend_kernels(folder: Path) -> Iterator[Evidence]:
     for name, chip in _ASCEND_PARTS.items():
         rows = _read(folder, name)
         t = rows[rows.matmul_m.notna() & (rows.matmul_k < 2**17)]  # one vocabulary-deep GEMM is an outlier
-        found = [
-            _table("GEMM", "ascend-910b2", t.median_us / 1e6, _matmuls(t.matmul_m, t.matmul_n, t.matmul_k))
-        ]
+        found = [_table("GEMM", "ascend-910b2", t.median_us / 1e6, _matmuls(t.matmul_m, t.matmul_n, t.matmul_k))]
         t = rows[rows.op_type.str.startswith("ApplyAdamW") & (rows.median_us > 150)]
-        found.append(
-            _table("Adam", "ascend-910b2", t.median_us / 1e6, _vectors(28.0 * t.input_shapes.map(_elements)))
-        )
+        found.append(_table("Adam", "ascend-910b2", t.median_us / 1e6, _vectors(28.0 * t.input_shapes.map(_elements))))
         for backward, kernel in enumerate(("FlashAttentionScore", "FlashAttentionScoreGrad")):
             if len(t := rows[(rows.op_type == kernel) & rows.input_shapes.str.startswith("4096,1,2048")]):
                 found.append(
@@ -173,15 +153,11 @@ def _ascend_kernels(folder: Path) -> Iterator[Evidence]:
                     )
                 )
         for item in found:
-            yield dataclasses.replace(
-                item, name=f"{item.name} in {name}", profile=item.profile.replaced(chip)
-            )
+            yield dataclasses.replace(item, name=f"{item.name} in {name}", profile=item.profile.replaced(chip))
 
 
 def _ascend_links(folder: Path) -> Iterator[Evidence]:
-    for (platform, op), t in _read(folder, "collective_throughput_mindspeed.csv").groupby(
-        ["platform", "collective"]
-    ):
+    for (platform, op), t in _read(folder, "collective_throughput_mindspeed.csv").groupby(["platform", "collective"]):
         if (platform, op) != ("A3", "all_gather"):  # that row is above the nominal link rate
             profile = "ascend-910b2" if platform == "A2" else "cloudmatrix384"
             yield _collectives("HCCL", profile, op, t.group_size, GIB, 1 / t.throughput_gib_s)

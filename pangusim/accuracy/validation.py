@@ -73,10 +73,7 @@ def left_out_constants() -> dict[str, Values]:
 
 def _time_at_peak_s(run: MeasuredRun) -> float:
     scenario = run.scenario
-    flops = (
-        count_model(scenario.model, scenario.training.seq_len).flops_per_token
-        * scenario.training.tokens_per_step
-    )
+    flops = count_model(scenario.model, scenario.training.seq_len).flops_per_token * scenario.training.tokens_per_step
     return flops / (scenario.cluster.devices * scenario.hardware.chip.matmul_flops)
 
 
@@ -100,9 +97,7 @@ def compare(
         left_out_s = result.step_time_s
         if run.family in left_out:
             left_out_s = float(run_evidence(run, 1.0, compiled=False).predicted(left_out[run.family])[0])
-        mfu = geometric_mean(
-            m for name, family, m in mfus if name == set_of(run.scenario) and family != run.family
-        )
+        mfu = geometric_mean(m for name, family, m in mfus if name == set_of(run.scenario) and family != run.family)
         found.append(Comparison(run, result, left_out_s, _time_at_peak_s(run) / mfu))
         advance(len(found), len(runs))
     return found
@@ -124,11 +119,7 @@ def _summary(rows: Sequence[Comparison]) -> dict[str, Any]:
         "peer_error": _mean_size([row.error(peer_s) for row, peer_s in with_peer]),
         "left_out_error_on_peer_runs": _mean_size([row.error(row.left_out_s) for row, _ in with_peer]),
         "memory_error": _mean_size(
-            [
-                row.estimate.peak_memory_gib / row.run.peak_memory_gib - 1
-                for row in rows
-                if row.run.peak_memory_gib
-            ]
+            [row.estimate.peak_memory_gib / row.run.peak_memory_gib - 1 for row in rows if row.run.peak_memory_gib]
         ),
         "fit_in_memory": sum(row.estimate.fits for row in rows),
         "share_in_range": fmean(low <= measured <= high for measured, low, high in ranges),
@@ -139,8 +130,5 @@ def _summary(rows: Sequence[Comparison]) -> dict[str, Any]:
 def summarise(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
     """Mean absolute errors of the scored runs, by set and for all."""
     scored = [row for row in comparisons if row.run.scored]
-    sets = {
-        name: [row for row in scored if row.run.set == name]
-        for name in sorted({row.run.set for row in scored})
-    }
+    sets = {name: [row for row in scored if row.run.set == name] for name in sorted({row.run.set for row in scored})}
     return {name: _summary(rows) for name, rows in (sets | {ALL: scored}).items() if rows}

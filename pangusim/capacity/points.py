@@ -31,9 +31,7 @@ def changed(base: Scenario, changes: Changes) -> Scenario:
     data = apply_changes(Document(base.to_dict()), changes).data
     given = data.pop("plan", None)
     if isinstance(given, dict):
-        given = {
-            key: value for key, value in given.items() if value is not None or key not in Plan.model_fields
-        }
+        given = {key: value for key, value in given.items() if value is not None or key not in Plan.model_fields}
     plan = validate(Plan, given, at=("plan",))
     return load_scenario(data).with_plan(plan)
 

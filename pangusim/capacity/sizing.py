@@ -103,9 +103,7 @@ class _Search:
     def plan(self, devices: int, *, refine: bool = True) -> Budget | None:
         known = self.trials.get(devices)
         if known is None or (refine and not known.refined):
-            waiting = sum(
-                size not in self.trials and self.start <= size <= 2 * self.own for size in self.ladder
-            )
+            waiting = sum(size not in self.trials and self.start <= size <= 2 * self.own for size in self.ladder)
             self.progress(len(self.trials), len(self.trials) + waiting + 1)
             outcome = best_plan(self.at(devices), refine=refine)
             budget = Budget(outcome.estimate, self.question) if outcome.estimate else None
@@ -172,11 +170,7 @@ class _Search:
         """A bound, from the most that a device gives at the next smaller round size or any above."""
         budgets = self.budgets()
         start = max(
-            (
-                b.devices
-                for b in budgets
-                if b.devices <= devices and b.devices in self.ladder and b.devices != self.own
-            ),
+            (b.devices for b in budgets if b.devices <= devices and b.devices in self.ladder and b.devices != self.own),
             default=0,
         )
         rate = NEIGHBOUR_SLACK * max(b.device_tokens_per_s for b in budgets if b.devices >= start)

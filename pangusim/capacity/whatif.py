@@ -106,8 +106,7 @@ def _refuse_bad_values(points: Sequence[Changes], resolved: Sequence[Scenario | 
             own = [
                 p
                 for p in problems
-                if _about(key, p)
-                or (key in ("model", "cluster.hardware") and str(value) in p.partition(": ")[0])
+                if _about(key, p) or (key in ("model", "cluster.hardware") and str(value) in p.partition(": ")[0])
             ]
             faults.setdefault((key, repr(value)), []).append(own)
     if problems := tuple(dict.fromkeys(p for found in faults.values() if all(found) for p in found[0])):
@@ -126,9 +125,7 @@ def _plan_all(points: Sequence[Scenario | InputError], progress: Progress) -> li
     for point in points:
         progress(len(outcomes), len(points))
         outcomes.append(
-            Outcome(None, f"{'. '.join(point.problems)}.")
-            if isinstance(point, InputError)
-            else best_plan(point)
+            Outcome(None, f"{'. '.join(point.problems)}.") if isinstance(point, InputError) else best_plan(point)
         )
     seeds = dict.fromkeys(outcome.estimate.plan for outcome in outcomes if outcome.estimate)
     return [
@@ -145,16 +142,12 @@ def _compare(scenario: Scenario, points: Sequence[Changes], progress: Progress) 
     for changes, point, outcome in zip([{}, *points], [scenario, *resolved], outcomes, strict=True):
         reason = outcome.reason
         if reason and isinstance(point, Scenario) and "plan" not in changes:
-            reason += fixed_key_remedy(
-                point, [k for k in scenario.plan.given() if f"plan.{k}" not in changes]
-            )
+            reason += fixed_key_remedy(point, [k for k in scenario.plan.given() if f"plan.{k}" not in changes])
         rows.append(Row(changes, outcome.estimate, reason, outcomes[0].estimate))
     return WhatIf(scenario, rows[0], tuple(rows[1:]))
 
 
-def vary(
-    scenario: Scenario, axes: Mapping[str, Sequence[Any]], progress: Progress = lambda *_: None
-) -> WhatIf:
+def vary(scenario: Scenario, axes: Mapping[str, Sequence[Any]], progress: Progress = lambda *_: None) -> WhatIf:
     """Plan every combination of the values of some dotted keys. The plan keys given stay fixed."""
     return _compare(scenario, grid_points(axes), progress)
 

@@ -14,9 +14,7 @@ from pangusim.spec.profiles import load_profile
 
 Files = Annotated[
     list[Path],
-    typer.Argument(
-        metavar="FILE...", help="Runs, Megatron logs, hccl_test or nccl-tests output, kernel_details.csv."
-    ),
+    typer.Argument(metavar="FILE...", help="Runs, Megatron logs, hccl_test or nccl-tests output, kernel_details.csv."),
 ]
 Base = Annotated[str, typer.Option("--hardware", metavar="NAME", help="The profile to start from.")]
 Out = Annotated[Path, typer.Option(metavar="PROFILE", help="Where to write the fitted profile.")]
@@ -60,8 +58,7 @@ def command(
     warn(result.warnings)
     if as_json:
         changed = {
-            key: {"before": base.hardware.constant(key), "after": value}
-            for key, value in result.changed.items()
+            key: {"before": base.hardware.constant(key), "after": value} for key, value in result.changed.items()
         }
         print_json(
             {
@@ -74,10 +71,7 @@ def command(
         return
     print_table(
         ["mean error on", "count", "before", "after"],
-        (
-            [kind, count, f"{before:.1%}", f"{after:.1%}"]
-            for kind, (count, before, after) in result.errors.items()
-        ),
+        ([kind, count, f"{before:.1%}", f"{after:.1%}"] for kind, (count, before, after) in result.errors.items()),
     )
     if result.changed:
         print()
@@ -88,6 +82,4 @@ def command(
                 for key, value in result.changed.items()
             ),
         )
-    print(
-        f"\nWrote {out}; name it as cluster.hardware. The error after is on the measurements that were fitted."
-    )
+    print(f"\nWrote {out}; name it as cluster.hardware. The error after is on the measurements that were fitted.")

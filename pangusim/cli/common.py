@@ -45,9 +45,7 @@ def warn(warnings: Iterable[str]) -> None:
         print(f"warning: {warning}", file=sys.stderr)
 
 
-def print_table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: Sequence[int] = (0,)
-) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: Sequence[int] = (0,)) -> None:
     """Columns are right-aligned, but for `text_columns`. Cells are never read as markup."""
     from rich import box
     from rich.console import Console
@@ -69,8 +67,6 @@ def progress(label: str) -> Iterator[Callable[[int, int], None]]:
     from rich.progress import MofNCompleteColumn, Progress
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

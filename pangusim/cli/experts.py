@@ -68,9 +68,7 @@ def command(
     if len(loads.steps) > 1:
         latest, policy = loads.latest(), Rebalance(window_steps=window_steps, threshold=threshold)
         if len(latest.steps) < len(loads.steps):
-            warn(
-                [f"intervals are compared on the last {len(latest.steps):,} of {len(loads.steps):,} records"]
-            )
+            warn([f"intervals are compared on the last {len(latest.steps):,} of {len(loads.steps):,} records"])
         intervals = compare_intervals(
             latest, policy, devices=devices, spare_slots=spare_slots, nodes=nodes, move_cost=move_cost
         )

@@ -79,9 +79,7 @@ def _print_profile(profile: Profile, constants: list[dict[str, Any]]) -> None:
 
 
 def command(
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="A shipped profile, or a profile file.")
-    ] = None,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A shipped profile, or a profile file.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List the hardware profiles, or show every constant of one with its source."""

@@ -31,13 +31,9 @@ def _estimated(scenario: Scenario, timing: "LoggedTiming") -> str:
 
 
 def command(
-    file: Annotated[
-        Path, typer.Argument(help="A Megatron or MindSpeed-LLM script or log, or a MindFormers YAML.")
-    ],
+    file: Annotated[Path, typer.Argument(help="A Megatron or MindSpeed-LLM script or log, or a MindFormers YAML.")],
     hardware: Annotated[str | None, typer.Option(metavar="NAME", help="The profile that it runs on.")] = None,
-    devices: Annotated[
-        str | None, typer.Option(metavar="N", help="Replaces the file's device count.")
-    ] = None,
+    devices: Annotated[str | None, typer.Option(metavar="N", help="Replaces the file's device count.")] = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:

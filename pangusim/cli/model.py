@@ -85,9 +85,7 @@ def _print_counts(parameters: dict[str, int], counts: ModelCounts, seq_len: int)
 
 
 def command(
-    config: Annotated[
-        str, typer.Argument(help="A preset, a Hugging Face config.json or its folder, or a model file.")
-    ],
+    config: Annotated[str, typer.Argument(help="A preset, a Hugging Face config.json or its folder, or a model file.")],
     seq_len: Annotated[str, typer.Option(metavar="N", help="The sequence length, for FLOPs.")] = "4096",
     as_json: AsJson = False,
 ) -> None:

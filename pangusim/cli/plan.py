@@ -77,9 +77,7 @@ def _print(search: PlanSearch, launchable: Estimate | None) -> None:
     print_table(["plan key", "values covered"], search.space.items(), text_columns=(0, 1))
     if search.rejected:
         print()
-        print_table(
-            ["plans", "rejected because"], [(f"{n:,}", why) for why, n in search.rejected.items()], (1,)
-        )
+        print_table(["plans", "rejected because"], [(f"{n:,}", why) for why, n in search.rejected.items()], (1,))
     print()
     _print_plans(search, launchable)
     print()

@@ -23,9 +23,7 @@ def command(timings: Timings, write: Write = False, as_json: AsJson = False) -> 
     files = store(result) if write else []
     if as_json:
         constants = {knob.name: value for knob, value in result.values.items()}
-        print_json(
-            {"constants": constants, "timing_errors": result.timing_errors, "written": list(map(str, files))}
-        )
+        print_json({"constants": constants, "timing_errors": result.timing_errors, "written": list(map(str, files))})
         return
     print_table(
         ["constant", "file", "from timings", "fitted", "shipped"],

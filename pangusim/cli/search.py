@@ -40,9 +40,7 @@ def _check_report(report: Path, out: Path) -> None:
     if report.is_dir():
         raise InputError(f"--report {report}: is a folder; name a file, such as search.md")
     if report.resolve().parent == out.resolve() and report.name in set(OWN_FILES) - {REPORT}:
-        raise InputError(
-            f"--report {report}: the search writes that file; use another name, such as search.md"
-        )
+        raise InputError(f"--report {report}: the search writes that file; use another name, such as search.md")
 
 
 def command(
@@ -50,9 +48,7 @@ def command(
         str,
         typer.Argument(metavar="SPACE", help="A space file, or pangu-ultra-moe, pangu-pro-moe or small-moe."),
     ],
-    out: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder for results. A rerun resumes from it.")
-    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for results. A rerun resumes from it.")],
     trials: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Architectures to score. Default: the space's number."),
@@ -111,9 +107,7 @@ def command(
                 publish=publish,
             )
     except KeyboardInterrupt:
-        print(
-            f"Stopped. Finished trials are saved in {out}: run the same command to resume.", file=sys.stderr
-        )
+        print(f"Stopped. Finished trials are saved in {out}: run the same command to resume.", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
     warn([*result.warnings, *result.recommended.estimate.warnings])
     if as_json:

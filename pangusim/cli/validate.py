@@ -20,9 +20,7 @@ Plot = Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw each r
 def read_runs(path: Path | None = None) -> list[MeasuredRun]:
     from pangusim.formats.measurements import read_measurements
 
-    runs = [
-        item for item in read_measurements(path or shipped("runs.jsonl")) if isinstance(item, MeasuredRun)
-    ]
+    runs = [item for item in read_measurements(path or shipped("runs.jsonl")) if isinstance(item, MeasuredRun)]
     if not runs:
         raise InputError(f"{path}: holds timings and no training run; give it to `pangusim calibrate`")
     return runs
@@ -75,12 +73,8 @@ def command(runs: Runs = None, plot: Plot = None, report: ReportFile = None, as_
                             row.run.peer_step_time_s,
                         )
                     ),
-                    _percent(
-                        (gib := row.run.peak_memory_gib) and row.estimate.peak_memory_gib / gib - 1, "+"
-                    ),
-                    ", ".join(
-                        ["not scored"] * (not row.run.scored) + ["does not fit"] * (not row.estimate.fits)
-                    ),
+                    _percent((gib := row.run.peak_memory_gib) and row.estimate.peak_memory_gib / gib - 1, "+"),
+                    ", ".join(["not scored"] * (not row.run.scored) + ["does not fit"] * (not row.estimate.fits)),
                 ]
                 for row in comparisons
                 if row.run.set == name
@@ -98,11 +92,6 @@ def command(runs: Runs = None, plot: Plot = None, report: ReportFile = None, as_
     )
     print_table(
         ["mean error", "runs", "fitted", "left out", "constant MFU", "peer", "memory", "in range"],
-        (
-            [name, values["runs"], *(_percent(values[key]) for key in keys)]
-            for name, values in summary.items()
-        ),
+        ([name, values["runs"], *(_percent(values[key]) for key in keys)] for name, values in summary.items()),
     )
-    print(
-        "\nLeft out: from constants fitted without the run's family. Peer and memory: on the runs that give one."
-    )
+    print("\nLeft out: from constants fitted without the run's family. Peer and memory: on the runs that give one.")

@@ -74,25 +74,18 @@ class Links:
     def gather_across_s(self, shard_bytes: Column) -> Column:
         """Members with the same place in their domains gather each other's shards."""
         steps = np.maximum(np.ceil(np.log2(self.domains)) - 1, 0) * (shard_bytes > 0)
-        return (
-            self.to_next_domain_s(shard_bytes * (self.domains - 1))
-            + steps * self.hardware.scale_out.latency_s
-        )
+        return self.to_next_domain_s(shard_bytes * (self.domains - 1)) + steps * self.hardware.scale_out.latency_s
 
     def all_gather_s(self, size_bytes: Column) -> Column:
         """Pipelined, so that both kinds of link work at once. A reduce-scatter costs the same."""
         inside = self.inside_s(size_bytes * (1 - 1 / self.local), self.hardware.scale_up.efficiency)
-        return (
-            np.maximum(inside, self.gather_across_s(size_bytes / self.size)) if np.any(self.spans) else inside
-        )
+        return np.maximum(inside, self.gather_across_s(size_bytes / self.size)) if np.any(self.spans) else inside
 
     def all_to_all_s(self, size_bytes: Column, skew: Column = 1.0) -> Column:
         each = size_bytes / self.size
         inside = self.scatter_inside_s(each * (self.local - 1) * skew)
         peers = self.size - self.local
-        outside = self.to_all_domains_s(
-            each * peers, skew, peers, self.hardware.scale_out.all_to_all_efficiency
-        )
+        outside = self.to_all_domains_s(each * peers, skew, peers, self.hardware.scale_out.all_to_all_efficiency)
         return np.maximum(inside, outside)
 
     def send_s(self, size_bytes: Column) -> Column:

@@ -140,9 +140,7 @@ def _across_domains(scenario: Scenario, ranks: Ints, demand: Floats) -> Exchange
     out = scenario.hardware.scale_out
     qps = np.clip(demand // QP_THRESHOLD_BYTES, 1, out.qps if out.load_balancing == "ecmp" else 1)
     if (flows := int(qps[demand > 0].sum())) > MAX_FLOWS:
-        raise InputError(
-            f"cluster.network.qps: makes {flows:,} flows, over the limit of {MAX_FLOWS:,}; use fewer"
-        )
+        raise InputError(f"cluster.network.qps: makes {flows:,} flows, over the limit of {MAX_FLOWS:,}; use fewer")
     efficiency = out.efficiency if scenario.plan.dispatcher in _RINGS else out.all_to_all_efficiency
     fabric = profile_fabric(out.model_copy(update={"bandwidth": out.bandwidth * efficiency}), ranks)
     exchange = simulate_demand(fabric, demand, qps.astype(np.intp))

@@ -100,16 +100,12 @@ def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]
     # Each tile of queries pays a start-up, and the kernel ends with its longest tile running alone.
     scores = work.queries * (work.keys + kernels.attention_ramp_tokens * work.calls)
     scores = scores + np.minimum(chip.cores * chip.tile_rows, work.queries) * work.keys
-    cube_s = (
-        scores * 2 * (_round_up(work.qk_dim, FRACTAL) + _round_up(work.v_dim, FRACTAL)) / chip.matmul_flops
-    )
+    cube_s = scores * 2 * (_round_up(work.qk_dim, FRACTAL) + _round_up(work.v_dim, FRACTAL)) / chip.matmul_flops
     softmax_s = scores * (SOFTMAX_FLOPS / chip.vector_flops) + work.calls * kernels.latency_s
     # A ring merges each piece's output into a running FP32 sum.
     merge_s = memory_time_s(hardware, (work.calls - 1) * work.queries * work.v_dim * 10)
     forward = cube_s / kernels.attention_efficiency + softmax_s + merge_s
-    backward = (
-        cube_s * (ATTENTION_BACKWARD_FLOPS / kernels.attention_backward_efficiency) + softmax_s + merge_s
-    )
+    backward = cube_s * (ATTENTION_BACKWARD_FLOPS / kernels.attention_backward_efficiency) + softmax_s + merge_s
     launches = ATTENTION_LAUNCHES * work.calls
     return Passes(forward, backward), Passes(launches, launches)
 

@@ -41,10 +41,7 @@ def redone(block: PricedBlock, recomputes: Sequence[Options]) -> Floats:
     layer = isinstance(block.block, Layer)
     return np.array(
         [
-            [
-                layer and ("full" in options or not set(op.recomputed_by).isdisjoint(options))
-                for op in block.ops
-            ]
+            [layer and ("full" in options or not set(op.recomputed_by).isdisjoint(options)) for op in block.ops]
             for options in recomputes
         ],
         dtype=float,
@@ -121,9 +118,7 @@ def policy_costs(
     if isinstance(block.block, Layer) and block.block.feed_forward == "moe":
         port_s = _on_link_s(block, redo, "scale_out")
         # TP traffic holds the compute stream while it is exposed, and the node's links all the time.
-        pair_s = np.maximum(
-            pair_time_s(node_durations_s(block, redo)), _on_link_s(block, redo, "scale_up")[PAIR]
-        )
+        pair_s = np.maximum(pair_time_s(node_durations_s(block, redo)), _on_link_s(block, redo, "scale_up")[PAIR])
         device_s[PAIR] = with_contention(np.minimum(pair_s, device_s[PAIR]), device_s[PAIR], contention)
     with_host_s = _with_host_s(device_s, block, redo, scenario)[:, :, None]
 

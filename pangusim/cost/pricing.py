@@ -71,9 +71,7 @@ class _Pricer:
         def phase_s(to_experts: bool) -> Column:
             quantised = to_experts and x.eight_bit
             if (key := work.width * (-1 if quantised else 1)) not in self._exchanges:
-                element = (
-                    np.where(x.dispatcher == "deepep", SCALED_BYTE, BF16_BYTES) if quantised else BF16_BYTES
-                )
+                element = np.where(x.dispatcher == "deepep", SCALED_BYTE, BF16_BYTES) if quantised else BF16_BYTES
                 self._exchanges[key] = exchange_time_s(
                     x, self.links(x.ep_group), self.links(x.etp_group), work.width * element
                 )
@@ -87,9 +85,7 @@ class _Pricer:
         if not np.any(used := work.group.size > 1):
             return Passes(), Passes()
         links = self.links(work.group)
-        times = Passes(
-            *(links.time_s(work.collective, size) for size in (work.forward_bytes, work.backward_bytes))
-        )
+        times = Passes(*(links.time_s(work.collective, size) for size in (work.forward_bytes, work.backward_bytes)))
         launches = COLLECTIVE_LAUNCHES * (work.group.size - 1 if work.collective == "ring" else used)
         return times, Passes(launches, launches * (1 + work.async_backward))
 
@@ -137,10 +133,7 @@ class _Pricer:
             if isinstance(work := op.work, Gemm):  # the gradients of its output and of its input
                 scratch = (
                     scratch
-                    + work.groups
-                    * work.rows
-                    * (work.inputs + work.outputs * (not op.in_place_grad))
-                    * BF16_BYTES
+                    + work.groups * work.rows * (work.inputs + work.outputs * (not op.in_place_grad)) * BF16_BYTES
                 )
                 matrix_bytes += work.has_weights * work.inputs * work.outputs * BF16_BYTES
             scratch_bytes = np.maximum(scratch_bytes, scratch)

@@ -74,9 +74,7 @@ class Replicas:
         tp, ep, etp = shard.tp[rows], shard.ep[rows], shard.etp[rows]
         groups = replica_groups(devices / pp, tp, ep * etp)
         self.all_params = self.params.sum(axis=0)
-        self.own_params: Column = sum(
-            params / group.size for params, group in zip(self.params, groups, strict=True)
-        )
+        self.own_params: Column = sum(params / group.size for params, group in zip(self.params, groups, strict=True))
         self._links = [Links(hardware, devices, group) for group in groups]
         self.weights_s = self._gather_s(BF16_BYTES)
         self.gradients_s = self._gather_s(scenario.software.grad_bytes)
@@ -84,9 +82,7 @@ class Replicas:
         communicators = 1 + sum(size > 1 for size in (tp, shard.cp[rows], ep, etp, groups[0].size))
         communicators += 2 * (pp > 1) + (groups[1].size > 1) * (ep * etp != tp)
         stack = hardware.stack
-        free_bytes = (
-            hardware.chip.memory_bytes - stack.runtime_bytes - communicators * stack.communicator_bytes
-        )
+        free_bytes = hardware.chip.memory_bytes - stack.runtime_bytes - communicators * stack.communicator_bytes
         self.limit_bytes = free_bytes / (1 + stack.fragmentation)
         """What tensors may take of the device, if all of them fragmented it."""
         copies = np.array(list(block_copies(scenario.model).values()))
@@ -108,9 +104,7 @@ class Replicas:
         return FP32_BYTES + 2 * self.scenario.software.moment_bytes
 
     def _gather_s(self, element_bytes: int) -> Column:
-        return sum(
-            links.all_gather_s(p * element_bytes) for p, links in zip(self.params, self._links, strict=True)
-        )
+        return sum(links.all_gather_s(p * element_bytes) for p, links in zip(self.params, self._links, strict=True))
 
     def costs(self, zero: int, swap_optimizer: bool) -> StateCosts:
         hardware, software = self.scenario.hardware, self.scenario.software
@@ -131,8 +125,7 @@ class Replicas:
             gradient_bytes=gradient_bytes,
             optimizer_bytes=optimizer_bytes,
             settled_bytes=(weight_bytes + gradient_bytes + optimizer_bytes) * self._settled_share,
-            buffer_bytes=self.matrix_bytes * hardware.stack.dummy_weight_gradients
-            + self.all_params * whole_bytes,
+            buffer_bytes=self.matrix_bytes * hardware.stack.dummy_weight_gradients + self.all_params * whole_bytes,
             host_bytes=host_bytes,
             update_s=memory_time_s(hardware, moved_bytes) + 2 * host_bytes / hardware.host.bandwidth,
             placement_s=self.placement_s,

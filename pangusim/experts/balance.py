@@ -81,9 +81,7 @@ def skew_reaching(scenario: Scenario, *, ep: int, tokens: int, dynamic: bool, de
     return low + (high - low) * (device - reached(low)) / (reached(high) - reached(low))
 
 
-def _balance(
-    scenario: Scenario, source: Source | None, ep: int, tokens: int, dynamic: bool, domains: int
-) -> Balance:
+def _balance(scenario: Scenario, source: Source | None, ep: int, tokens: int, dynamic: bool, domains: int) -> Balance:
     model, routing = scenario.model, scenario.routing
     slots = model.n_routed_experts // ep + (routing.rebalance.spare_slots if dynamic else 0)
     top_k, capacity = model.num_experts_per_tok, routing.capacity_factor

@@ -42,9 +42,7 @@ class _Search:
     def placement(self) -> Indices:
         return self.experts.transpose(0, 2, 1).copy()
 
-    def swap(
-        self, layers: Indices, device: Indices, offered: Indices, limit: Floats, apart: bool
-    ) -> NDArray[np.bool_]:
+    def swap(self, layers: Indices, device: Indices, offered: Indices, limit: Floats, apart: bool) -> NDArray[np.bool_]:
         """In each of `layers`, swap one of the `offered` slots of `device` with the slot that evens the two
         devices best, if both end below `limit`. With `apart`, no twin is made. Returns where it swapped."""
         rows = np.arange(len(layers))
@@ -98,9 +96,7 @@ def swap_twins_apart(loads: Floats, placement: Indices, limit: Floats) -> Indice
     while len(layers := np.flatnonzero(untried.any(axis=(1, 2)))):
         device, slot = np.divmod(untried[layers].reshape(len(layers), -1).argmax(axis=1), placement.shape[2])
         untried[layers, device, slot] = False
-        still = (search.experts[layers, :, device] == search.experts[layers, slot, device, None]).sum(
-            axis=1
-        ) > 1
+        still = (search.experts[layers, :, device] == search.experts[layers, slot, device, None]).sum(axis=1) > 1
         if still.any():
             layers, device, slot = layers[still], device[still], slot[still]
             search.swap(layers, device, slot[:, None], limit[layers] + ROUNDING, apart=True)

@@ -35,9 +35,7 @@ def compare_intervals(
     round_numbers = (digit * 10**power for power in range(13) for digit in (1, 2, 5))
 
     def score(interval: int | None) -> Interval:
-        rounds = recorded_rounds(
-            counts, steps, policy.model_copy(update={"interval_steps": interval or span})
-        )
+        rounds = recorded_rounds(counts, steps, policy.model_copy(update={"interval_steps": interval or span}))
         result = replay(rounds, devices, slots, policy.threshold, blocks=nodes)
         left = imbalance(result.placed)
         return Interval(interval, left, result.moved_share, left + move_cost * result.moved_share)

@@ -46,9 +46,7 @@ def _check_shape(layers: int, experts: int, devices: int, spare_slots: int, grou
     if experts % groups:
         problems.append(f"--groups {groups} does not divide the {experts} experts; use the model's n_group")
     if groups % nodes:
-        problems.append(
-            f"{groups} groups do not divide over {nodes} nodes; use --groups {nodes} or a multiple"
-        )
+        problems.append(f"{groups} groups do not divide over {nodes} nodes; use --groups {nodes} or a multiple")
     if devices % nodes:
         problems.append(f"{devices} devices do not divide over {nodes} nodes; change --devices or --nodes")
     if slots > MAX_SLOTS or layers * slots > MAX_SLOTS_IN_ALL_LAYERS:
@@ -151,7 +149,5 @@ def _neighbours(loads: Floats, counts: Indices) -> Indices:
     by_weight = np.argsort(-loads / counts, axis=1)
     takers = np.hstack([by_weight[:, :3], by_weight[:, -1:]])
     experts = np.arange(loads.shape[1])
-    options = (
-        counts[:, None, None] - (givers[:, :, None, None] == experts) + (takers[:, None, :, None] == experts)
-    )
+    options = counts[:, None, None] - (givers[:, :, None, None] == experts) + (takers[:, None, :, None] == experts)
     return np.reshape(options, (len(loads), -1, len(experts)))

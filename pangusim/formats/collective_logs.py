@@ -149,10 +149,7 @@ def _timings(test: _Test, collective: Collective, ranks: int) -> list[Collective
     last = max(test.rows)
     moved = last.algbw * last.time_us * 1e3 / last.size_bytes
     whole = ranks if collective in _SHARDED and last.busbw is None and moved > ranks**0.5 else 1
-    return [
-        CollectiveTiming(collective, ranks, nodes, row.size_bytes * whole, row.time_us * 1e-6)
-        for row in test.rows
-    ]
+    return [CollectiveTiming(collective, ranks, nodes, row.size_bytes * whole, row.time_us * 1e-6) for row in test.rows]
 
 
 def read_collective_log(

@@ -63,8 +63,10 @@ def _warnings(scenario: Scenario, framework: str, args: list[str]) -> list[str]:
         "real training": scenario.model.is_moe and scenario.routing.skew == "none",
         "--moe-hierarchical-alltoallv exists only on MindSpeed's branch 2.1.0_core_r0.8.0, where newer "
         "flags may be missing or spelt otherwise": "--moe-hierarchical-alltoallv" in args,
-        f"{title} overlaps pipeline traffic only with virtual stages: expect the time without pp "
-        "overlap": "pp" in plan.overlap and plan.pp > 1 and "pp" not in usable,
+        f"{title} overlaps pipeline traffic only with virtual stages: expect the time without pp overlap": "pp"
+        in plan.overlap
+        and plan.pp > 1
+        and "pp" not in usable,
         "MC2 excludes experts with grouped GEMM, so tp overlap is asked of CoC, which is not known to work "
         "with them": "--use-ascend-coc" in args,
         f"no flag gives software.host {host} here: tune the host by other means": host != "eager"
@@ -75,9 +77,7 @@ def _warnings(scenario: Scenario, framework: str, args: list[str]) -> list[str]:
     return [text for text, applies in cases.items() if applies]
 
 
-def _script(
-    scenario: Scenario, framework: str, groups: dict[str, list[list[str]]], warnings: list[str]
-) -> str:
+def _script(scenario: Scenario, framework: str, groups: dict[str, list[list[str]]], warnings: list[str]) -> str:
     devices, hardware = scenario.cluster.devices, scenario.cluster.hardware
     per_node = math.gcd(devices, scenario.hardware.scale_up.devices_per_node)
     per_node_name = "NPUS_PER_NODE" if framework == "mindspeed" else "GPUS_PER_NODE"

@@ -113,9 +113,7 @@ class Flags:
         more = [word for word in values[1:] if without_unset(word) and origins(word) != ["$@"]]
         value = " ".join([*values[:1], *(more if whole else ())])
         if sources := origins(value):
-            raise self.fault(
-                name, f"depends on {sources[0]}, which cannot be known without running the script"
-            )
+            raise self.fault(name, f"depends on {sources[0]}, which cannot be known without running the script")
         if not (plain := re.sub(r"""['"\\]""", "", value).strip()):
             raise self.fault(name, "has no value")
         return plain

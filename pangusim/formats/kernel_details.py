@@ -82,9 +82,7 @@ def read_kernel_details(table: Table) -> list[GemmTiming | VectorTiming]:
         kernel = tuple(row.cells[index] for index in columns)
         if _MATMUL.fullmatch(kernel[0]) or _STREAMING.fullmatch(kernel[0]):
             try:
-                times_us[kernel] += (
-                    [table.number(row, duration)] if row.cells[duration].upper() != "N/A" else []
-                )
+                times_us[kernel] += [table.number(row, duration)] if row.cells[duration].upper() != "N/A" else []
             except InputError as error:
                 problems += error.problems
     refuse(problems)

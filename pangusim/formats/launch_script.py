@@ -75,9 +75,7 @@ def _framework(flags: Flags, text: str, draft: Draft) -> str:
     if names_mindspeed(flags.flags) or _ASCEND.search(re.sub(r"#.*", "", text)):
         return "mindspeed"
     hardware = draft.get("cluster.hardware")
-    return (
-        load_profile(str(hardware), where="--hardware: ").hardware.stack.framework if hardware else "megatron"
-    )
+    return load_profile(str(hardware), where="--hardware: ").hardware.stack.framework if hardware else "megatron"
 
 
 def _note_unseen(script: Script, words: Sequence[str], draft: Draft) -> None:

@@ -20,14 +20,10 @@ _LOG = logging.getLogger("pangusim")
 _JSON = re.compile(r"(?:\s*+(?:#|//|```).*\n)*+\s*+(?:\[\s*+)?\{")
 
 
-def _logged_run(
-    text: str, path: Path, changes: Mapping[str, Any], notify: Callable[[str], None]
-) -> MeasuredRun:
+def _logged_run(text: str, path: Path, changes: Mapping[str, Any], notify: Callable[[str], None]) -> MeasuredRun:
     timing = logged_timing(text)
     if timing is None:
-        raise InputError(
-            f"{path}: has no 'elapsed time per iteration' line; give the last rank's log too, in one file"
-        )
+        raise InputError(f"{path}: has no 'elapsed time per iteration' line; give the last rank's log too, in one file")
     draft = read_megatron_log(text, str(path), changes)
     scenario = draft.finish()
     for note in (

@@ -111,9 +111,7 @@ class _Reader:
         return 2 if self.draft.get("plan.schedule") == "zb_v" else self.draft.size("plan.vpp", most=256)
 
     def model_value(self, key: str, aliases: str) -> Any:
-        places = [
-            f"{section}.{name}" for name in (key, *aliases.split()) for section in (_MODEL, "moe_config")
-        ]
+        places = [f"{section}.{name}" for name in (key, *aliases.split()) for section in (_MODEL, "moe_config")]
         return next((value for value in map(self.get, places) if value is not None), None)
 
     def base_model(self, kind: str) -> dict[str, Any]:
@@ -192,9 +190,7 @@ class _Reader:
     def zero(self) -> int:
         if not self.on("parallel.enable_parallel_optimizer"):
             return 0
-        self.draft.note(
-            "the parallel optimizer is taken to keep whole weights, though MindFormers may shard them"
-        )
+        self.draft.note("the parallel optimizer is taken to keep whole weights, though MindFormers may shard them")
         return 1 + self.on("parallel.parallel_optimizer_config.gradient_accumulation_shard")
 
     def dispatcher(self) -> str:

@@ -155,12 +155,8 @@ class _PlanReader:
             return "full", self.per_chunk(count if block else None)
         modules = {module: layers for module, layers in modules.items() if layers != 0}
         if len(counts := set(modules.values())) > 1:
-            self.draft.note(
-                "modules are recomputed in different numbers of layers; the largest is taken for all"
-            )
-        return list(modules), self.per_chunk(
-            None if None in counts else max(filter(None, counts), default=None)
-        )
+            self.draft.note("modules are recomputed in different numbers of layers; the largest is taken for all")
+        return list(modules), self.per_chunk(None if None in counts else max(filter(None, counts), default=None))
 
     def per_chunk(self, layers: int | None) -> str | int:
         per_rank = self.flags.on("enable-recompute-layers-per-pp-rank")
@@ -168,9 +164,7 @@ class _PlanReader:
             return "all" if layers is None else layers
         chunks = 2 if self.draft.get("plan.schedule") == "dualpipe_v" else self.draft.size("plan.vpp")
         if layers % chunks:
-            self.draft.note(
-                f"{layers} recomputed layers a rank are rounded up to fill its {chunks} chunks alike"
-            )
+            self.draft.note(f"{layers} recomputed layers a rank are rounded up to fill its {chunks} chunks alike")
         return -(-layers // chunks)
 
     def swap(self) -> list[str]:
@@ -189,8 +183,7 @@ class _PlanReader:
         hidden = {
             "tp": flags.on("tp-comm-overlap", "use-ascend-mc2", "use-ascend-coc") and size("plan.tp") > 1,
             # Transformer Engine's ring always overlaps.
-            "cp": (flags.on("use-cp-send-recv-overlap") or (ring and not self.mindspeed))
-            and size("plan.cp") > 1,
+            "cp": (flags.on("use-cp-send-recv-overlap") or (ring and not self.mindspeed)) and size("plan.cp") > 1,
             "dp": flags.on("overlap-grad-reduce"),
             "pp": not flags.on("no-overlap-p2p-communication") and chunked,
             "ep": flags.on("overlap-moe-expert-parallel-comm", "moe-fb-overlap") and size("plan.ep") > 1,
@@ -207,9 +200,7 @@ class _PlanReader:
         draft.put("training.seq_len", lambda: flags.size("seq-length"))
         draft.put(
             "training.global_batch",
-            lambda: (
-                flags.count("global-batch-size", 1) or draft.size("plan.micro_batch") * draft.data_parallel()
-            ),
+            lambda: flags.count("global-batch-size", 1) or draft.size("plan.micro_batch") * draft.data_parallel(),
         )
         draft.put("training.precision", self.precision)
 
@@ -219,9 +210,7 @@ class _PlanReader:
         if flags.on("fp8-format"):
             return "mxfp8" if recipe == "mxfp8" else "fp8"
         if not (bf16 or fp16 or self.draft.get("training.precision")):
-            self.draft.note(
-                "without --bf16 or --fp16 the run is in fp32, which is not modelled: bf16 is taken"
-            )
+            self.draft.note("without --bf16 or --fp16 the run is in fp32, which is not modelled: bf16 is taken")
         return "fp16" if fp16 else "bf16"
 
     def read_routing(self) -> None:
@@ -235,9 +224,7 @@ class _PlanReader:
         put("routing.rebalance.threshold", lambda: self.when_dynamic(self.threshold()))
         put(
             "routing.rebalance.spare_slots",
-            lambda: (
-                flags.size("balanced-moe-hot-expert-num", 3) if flags.on("balanced-moe-experts") else None
-            ),
+            lambda: flags.size("balanced-moe-hot-expert-num", 3) if flags.on("balanced-moe-experts") else None,
         )
 
     def when_dynamic(self, value: object) -> object:
@@ -311,8 +298,8 @@ class _PlanReader:
             "without --mla-fa-without-pad, core attention is padded and slower than estimated": lambda: (
                 self.mindspeed and get("model.kv_lora_rank") and not flags.on("mla-fa-without-pad")
             ),
-            "the router is forced into balance, so a timing of this run has no expert imbalance": lambda: (
-                flags.on("moe-router-force-load-balancing")
+            "the router is forced into balance, so a timing of this run has no expert imbalance": lambda: flags.on(
+                "moe-router-force-load-balancing"
             ),
             "the run pads the vocabulary by over 1%; --set model.vocab_size for that": self.pads_vocabulary,
         }

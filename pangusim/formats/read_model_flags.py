@@ -166,11 +166,7 @@ class _ModelReader:
 
     def mixers(self) -> list[str] | None:
         if self.is_linear():
-            name = (
-                "full-attention-interval"
-                if self.flags.on("full-attention-interval")
-                else "linear-attention-freq"
-            )
+            name = "full-attention-interval" if self.flags.on("full-attention-interval") else "linear-attention-freq"
             kind, marks = "gated_delta", self.pattern(name, lambda slot, n: (slot + 1) % n != 0)
         elif self.flags.on("window-attn-skip-freq") and self.window():
             kind, marks = (

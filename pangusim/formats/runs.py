@@ -178,9 +178,7 @@ def read_run_table(table: Table, changes: Mapping[str, Any]) -> list[MeasuredRun
     def read(row: Row) -> MeasuredRun:
         run: dict[str, Any] = {key: row.cells[index] for key, index in columns.items() if row.cells[index]}
         time = run.pop("step_time_s", "")
-        measured = {
-            "step_time_s": time if time[-1:].isalpha() else table.number(row, columns["step_time_s"]) * unit_s
-        }
+        measured = {"step_time_s": time if time[-1:].isalpha() else table.number(row, columns["step_time_s"]) * unit_s}
         if run.pop("peak_memory_gib", None):
             measured["peak_memory_gib"] = table.number(row, columns["peak_memory_gib"])
         if "scenario" in run:

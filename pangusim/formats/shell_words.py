@@ -25,9 +25,7 @@ _QUOTED = "\ue004"  # keeps an empty quoted word
 RESERVED = re.compile("[\ue000-\ue004]")
 _NAME = r"[A-Za-z_]\w*"
 _SIMPLE = re.compile(rf"\$({_NAME}|[\d@*#?$!])", re.ASCII)
-_PARAMETER = re.compile(
-    rf"(#?)({_NAME}|\d+|[@*])(?:\[([^\]]*)\])?(?:(:?)([-=+?])(.*))?", re.ASCII | re.DOTALL
-)
+_PARAMETER = re.compile(rf"(#?)({_NAME}|\d+|[@*])(?:\[([^\]]*)\])?(?:(:?)([-=+?])(.*))?", re.ASCII | re.DOTALL)
 _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 
 
@@ -248,9 +246,7 @@ def _test(words: list[str]) -> bool | None:
             return bool(known_part(value)) != (words[0] == "-z")
         case [left, "=" | "==" | "!=" as sign, right] if not origins(left + right):
             return matches(left, right) != (sign == "!=")
-        case [left, sign, right] if sign in _COMPARISONS and re.fullmatch(
-            r"-?\d{1,18} -?\d{1,18}", f"{left} {right}"
-        ):
+        case [left, sign, right] if sign in _COMPARISONS and re.fullmatch(r"-?\d{1,18} -?\d{1,18}", f"{left} {right}"):
             return bool(_COMPARISONS[sign](int(left), int(right)))
     return None
 

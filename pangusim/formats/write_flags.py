@@ -41,9 +41,7 @@ class _Writer:
         slots, moe = self.slots(), self.model.is_moe
         return {
             "MODEL": model_flags(self.model, slots, self.mindspeed),
-            "MOE": expert_flags(self.model, slots, self.plan.pp, self.mindspeed) | self.experts()
-            if moe
-            else {},
+            "MOE": expert_flags(self.model, slots, self.plan.pp, self.mindspeed) | self.experts() if moe else {},
             "TRAINING": self.training(),
             "PARALLEL": self.parallel() | self.pipeline() | self.context(),
             "MEMORY": self.recompute() | self.optimizer(),
@@ -206,8 +204,7 @@ class _MindSpeed(_Writer):
     def pipeline(self) -> Arguments:
         if self.padded:
             return {
-                "noop-layers": ",".join(str(i) for i, slot in enumerate(self.slots()) if slot is None)
-                or None,
+                "noop-layers": ",".join(str(i) for i, slot in enumerate(self.slots()) if slot is None) or None,
                 PER_CHUNK: self.plan.vpp > 1 and not self.dualpipe_v and max(self.counts),
                 "schedules-method": self.dualpipe_v and "dualpipev",
                 "dualpipev-dw-detach": self.dualpipe_v,
@@ -230,9 +227,7 @@ class _MindSpeed(_Writer):
         plan, rebalance = self.plan, self.scenario.routing.rebalance
         flags = super().experts()
         # Zero-memory works inside one of the two overlaps.
-        flags["moe-alltoall-overlap-comm"] = self.hierarchical or (
-            "permute" in self.recomputed and not self.paired
-        )
+        flags["moe-alltoall-overlap-comm"] = self.hierarchical or ("permute" in self.recomputed and not self.paired)
         if self.hierarchical:
             flags |= {
                 "expert-model-parallel-size": plan.ep // plan.tp,
@@ -257,9 +252,7 @@ class _MindSpeed(_Writer):
         recomputed, swaps_attention = self.recomputed, "attention" in self.plan.swap
         flags = self.checkpoints(() if swaps_attention else ("core_attn", "mlp", "moe"))
         if swaps_attention and {"mlp", "moe"} & set(recomputed):  # here the count means feed-forward blocks
-            flags["recompute-num-layers"] = self.recompute_count or max(
-                len(s.strip("EL")) for s in self.stages
-            )
+            flags["recompute-num-layers"] = self.recompute_count or max(len(s.strip("EL")) for s in self.stages)
         flags["moe-zero-memory"] = "permute" in recomputed and "level0"
         for module, flag in MINDSPEED_MODULES.items():
             if module in recomputed and not (module == "moe_act" and "permute" in recomputed):
@@ -302,8 +295,6 @@ def flag_groups(scenario: Scenario, framework: str) -> dict[str, list[list[str]]
     """Under a title for each topic, each flag followed by its values."""
     writer = {"megatron": _Megatron, "mindspeed": _MindSpeed}[framework](scenario)
     return {
-        title: [
-            _words(flag, value) for flag, value in flags.items() if value is not None and value is not False
-        ]
+        title: [_words(flag, value) for flag, value in flags.items() if value is not None and value is not False]
         for title, flags in writer.groups().items()
     }

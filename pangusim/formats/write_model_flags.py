@@ -54,9 +54,7 @@ def _other_attention(model: Model, slots: Slots, mindspeed: bool) -> Arguments:
         return {}
     sizes = _from_table(model, INDEXER_FLAGS)
     if mindspeed:
-        return {"enable-dsa-indexer": True} | {
-            flag.replace("dsa-indexer", "index"): n for flag, n in sizes.items()
-        }
+        return {"enable-dsa-indexer": True} | {flag.replace("dsa-indexer", "index"): n for flag, n in sizes.items()}
     return {"experimental-attention-variant": "dsa"} | sizes
 
 

@@ -37,9 +37,7 @@ def _table(value: object, columns: int | None, example: str) -> Floats:
         if len(row) != width:
             raise ValueError(f"row {index} has {len(row)} values; give each row {width}, as in {example}")
         if not set(map(type, row)) <= {int, float} or not max(map(abs, row)) <= MAX_PACKETS:
-            raise ValueError(
-                f"row {index} holds a value that is not a number up to 1e12; write plain numbers"
-            )
+            raise ValueError(f"row {index} holds a value that is not a number up to 1e12; write plain numbers")
     table = np.array(value, dtype=np.float64).reshape(len(value), width)
     if len(broken := np.argwhere(table != np.floor(table))):
         raise ValueError(f"row {broken[0, 0]} holds {table[tuple(broken[0])]:g}; use whole numbers")
@@ -116,9 +114,7 @@ class Case(Spec):
     @property
     def queue_pairs(self) -> Ints:
         """Of each connection: no more than it has packets."""
-        return np.minimum(self.demand_packets, self.qps if self.load_balancing == "ecmp" else 1).astype(
-            np.intp
-        )
+        return np.minimum(self.demand_packets, self.qps if self.load_balancing == "ecmp" else 1).astype(np.intp)
 
     def simulate(self) -> Exchange:
         if self.flows is None:
@@ -193,9 +189,7 @@ def _read_json(path: Path) -> Document | None:
         if error.msg == "Extra data" and text[error.pos] == "{":
             raise InputError(f"{path}:{error.lineno}: a second case starts here; keep one a file") from None
         if len(text) > MAX_DOCUMENT_BYTES // 4 and text.lstrip().startswith("{"):
-            raise InputError(
-                f"{path}:{error.lineno}: not valid JSON ({error.msg}); check the brackets"
-            ) from None
+            raise InputError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); check the brackets") from None
         return None
     except (ValueError, RecursionError):
         return None

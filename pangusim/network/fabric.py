@@ -133,9 +133,7 @@ class Routes:
 
 
 def route(fabric: Fabric, flows: Flows) -> Routes:
-    sprayed = (
-        fabric.load_balancing == "spray" or not fabric.leaves.any()
-    )  # one leaf has no paths to tell apart
+    sprayed = fabric.load_balancing == "spray" or not fabric.leaves.any()  # one leaf has no paths to tell apart
     paths = 1 if sprayed else fabric.spines
     counts = [fabric.hosts, *[(int(fabric.leaves.max()) + 1) * paths] * 2, fabric.hosts]
     first = np.cumsum([0, *counts])
@@ -153,9 +151,7 @@ def route(fabric: Fabric, flows: Flows) -> Routes:
     trunks = slice(first[UPLINK], first[RECEIVER])
     ports = np.ones_like(stages)
     ports[trunks] = fabric.spines // paths
-    rates = np.concatenate(
-        [fabric.port_rates, ports[trunks] * fabric.uplink_rate, fabric.port_rates, [np.inf]]
-    )
+    rates = np.concatenate([fabric.port_rates, ports[trunks] * fabric.uplink_rate, fabric.port_rates, [np.inf]])
     packets = flows.payload_bytes / fabric.payload_bytes
     if sprayed and fabric.spray_imbalance:
         for row in links[[UPLINK, DOWNLINK]]:

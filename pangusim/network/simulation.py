@@ -115,9 +115,7 @@ def simulate(fabric: Fabric, flows: Flows) -> Exchange:
         recovery_s=float((routes.busy_s + idle_s).max() - routes.busy_s.max()),
         lower_bound_s=routes.port_bound_s * fabric.payload_bytes / fabric.packet_bytes,
         bottleneck=STAGES[routes.stages[np.argmax(routes.busy_s >= routes.busy_s.max() * (1 - 1e-9))]],
-        peak_queue_bytes=min(
-            max(float(queues.max()), jitter_bytes, fabric.packet_bytes), fabric.buffer_bytes
-        ),
+        peak_queue_bytes=min(max(float(queues.max()), jitter_bytes, fabric.packet_bytes), fabric.buffer_bytes),
         backlog_share=float(incast.backlog_bytes.max() / routes.wire_bytes.sum()),
         incast_degree=len(senders),
         peak_arrival_ratio=float(incast.arrival_ratio.max()),

@@ -25,9 +25,7 @@ Index = NDArray[np.intp]
 OUT_OF_MEMORY = "out of device memory"
 
 
-def passing(
-    rules: Iterable[Rule], view: PlanView, plans_each: Any, rejected: Counter[str]
-) -> NDArray[np.bool_]:
+def passing(rules: Iterable[Rule], view: PlanView, plans_each: Any, rejected: Counter[str]) -> NDArray[np.bool_]:
     """Which of the view's entries break no rule. `plans_each` has their shape, and counts their plans."""
     alive = np.ones(plans_each.shape, dtype=bool)
     for rule in rules:
@@ -65,9 +63,7 @@ class Cells:
         plans_each = np.array([len(space.shapes(pp)) * self.policies_each for pp in space.pps])
         counts = np.broadcast_to(plans_each * len(space.zeros), (len(space.shardings["tp"]), len(pps)))
         self.considered = int(counts.sum())
-        view = PlanView(
-            self.scenario, pp=pps, **{key: column[:, None] for key, column in space.shardings.items()}
-        )
+        view = PlanView(self.scenario, pp=pps, **{key: column[:, None] for key, column in space.shardings.items()})
         valid = passing((rule for rule in space.rules if decided_by(rule, "pp")), view, counts, rejected)
         self.bound_s: Floats = np.zeros(0)
         """[cell] infinite if its parameters alone do not fit."""
@@ -149,9 +145,7 @@ class Cells:
         return np.asarray(send_s[pps.searchsorted(self.pp), size[self.row]])
 
     def _priced(self, rows: Any, recomputes: Sequence[Options], swaps: Sequence[Options]) -> PolicyCosts:
-        return stack_blocks(
-            [policy_costs(block.take(rows), self.scenario, recomputes, swaps) for block in self.blocks]
-        )
+        return stack_blocks([policy_costs(block.take(rows), self.scenario, recomputes, swaps) for block in self.blocks])
 
     def policies(self, rows: Index) -> PolicyCosts:
         """Where a policy covers only some layers, an empty one at the end serves the others."""
@@ -162,9 +156,7 @@ class Cells:
     def smallest(self) -> PolicyCosts:
         """For every row, memory below that of any policy."""
         least = self._priced(slice(None), self.space.recomputes[-1:], self.space.swaps[-1:])
-        return replace(
-            least, working_bytes=self.fastest.working_bytes, restored_bytes=0 * least.restored_bytes
-        )
+        return replace(least, working_bytes=self.fastest.working_bytes, restored_bytes=0 * least.restored_bytes)
 
     def _state(self, cells: Index, optimizer_swap: Any) -> StateCosts:
         splits, zero = np.divmod(cells, len(self.space.zeros))
@@ -175,9 +167,7 @@ class Cells:
         """[term, cell] below those of any policy."""
         state, splits = self._state(cells, 0), self.split_of(cells)
         time_s = self.fastest.time_s[:, :, 0, 0].take(self.row[splits], axis=-1)
-        time_s = with_zero_traffic_s(
-            time_s, state.forward_traffic_s, state.backward_traffic_s, self.contention
-        )
+        time_s = with_zero_traffic_s(time_s, state.forward_traffic_s, state.backward_traffic_s, self.contention)
         update_s = state.update_s + state.placement_s
         return stack_terms(time_s, update_s, state.gather_s, state.reduce_s, self._send_s[splits])
 

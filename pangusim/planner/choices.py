@@ -34,11 +34,7 @@ def _recomputes(space: Space) -> list[Options]:
 
 
 def _swaps(space: Space) -> list[Options]:
-    return (
-        space.swaps
-        if "swap" in space.given
-        else space.usable(_subsets(("attention", "probs", "expert_input")))
-    )
+    return space.swaps if "swap" in space.given else space.usable(_subsets(("attention", "probs", "expert_input")))
 
 
 class Choices:

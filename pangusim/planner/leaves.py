@@ -63,9 +63,7 @@ class Leaves:
     def _view(self, route: Route, cells: Index) -> PlanView:
         rows = self.cells.row_of(cells)
         shardings = {key: column[rows] for key, column in self.cells.shardings.items()}
-        return PlanView(
-            self.space.scenario, zero=self.cells.zero_of(cells), **shardings, **route.shape._asdict()
-        )
+        return PlanView(self.space.scenario, zero=self.cells.zero_of(cells), **shardings, **route.shape._asdict())
 
     def allowed_cells(self, route: Route, cells: Index) -> Flags:
         each = np.full(len(cells), self.cells.policies_each)
@@ -124,9 +122,7 @@ class Leaves:
         policies = np.array([recompute, swap, optimizer_swap])
         self.screened += len(place)
         picks = variant_picks(recompute, swap, place) if route.partly else [(recompute, swap, place)]
-        costs = self.cells.costs(
-            cells[place], optimizer_swap, self._policies_of(cells), picks, route.shape.overlap
-        )
+        costs = self.cells.costs(cells[place], optimizer_swap, self._policies_of(cells), picks, route.shape.overlap)
         terms_s = costs.terms_s
         running = self.pipelines.bounds_s(route, terms_s) < threshold_s
         if running.any() and threshold_s < np.inf and not route.partly:  # else the nearest miss needs peaks

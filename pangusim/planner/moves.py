@@ -77,7 +77,5 @@ class LayerMoves:
         """Moves from the rank that is furthest over its memory to those with most room."""
         over = excess_bytes[self._stage_rank]
         for target in np.argsort(over, kind="stable").tolist():
-            for source in np.flatnonzero(
-                (over == over.max()) & (over > over[target]) & (stage_sizes(stages) > 0)
-            ):
+            for source in np.flatnonzero((over == over.max()) & (over > over[target]) & (stage_sizes(stages) > 0)):
                 yield self._moved(stages, int(source), target)

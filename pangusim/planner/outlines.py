@@ -82,9 +82,7 @@ def outline(skeleton: Skeleton, stages: tuple[str, ...], shape: Shape, contentio
         # One block's worth of the first stage's traffic is exposed however well it overlaps.
         edge = (1 - serial) * slot_held[first] / slot_held[first].sum()
         kinds[UPDATE] = held[(held @ skeleton.bodies_before[-1]).argmax()]
-        kinds[GATHER] = (
-            serial * held[first // table.chunks] + edge if "dp" in shape.overlap else kinds[UPDATE]
-        )
+        kinds[GATHER] = serial * held[first // table.chunks] + edge if "dp" in shape.overlap else kinds[UPDATE]
         kinds[REDUCE] = serial * held[first // table.chunks] + edge if drains else serial * held[rank]
     return weights
 
@@ -109,10 +107,7 @@ def typical_sums(
     """[path, term] the critical paths under typical costs. Uneven stages make them zigzag."""
     clock = Clock(staging_of(skeleton, stages, shape, micro_batches), shape.overlap, contention, pace=1)
     return np.array(
-        [
-            clock.critical_sum(terms, clock.timeline(terms, compiled=True))[0]
-            for terms in _typical_terms(skeleton)
-        ]
+        [clock.critical_sum(terms, clock.timeline(terms, compiled=True))[0] for terms in _typical_terms(skeleton)]
     )
 
 

@@ -46,9 +46,7 @@ def _without_idle_overlap(plan: Plan, space: Space) -> Plan:
         return plan
     devices = space.scenario.cluster.devices
     sizes = {"tp": plan.tp, "cp": plan.cp // plan.ulysses, "pp": plan.pp, "ep": 2}
-    sizes["dp"] = devices // (
-        plan.pp * (min(plan.tp, plan.ep * plan.etp) if space.scenario.model.is_moe else plan.tp)
-    )
+    sizes["dp"] = devices // (plan.pp * (min(plan.tp, plan.ep * plan.etp) if space.scenario.model.is_moe else plan.tp))
     return plan.model_copy(update={"overlap": tuple(name for name in plan.overlap if sizes[name] > 1)})
 
 
@@ -81,9 +79,7 @@ def _covered(space: Space, refined: bool) -> dict[str, str]:
     more = dict.fromkeys(LAYER_COUNT_KEYS, "a count for each rank")
     more |= dict.fromkeys(("recompute", "swap"), "other combinations") | {"layout": "moves of single layers"}
     return {
-        key: f"{text}; for the finalists, {more[key]}"
-        if refined and key in more.keys() - space.given
-        else text
+        key: f"{text}; for the finalists, {more[key]}" if refined and key in more.keys() - space.given else text
         for key, text in space.describe().items()
     }
 
@@ -109,9 +105,7 @@ def _finalists(space: Space, tree: BranchAndBound, top: int, refine: bool) -> li
     return [plan for _, plan in refined]
 
 
-def search_plans(
-    scenario: Scenario, *, top: int = 10, refine: bool = True, seeds: Sequence[Plan] = ()
-) -> PlanSearch:
+def search_plans(scenario: Scenario, *, top: int = 10, refine: bool = True, seeds: Sequence[Plan] = ()) -> PlanSearch:
     """Search the plan keys that the scenario leaves out. Raises Infeasible if nothing fits.
 
     `refine` also searches the finalists' layer splits, memory policies, and how many layers of each
@@ -125,9 +119,7 @@ def search_plans(
     # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
     with _thread_pools().limit(limits=1, user_api="blas"):
         tree = BranchAndBound(space, max(top, FINALISTS + SPARE_FINALISTS) if refine else top)
-        results = chain(
-            islice(_fitting(space, _finalists(space, tree, top, refine)), top), _fitting(space, seeds)
-        )
+        results = chain(islice(_fitting(space, _finalists(space, tree, top, refine)), top), _fitting(space, seeds))
         found = {result.plan: result for result in results}
     if not found:
         raise _no_plan(space, tree)

@@ -91,17 +91,13 @@ class Space:
 
     def _expert_shardings(self, tp: int) -> list[tuple[Any, ...]]:
         scenario, model, devices = self.scenario, self.scenario.model, self.scenario.cluster.devices
-        experts, width = (
-            (model.n_routed_experts, model.moe_intermediate_size or 1) if model.is_moe else (1, 1)
-        )
+        experts, width = (model.n_routed_experts, model.moe_intermediate_size or 1) if model.is_moe else (1, 1)
         slices = {1, gcd(tp, width), *(n for n in (2, 4, 8) if width // n >= MIN_EXPERT_SLICE)}
         routing, domain = scenario.routing, scenario.hardware.scale_up.domain_devices
         uneven = routing.capacity_factor is None and (routing.loads or routing.skew != "none")
         listed = scenario.hardware.stack.dispatchers
         found: list[tuple[Any, ...]] = []
-        for ep, etp in product(
-            self._or("ep", divisors(gcd(experts, devices))), self._or("etp", sorted(slices))
-        ):
+        for ep, etp in product(self._or("ep", divisors(gcd(experts, devices))), self._or("etp", sorted(slices))):
             # Inside one domain the hierarchical dispatcher is the plain all-to-all.
             flat = "alltoall" in listed and members_within(ep, etp, domain, devices) == ep
             dispatchers = [name for name in listed if not (flat and name == "hierarchical")]
@@ -142,15 +138,9 @@ class Space:
         if "layout" in self.given:
             counts = range(wanted := len(parse_layout(self.given["layout"])), wanted + 1)
         for schedule in self._or("schedule", get_args(Schedule) if pp > 1 else ["1f1b"]):
-            vpps = (
-                ([counts[0] // pp] if "layout" in self.given else VPPS)
-                if schedule == "1f1b" and pp > 1
-                else [1]
-            )
+            vpps = ([counts[0] // pp] if "layout" in self.given else VPPS) if schedule == "1f1b" and pp > 1 else [1]
             for vpp in self._or("vpp", vpps):
-                pairs = model.is_moe and (
-                    schedule in DUALPIPES or (schedule == "1f1b" and (vpp > 1 or pp == 1))
-                )
+                pairs = model.is_moe and (schedule in DUALPIPES or (schedule == "1f1b" and (vpp > 1 or pp == 1)))
                 overlaps = [self._overlap(schedule, vpp, paired) for paired in (False, True)[: 1 + pairs]]
                 if stage_count(schedule, pp, vpp) in counts:
                     shapes += [Shape(pp, schedule, vpp, overlap) for overlap in self._or("overlap", overlaps)]
@@ -212,9 +202,7 @@ class Space:
     def describe(self) -> dict[str, str]:
         """The values covered, by plan key."""
         shapes = [shape for pp in self.pps for shape in self.shapes(pp)]
-        values: dict[str, Iterable[Any]] = {
-            key: sorted(set(column.tolist())) for key, column in self.shardings.items()
-        }
+        values: dict[str, Iterable[Any]] = {key: sorted(set(column.tolist())) for key, column in self.shardings.items()}
         values |= {
             "pp": self.pps,
             "vpp": sorted({shape.vpp for shape in shapes}),
@@ -230,6 +218,4 @@ class Space:
             "layout": [self.given.get("layout", "the default rule's")],
         }
         values |= {key: [self.given.get(key, "all")] for key in LAYER_COUNT_KEYS}
-        return {
-            key: ", ".join(str(value) for value in dict.fromkeys(values[key])) for key in Plan.model_fields
-        }
+        return {key: ", ".join(str(value) for value in dict.fromkeys(values[key])) for key in Plan.model_fields}

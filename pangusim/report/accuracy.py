@@ -36,9 +36,7 @@ def error_chart(comparisons: Sequence[Comparison]) -> Lines:
     for name in sorted({row.run.set for row in scored}):
         rows = [row for row in scored if row.run.set == name]
         errors = [100 * row.error(row.left_out_s) for row in rows]
-        points.append(
-            Points(name, [row.run.step_time_s for row in rows], errors, hover=[row.run.id for row in rows])
-        )
+        points.append(Points(name, [row.run.step_time_s for row in rows], errors, hover=[row.run.id for row in rows]))
     return Lines(
         "Error of each run, with its family left out of the fit",
         "Measured step time, s",
@@ -78,9 +76,7 @@ def validation_report(
     return Report(
         title="Predicted against measured step times",
         answer=_answer(total) if total else ["No run is scored."],
-        headlines=[Headline(_SUMMARY[key].heading, f"{total[key]:.1%}", "mean error") for key in keys]
-        if total
-        else [],
+        headlines=[Headline(_SUMMARY[key].heading, f"{total[key]:.1%}", "mean error") for key in keys] if total else [],
         sections=[
             Section(
                 "By set",
@@ -103,8 +99,6 @@ def validation_report(
                 ],
             ),
         ],
-        assumptions=[
-            f"{row.run.id} is not scored. {row.run.note}" for row in comparisons if not row.run.scored
-        ],
+        assumptions=[f"{row.run.id} is not scored. {row.run.note}" for row in comparisons if not row.run.scored],
         command=command,
     )

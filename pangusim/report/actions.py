@@ -41,9 +41,7 @@ def rank_actions(sim: Simulation, rank: int) -> Iterator[Action]:
             batches.append(counts[slot])
             counts[slot] += 1
         letter = "B" if inputs and weights else "I" if inputs else "W"
-        parts = [f"F{batches[0]}"] * forward + [f"{letter}{batches[1 if inputs else 2]}"] * (
-            inputs or weights
-        )
+        parts = [f"F{batches[0]}"] * forward + [f"{letter}{batches[1 if inputs else 2]}"] * (inputs or weights)
         kind = "pair" if len(parts) > 1 else _KINDS[parts[0][0]]
         start_s, free_s = max(end_s - durations_s[move], free_s), end_s
         yield Action(move, step_clock(sim, start_s), step_clock(sim, end_s), kind, " + ".join(parts))

@@ -58,9 +58,7 @@ def _decision(sizing: Sizing, row: Budget) -> str:
     cluster = words.cluster(row.estimate.scenario)
     if deadline_days is None:
         return f"On {cluster}, {takes}."
-    return (
-        f"Use {cluster}: {takes}. It is the smallest size tried that ends within {deadline_days:,.4g} days."
-    )
+    return f"Use {cluster}: {takes}. It is the smallest size tried that ends within {deadline_days:,.4g} days."
 
 
 def _margin(sizing: Sizing, row: Budget) -> str:
@@ -150,9 +148,7 @@ def _plans_table(sizing: Sizing) -> Table:
     frame = pd.DataFrame([{"devices": row.devices} | pieces.plan_row(row.estimate) for row in sizing.rows])
     keys = ("plan", "step_time_s", "peak_memory_gib", "frameworks")
     columns = {"devices": COLUMNS["devices"]} | {key: pieces.PLAN_COLUMNS[key] for key in keys}
-    return Table(
-        "plans", "The plan on each size", frame, columns | {"bottleneck": Column("Bottleneck")}, folded=True
-    )
+    return Table("plans", "The plan on each size", frame, columns | {"bottleneck": Column("Bottleneck")}, folded=True)
 
 
 def _tried_table(sizing: Sizing) -> Table:

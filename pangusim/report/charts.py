@@ -50,9 +50,7 @@ class Bars:
 
     def ends(self) -> list[float]:
         """Where the positive part of each stack ends."""
-        return [
-            sum(v for v in stack if v > 0) for stack in zip(*(s.values for s in self.series), strict=True)
-        ]
+        return [sum(v for v in stack if v > 0) for stack in zip(*(s.values for s in self.series), strict=True)]
 
     def value_range(self) -> tuple[float, float]:
         """With room for the end labels and the limit."""

@@ -164,9 +164,7 @@ def _draw(chart: Chart) -> Figure:
     if entries:
         marks = [Line2D([], [], color=colour, **_MARKS[mark]) for _, colour, mark in entries]
         names = [name for name, _, _ in entries]
-        figure.legend(
-            marks, names, loc="outside lower center", ncols=across, frameon=False, handletextpad=0.4
-        )
+        figure.legend(marks, names, loc="outside lower center", ncols=across, frameon=False, handletextpad=0.4)
     return figure
 
 
@@ -177,8 +175,6 @@ def png(chart: Chart) -> bytes:
     with matplotlib.rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside the image have the name
         _draw(chart).savefig(full, format="png")
-    image = (
-        Image.open(full).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
-    )
+    image = Image.open(full).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
     image.save(small, format="png", optimize=True)
     return small.getvalue()

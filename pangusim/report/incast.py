@@ -29,9 +29,7 @@ def incast_figure(routes: Routes) -> Figure:
         incast = open_loop(routes, paced, _STEPS)
         time_us = np.append(0, incast.time_s) * 1e6
         style = {"color": colour, "linestyle": dashes, "linewidth": 1.8}
-        arrivals.stairs(
-            incast.arrival_ratio, time_us, label=f"{name}: ends at {time_us[-1]:,.0f} µs", **style
-        )
+        arrivals.stairs(incast.arrival_ratio, time_us, label=f"{name}: ends at {time_us[-1]:,.0f} µs", **style)
         backlog.plot(time_us, np.append(0, incast.backlog_bytes) / 1e6, **style)
     arrivals.axhline(1, color="grey", linewidth=0.8, zorder=0)
     arrivals.set(title="Arrivals for the hottest receiver", ylabel="multiple of its line rate")

@@ -41,9 +41,7 @@ def _table(table: Table, file: str) -> Iterator[str]:
     link = f"([CSV]({quote(file)}))"
     yield f"**{_text(table.title)}** {link}"
     if not table.folded:
-        yield _grid(
-            [_text(heading) for heading in part.headings], [kind == "number" for kind in part.kinds], rows
-        )
+        yield _grid([_text(heading) for heading in part.headings], [kind == "number" for kind in part.kinds], rows)
         yield _prose(part.caption)
 
 

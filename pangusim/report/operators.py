@@ -35,9 +35,7 @@ def stream_of(sim: Simulation, op: Op) -> str:
     return COMPUTE
 
 
-def _in_turn(
-    work: int, block: PricedBlock, once_s: Floats, again_s: Floats
-) -> Iterator[tuple[Op, str, float]]:
+def _in_turn(work: int, block: PricedBlock, once_s: Floats, again_s: Floats) -> Iterator[tuple[Op, str, float]]:
     """The repeated forward first, and a backward in reverse."""
     repeated = [(op, REDO, time_s) for op, time_s in zip(block.ops, again_s.tolist(), strict=True)]
     own = [(op, work, time_s) for op, time_s in zip(block.ops, once_s.tolist(), strict=True)]
@@ -64,9 +62,7 @@ def _paired(block: PricedBlock, redo: Floats) -> Iterator[Piece]:
 
 def _alone(sim: Simulation, block: PricedBlock, redo: Floats, work: int) -> Iterator[Piece]:
     time_s, now_s = block.time_s[..., AS_PLANNED], 0.0
-    for op, name, own_s in _in_turn(
-        work, block, time_s[work], time_s[FORWARD] * redo[0] * (work == INPUT_GRAD)
-    ):
+    for op, name, own_s in _in_turn(work, block, time_s[work], time_s[FORWARD] * redo[0] * (work == INPUT_GRAD)):
         yield Piece(stream_of(sim, op), name, now_s, now_s + own_s)
         now_s += own_s
 

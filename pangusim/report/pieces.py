@@ -155,9 +155,7 @@ def time_table(estimate: Estimate) -> Table:
         "share": Column("Share of the step", ".1%"),
         "hidden_s": Column("Hidden traffic (s)", ".3f"),
     }
-    return Table(
-        "time", "Time by cause, as a table", pd.DataFrame(rows, columns=list(columns)), columns, folded=True
-    )
+    return Table("time", "Time by cause, as a table", pd.DataFrame(rows, columns=list(columns)), columns, folded=True)
 
 
 def memory_chart(estimate: Estimate) -> Bars:
@@ -168,8 +166,7 @@ def memory_chart(estimate: Estimate) -> Bars:
             [getattr(stage, key) for stage in stages],
             colour,
             hover=[
-                f"Rank {s.rank}, {s.layers} layers\n"
-                f"{name}: {getattr(s, key):.1f} of {s.peak_memory_gib:.1f} GiB"
+                f"Rank {s.rank}, {s.layers} layers\n{name}: {getattr(s, key):.1f} of {s.peak_memory_gib:.1f} GiB"
                 for s in stages
             ],
         )
@@ -239,12 +236,8 @@ def timeline_chart(estimate: Estimate) -> Timeline:
         caption += " The passes are too many to draw apart, and the shortest waits are left out."
     else:
         activities = []
-    activities += [
-        Activity(name, spans[kind], colour) for kind, (name, colour) in _ACTIVITIES.items() if kind in spans
-    ]
-    return Timeline(
-        "One step on the pipeline", "Seconds", "Pipeline rank", sim.table.pp, activities, caption=caption
-    )
+    activities += [Activity(name, spans[kind], colour) for kind, (name, colour) in _ACTIVITIES.items() if kind in spans]
+    return Timeline("One step on the pipeline", "Seconds", "Pipeline rank", sim.table.pp, activities, caption=caption)
 
 
 def sections(estimate: Estimate) -> list[Section]:

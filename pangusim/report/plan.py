@@ -22,9 +22,7 @@ def _alternatives(search: PlanSearch, launchable: Estimate | None) -> Section:
         for name, plan in named.items()
     ]
     shown = list(pieces.PLAN_COLUMNS.items())
-    columns = dict(
-        [("place", Column("#")), *shown[:2], ("against_best", Column("Change", "+.1%")), *shown[2:]]
-    )
+    columns = dict([("place", Column("#")), *shown[:2], ("against_best", Column("Change", "+.1%")), *shown[2:]])
     today = " The last row is the best plan that can be launched today." * ("today" in named)
     caption = words.ties(search.plans) + today
     table = Table(
@@ -50,9 +48,7 @@ def _coverage(search: PlanSearch) -> Section:
         "What was searched",
         [
             words.coverage(search.considered, search.timed),
-            Table(
-                "space", "The values covered", space, {"key": Column("Plan key"), "values": Column("Values")}
-            ),
+            Table("space", "The values covered", space, {"key": Column("Plan key"), "values": Column("Values")}),
             Table(
                 "rejected",
                 "Why the others were rejected",
@@ -69,9 +65,7 @@ def plan_report(search: PlanSearch, launchable: Estimate | None = None, command:
     lead = [words.why_faster(best, runner_up, "plan 2") for runner_up in search.plans[1:2]]
     to_copy = [pieces.scenario_section(scenario)]
     if launchable and launchable.plan != best.plan:
-        to_copy.append(
-            Section("The best plan to launch today", [Code(words.scenario_yaml(launchable.scenario))])
-        )
+        to_copy.append(Section("The best plan to launch today", [Code(words.scenario_yaml(launchable.scenario))]))
     return Report(
         title=f"The best plan for {words.model_name(scenario)}",
         subtitle=f"{words.cluster(scenario)}; {words.workload(scenario)}",

@@ -60,9 +60,7 @@ def pareto_chart(result: SearchResult) -> Scatter:
     objectives = result.space.objectives
     x, y = objectives[0], objectives[-1] if len(objectives) > 1 else "loss"
 
-    def points(
-        name: str, trials: Sequence[Trial], colour: str, style: Literal["dot", "front", "star"]
-    ) -> Points:
+    def points(name: str, trials: Sequence[Trial], colour: str, style: Literal["dot", "front", "star"]) -> Points:
         xs, ys = ([trial.value(axis) * _AXES[axis][1] for trial in trials] for axis in (x, y))
         texts = [
             hover(f"Trial {t.number}", t.architecture, t.score.tokens_per_s, t.score.mfu, plan.summary())
@@ -95,9 +93,7 @@ def _billions(architecture: Architecture) -> dict[str, float]:
     return {"total_b": sizes.total_params / 1e9, "active_b": sizes.active_params / 1e9}
 
 
-def _trials_table(
-    name: str, title: str, trials: Sequence[Trial], result: SearchResult, caption: str = ""
-) -> Table:
+def _trials_table(name: str, title: str, trials: Sequence[Trial], result: SearchResult, caption: str = "") -> Table:
     frame = pd.DataFrame(trial_row(trial) | _billions(trial.architecture) for trial in trials)
     varied = {key: Column(KEYS[key][0], "d") for key, values in result.space.axes.items() if len(values) > 1}
     best = [row for row, trial in enumerate(trials) if trial is result.recommended.trial]

@@ -94,9 +94,7 @@ def _rivals(result: SearchResult) -> str:
 def answer(result: SearchResult) -> list[str]:
     best, architecture = result.recommended.estimate, result.recommended.trial.architecture
     decision = f"Train the model with {shape(architecture)}: {_size(architecture)}. {words.how_fast(best)}"
-    return list(
-        filter(None, [decision, _why_this(result), _plan(result), _rivals(result), words.how_sure(best)])
-    )
+    return list(filter(None, [decision, _why_this(result), _plan(result), _rivals(result), words.how_sure(best)]))
 
 
 def standing(mark: Landmark, result: SearchResult) -> str:
@@ -115,9 +113,7 @@ def standing(mark: Landmark, result: SearchResult) -> str:
     if not faster:
         return f"No trial is faster than {mark.name} with as good a loss proxy."
     count = f"{len(faster):,} trials are" if len(faster) > 1 else "One trial is"
-    return (
-        f"{count} faster than {mark.name} with as good a loss proxy, by up to {max(faster) / speed - 1:.1%}."
-    )
+    return f"{count} faster than {mark.name} with as good a loss proxy, by up to {max(faster) / speed - 1:.1%}."
 
 
 def effort(result: SearchResult) -> str:

@@ -62,9 +62,7 @@ class _Events:
 
     def memory(self, pid: int, time_s: float, size_bytes: float) -> None:
         value = {"GiB": round(size_bytes / GIB, 4)}
-        self.events.append(
-            {"ph": "C", "pid": pid, "ts": round(time_s * 1e6), "name": "memory", "args": value}
-        )
+        self.events.append({"ph": "C", "pid": pid, "ts": round(time_s * 1e6), "name": "memory", "args": value})
 
 
 def _pass_traffic_s(sim: Simulation) -> dict[tuple[str, str], Floats]:
@@ -80,9 +78,7 @@ def _pass_traffic_s(sim: Simulation) -> dict[tuple[str, str], Floats]:
         sim.state.forward_traffic_s[:, AS_PLANNED],
         sim.state.backward_traffic_s[:, AS_PLANNED],
     )
-    by_block[DP, "ZeRO"][:] = np.array([forward_s, backward_s, 0 * forward_s, forward_s + backward_s])[
-        :, None
-    ]
+    by_block[DP, "ZeRO"][:] = np.array([forward_s, backward_s, 0 * forward_s, forward_s + backward_s])[:, None]
     return {key: sim.staging.move_ways @ times_s.ravel() for key, times_s in by_block.items()}
 
 
@@ -144,11 +140,7 @@ def _add_memory(out: _Events, sim: Simulation, pid: int, rank: int, actions: Seq
     working = totals.max() - resting - counts[HOST_SAVED] @ saved  # HOST_SAVED counts the live blocks
     working -= counts[RESTORED] @ sizes[RESTORED]
     runs = staging.by_rank(staging.runs)[rank]
-    after = (
-        resting
-        + table.live_chunks(rank) @ runs @ saved
-        + table.deferred_chunks(rank) @ runs @ sizes[RESTORED]
-    )
+    after = resting + table.live_chunks(rank) @ runs @ saved + table.deferred_chunks(rank) @ runs @ sizes[RESTORED]
     moves = [action.move for action in actions]
     forward_only = (table.input_slot[moves] == NO_SLOT) & (table.weight_slot[moves] == NO_SLOT)
     during = np.where(forward_only, after, np.append(resting, after[:-1]) + working).clip(max=totals.max())

@@ -42,11 +42,7 @@ def new_plan(row: Row) -> str:
     summary = row.estimate.plan.summary()
     if not row.changes or row.base is None or summary != row.base.plan.summary():
         return summary
-    return (
-        f"the base's, with another {words.listed(list(row.plan_changes))}"
-        if row.plan_changes
-        else "the base's"
-    )
+    return f"the base's, with another {words.listed(list(row.plan_changes))}" if row.plan_changes else "the base's"
 
 
 def _decision(best: Row, estimate: Estimate) -> str:
@@ -98,14 +94,9 @@ def _chart(answer: WhatIf) -> Bars:
     if answer.base.estimate is None:
         rates = [e.tokens_per_s for _, e in shown]
         series = Series("", rates, ACCENT, hover=hover)
-        return Bars(
-            "Throughput", "Tokens/s", names, [series], end_labels=[*map(format_amount, rates)], caption=cut
-        )
+        return Bars("Throughput", "Tokens/s", names, [series], end_labels=[*map(format_amount, rates)], caption=cut)
     gains = [100 * ((row.speedup or 1) - 1) for row, _ in shown]
-    colours = [
-        NEUTRAL if row.too_close else ACCENT if g > 0 else BAD
-        for (row, _), g in zip(shown, gains, strict=True)
-    ]
+    colours = [NEUTRAL if row.too_close else ACCENT if g > 0 else BAD for (row, _), g in zip(shown, gains, strict=True)]
     return Bars(
         "Change against the base, each with its own best plan",
         "Change in tokens/s (%)",
@@ -119,9 +110,7 @@ def _chart(answer: WhatIf) -> Bars:
 def _record(row: Row) -> dict[str, object]:
     record: dict[str, object] = {"point": label(row)}
     record |= (
-        {"changes": format_changes(row.changes)}
-        if row.lever
-        else {k: format_value(v) for k, v in row.changes.items()}
+        {"changes": format_changes(row.changes)} if row.lever else {k: format_value(v) for k, v in row.changes.items()}
     )
     record |= {
         "change": row.speedup - 1 if row.speedup and row.changes else None,
@@ -169,11 +158,7 @@ def _headlines(answer: WhatIf) -> list[Headline]:
 
 def _assumptions(answer: WhatIf) -> list[str]:
     fixed = [f"`{key}`" for key in answer.scenario.plan.given()]
-    held = (
-        f"The scenario fixes {words.listed(fixed)}; `--replan` frees them."
-        if fixed
-        else "No plan key is fixed."
-    )
+    held = f"The scenario fixes {words.listed(fixed)}; `--replan` frees them." if fixed else "No plan key is fixed."
     own = [
         f"Each row is planned again, and also tries the other rows' plans. {held}",
         "Rows are compared by tokens a second. What a change does to the loss or the price is not counted.",
@@ -187,9 +172,7 @@ def whatif_report(answer: WhatIf, command: str = "") -> Report:
     best = answer.ranked[0]
     charts: list[Block] = [_chart(answer)] if best.estimate else []
     sections = [
-        Section(
-            "What each lever buys" if answer.of_levers else "What each point gives", [*charts, _table(answer)]
-        )
+        Section("What each lever buys" if answer.of_levers else "What each point gives", [*charts, _table(answer)])
     ]
     if failed := failures(answer):
         sections.append(Section("Where nothing fits", failed))
@@ -200,9 +183,7 @@ def whatif_report(answer: WhatIf, command: str = "") -> Report:
             f"{label(best)}: {best.estimate.bottleneck}",
         ]
         sections.append(Section("Where the time goes", blocks))
-        sections.append(
-            pieces.scenario_section(best.estimate.scenario, "The fastest row's scenario, to copy")
-        )
+        sections.append(pieces.scenario_section(best.estimate.scenario, "The fastest row's scenario, to copy"))
     held = {*answer.scenario.plan.given(), *(key.removeprefix("plan.") for key in best.changes)}
     launching = [pieces.launching_today(best.estimate, held)] if best.estimate else []
     name = words.model_name(answer.scenario)

@@ -162,11 +162,7 @@ def frameworks(estimate: Estimate) -> str:
 def told_apart(plan: Plan, other: Plan) -> str:
     """A plan's summary or, where the other's reads the same, the keys that differ."""
     keys = [f"`{key}`" for key, value in plan if value != getattr(other, key)]
-    return (
-        f"the same with another {listed(keys)}"
-        if keys and plan.summary() == other.summary()
-        else plan.summary()
-    )
+    return f"the same with another {listed(keys)}" if keys and plan.summary() == other.summary() else plan.summary()
 
 
 def launching(best: Estimate, launchable: Estimate | None) -> str:
@@ -176,9 +172,7 @@ def launching(best: Estimate, launchable: Estimate | None) -> str:
     if own in best.frameworks or scenario.software.framework != "any":
         return text
     if launchable is None:
-        return (
-            f"{text} No plan that {TITLES[own]} accepts fits; `--replan all` frees any keys that are given."
-        )
+        return f"{text} No plan that {TITLES[own]} accepts fits; `--replan all` frees any keys that are given."
     loss = 1 - launchable.tokens_per_s / best.tokens_per_s
     return (
         f"{text} The best that {TITLES[own]} launches today has {abs(loss):.1%} "

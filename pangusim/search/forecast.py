@@ -22,9 +22,7 @@ SLOPE_PENALTY, MARK_PENALTY = 1e-3, 1.0  # ridge weights: trust the trends soone
 class Forecast:
     def __init__(self, space: Space) -> None:
         self._space = space
-        marked = [
-            (key, v) for key, axis in space.axes.items() if len(axis) <= MAX_MARKED_VALUES for v in axis
-        ]
+        marked = [(key, v) for key, axis in space.axes.items() if len(axis) <= MAX_MARKED_VALUES for v in axis]
         self._slopes = 4 + len(space.axes)
         self._marks = {mark: self._slopes + index for index, mark in enumerate(marked)}
         penalty = np.diag([1e-9] + [SLOPE_PENALTY] * (self._slopes - 1) + [MARK_PENALTY] * len(marked))

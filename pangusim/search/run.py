@@ -33,9 +33,7 @@ NEAR_LIMIT = 0.01
 Progress = Callable[[int, int], None]
 
 
-def explore(
-    sampler: Random, trials: int, scored: Callable[[Iterable[Point], int], list[Trial]]
-) -> list[Trial]:
+def explore(sampler: Random, trials: int, scored: Callable[[Iterable[Point], int], list[Trial]]) -> list[Trial]:
     """Up to `trials` trials. `scored(points, first_number)` may start on a batch while it is proposed."""
     done: list[Trial] = []
     while len(done) < trials:
@@ -153,9 +151,7 @@ def _nothing_feasible(grid: Grid, trials: Sequence[Trial], reused: int) -> Infea
             f"No architecture is within the space's limits. What removed the most: {limit}, "
             f"with {count:,} of the {grid.looked_at:,} looked at; {remedy}."
         )
-    return Infeasible(
-        reason, rejected, {"evaluated": len(trials), "reused": reused, "recommended": None, "pareto": []}
-    )
+    return Infeasible(reason, rejected, {"evaluated": len(trials), "reused": reused, "recommended": None, "pareto": []})
 
 
 def _warnings(run: _Run, sampler: Random, trials: Sequence[Trial], best: Trial) -> Iterator[str]:

@@ -149,9 +149,7 @@ class _Selection(optuna.samplers.NSGAIISampler):
         self.distributions = distributions
         self.child: dict[str, int] = {}
 
-    def infer_relative_search_space(
-        self, study: optuna.Study, trial: FrozenTrial
-    ) -> dict[str, BaseDistribution]:
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self.distributions
 
     def sample_relative(
@@ -218,9 +216,7 @@ class Tpe(_Guided):
         front = non_dominated(np.array([trial.values for trial in known]))
         kept = {*self.rng.sample(front, min(len(front), TPE_MEMORY)), *range(len(known))[-TPE_MEMORY:]}
         self._memory = [known[index] for index in sorted(kept)]
-        self._model = self._study(
-            optuna.samplers.TPESampler(seed=self.rng.getrandbits(32), constant_liar=False)
-        )
+        self._model = self._study(optuna.samplers.TPESampler(seed=self.rng.getrandbits(32), constant_liar=False))
         self._model.add_trials(self._memory)
 
 

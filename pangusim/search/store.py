@@ -62,10 +62,7 @@ def identity(space: Space, sampler: str, seed: int) -> dict[str, Any]:
             "routing": {"loads"},
         },
     )
-    models = [
-        m.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
-        for m in (base.model, space.reference)
-    ]
+    models = [m.model_dump(mode="json", exclude_defaults=True, exclude={"name"}) for m in (base.model, space.reference)]
     loss = space.loss.model_dump(mode="json", exclude={"tolerance"})
     limits = space.limits.model_dump(mode="json", exclude_none=True)
     return {
@@ -87,9 +84,7 @@ def _stored_identity(folder: Path) -> Mapping[str, Any] | None:
     """None for a folder that no search has used and that has nothing for one to overwrite."""
     if not (folder / MANIFEST).exists():
         if clashes := [name for name in OWN_FILES if (folder / name).exists()]:
-            raise _refusal(
-                folder, f"is not a search's folder, and a search would overwrite {', '.join(clashes)}"
-            )
+            raise _refusal(folder, f"is not a search's folder, and a search would overwrite {', '.join(clashes)}")
         return None
     try:
         manifest = json.loads(read_bytes(folder / MANIFEST))
@@ -98,9 +93,7 @@ def _stored_identity(folder: Path) -> Mapping[str, Any] | None:
             return dict(manifest["identity"])
     except (ValueError, LookupError, TypeError, RecursionError):
         raise _refusal(folder, f"its {MANIFEST} is damaged or is not a search's") from None
-    raise _refusal(
-        folder, f"is in format {version!r}, and this pangusim reads {FORMAT}", "upgrade pangusim, or "
-    )
+    raise _refusal(folder, f"is in format {version!r}, and this pangusim reads {FORMAT}", "upgrade pangusim, or ")
 
 
 def _other_search(folder: Path, differences: list[str]) -> InputError:
@@ -195,9 +188,7 @@ def _claim(folder: Path, grid: Grid, wanted: Mapping[str, Any], command: str) ->
         write_file(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
     elif differing := [part for part in wanted if stored.get(part) != wanted[part]]:
         shown = ("sampler", "seed", "cost-model version")
-        raise _other_search(
-            folder, [f"{p} ({stored.get(p)}, not {wanted[p]})" if p in shown else p for p in differing]
-        )
+        raise _other_search(folder, [f"{p} ({stored.get(p)}, not {wanted[p]})" if p in shown else p for p in differing])
     elif not _reproduces(records, grid):
         raise _other_search(folder, ["cost model (a stored plan now gives another step time)"])
     return Store(folder, records, damaged)
@@ -214,9 +205,7 @@ def open_store(folder: Path, grid: Grid, wanted: Mapping[str, Any], command: str
     except Timeout:
         raise _refusal(folder, "another search is writing to it", "wait for that search, or ") from None
     except OSError as error:
-        raise InputError(
-            f"--out {folder}: cannot be used as a folder ({error.strerror}); choose another"
-        ) from None
+        raise InputError(f"--out {folder}: cannot be used as a folder ({error.strerror}); choose another") from None
     try:
         yield _claim(folder, grid, wanted, command)
     finally:

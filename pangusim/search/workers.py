@@ -103,9 +103,7 @@ class Pool:
             if not lost:
                 return
             if (attempts := attempts + 1) >= MAX_ATTEMPTS:
-                raise InputError(
-                    f"workers keep dying, perhaps for lack of memory; use fewer --jobs. {_RESUME}"
-                )
+                raise InputError(f"workers keep dying, perhaps for lack of memory; use fewer --jobs. {_RESUME}")
             tasks, lost = lost, []
             self._executor = self._start()
 
@@ -144,9 +142,7 @@ def _local(jobs: int) -> Iterator[Pool]:
     not_ours = set(multiprocessing.active_children())
 
     def start() -> Any:
-        executors.append(
-            ProcessPoolExecutor(jobs, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD)
-        )
+        executors.append(ProcessPoolExecutor(jobs, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD))
         with _without_ctrl_c():
             executors[-1].submit(int)  # the first task starts every worker
         return executors[-1]
@@ -180,9 +176,7 @@ def _dask(address: str) -> Iterator[Pool]:
         try:
             client.wait_for_workers(1, timeout=WORKER_TIMEOUT_S)
         except TimeoutError:
-            raise InputError(
-                f"--scheduler {address}: has no workers; start some with: dask worker {address}"
-            ) from None
+            raise InputError(f"--scheduler {address}: has no workers; start some with: dask worker {address}") from None
         yield Pool(partial(_OnDask, client), sum(client.nthreads().values()), (KilledWorker,))
 
 

@@ -130,6 +130,4 @@ def validate(spec: type[S], data: object, document: Document | None = None, at: 
         return spec.model_validate(data)
     except ValidationError as failure:
         where = (document or Document(data)).where
-        raise InputError(
-            *(where((*at, *error["loc"])) + _explain(spec, error) for error in failure.errors())
-        ) from None
+        raise InputError(*(where((*at, *error["loc"])) + _explain(spec, error) for error in failure.errors())) from None

@@ -238,10 +238,7 @@ _MINDSPEED = (
         "plan.overlap",
         "dispatcher ep etp overlap",
         "MindSpeed's forward-backward overlap needs alltoall, etp 1 and grouped GEMM",
-        lambda v: (
-            _paired(v)
-            & ((v.dispatcher == "allgather") | (v.etp > 1) | (not v.scenario.software.grouped_gemm))
-        ),
+        lambda v: _paired(v) & ((v.dispatcher == "allgather") | (v.etp > 1) | (not v.scenario.software.grouped_gemm)),
         "use those, or remove ep",
     ),
     Rule(
@@ -283,10 +280,7 @@ _MINDSPEED = (
         "plan.recompute",
         "swap recompute",
         "MindSpeed swaps attention only beside recomputed feed-forward blocks",
-        lambda v: (
-            v.swaps("attention")
-            & (v.recomputes("full") | v.recomputes("core_attn") | _splits_feed_forward(v))
-        ),
+        lambda v: v.swaps("attention") & (v.recomputes("full") | v.recomputes("core_attn") | _splits_feed_forward(v)),
         "recompute mlp and moe together, without core_attn, or remove attention from plan.swap",
     ),
     _rule(
@@ -322,9 +316,7 @@ _MINDSPEED = (
         "plan.placement",
         "placement ep overlap",
         "MindSpeed copies hot experts only under forward-backward overlap",
-        lambda v: (
-            (v.placement == "dynamic") & (v.scenario.routing.rebalance.spare_slots > 0) & _no(_paired(v))
-        ),
+        lambda v: (v.placement == "dynamic") & (v.scenario.routing.rebalance.spare_slots > 0) & _no(_paired(v)),
         "add ep to plan.overlap, or set routing.rebalance.spare_slots to 0",
     ),
 )
@@ -332,9 +324,7 @@ _MINDSPEED = (
 FRAMEWORK_RULES: dict[str, tuple[Rule, ...]] = {"megatron": _MEGATRON, "mindspeed": _MINDSPEED}
 
 
-def usable_overlap(
-    scenario: Scenario, framework: str, *, schedule: str, vpp: int, paired: bool
-) -> tuple[str, ...]:
+def usable_overlap(scenario: Scenario, framework: str, *, schedule: str, vpp: int, paired: bool) -> tuple[str, ...]:
     """Those of tp, cp, dp and pp that the framework really overlaps. `paired` is `ep` overlap."""
     mindspeed, dualpipe_v = framework == "mindspeed", schedule == "dualpipe_v"
     usable = {
@@ -381,9 +371,7 @@ def counted_modules(swap: tuple[str, ...], framework: str) -> set[str]:
 def _recompute_refusals(scenario: Scenario, framework: str) -> list[tuple[str, str]]:
     title, count = TITLES[framework], common_recompute_layers(scenario)
     if count is None:
-        return [
-            ("plan.recompute_layers", f"{title} takes one count for all pipeline ranks: give one, or all")
-        ]
+        return [("plan.recompute_layers", f"{title} takes one count for all pipeline ranks: give one, or all")]
     uncounted = sorted(set(scenario.plan.recomputed) - counted_modules(scenario.plan.swap, framework))
     if count not in ("all", 0) and uncounted:
         text = f"{title} recomputes {' and '.join(uncounted)} in every layer or in none: use all"

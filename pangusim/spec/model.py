@@ -141,9 +141,7 @@ class Model(Spec):
 
     @property
     def kv_heads(self) -> int:
-        return (
-            self.num_attention_heads if self.is_mla else self.num_key_value_heads or self.num_attention_heads
-        )
+        return self.num_attention_heads if self.is_mla else self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_size(self) -> int:

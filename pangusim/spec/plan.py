@@ -60,9 +60,7 @@ class Plan(Spec):
     sequence_parallel: bool = True
     zero: Annotated[Count, Field(le=3)] = 1
     dispatcher: Annotated[Dispatcher, choice(Dispatcher)] = "alltoall"
-    recompute: Annotated[Literal["none", "full"] | tuple[Module, ...], BeforeValidator(_parse_recompute)] = (
-        "none"
-    )
+    recompute: Annotated[Literal["none", "full"] | tuple[Module, ...], BeforeValidator(_parse_recompute)] = "none"
     recompute_layers: LayerCount = "all"
     swap: Annotated[tuple[Swap, ...], choices(Swap)] = ()
     swap_layers: LayerCount = "all"

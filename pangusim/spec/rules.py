@@ -222,8 +222,7 @@ RULES = (
         "tp x cp does not divide the linear attention heads",
         lambda v: (n := _state_heads(v)) > 0 and (n % v.tp == 0) & (n % (v.tp * v.cp) != 0),
         lambda v: (
-            f"{_state_heads(v)} over tp {v.tp} x cp {v.cp}; "
-            + _use(v, "plan.cp", divisors(_state_heads(v) // v.tp))
+            f"{_state_heads(v)} over tp {v.tp} x cp {v.cp}; " + _use(v, "plan.cp", divisors(_state_heads(v) // v.tp))
         ),
     ),
     Rule(
@@ -253,8 +252,7 @@ RULES = (
         "ep does not divide the experts",
         lambda v: _experts(v) % v.ep != 0,
         lambda v: (
-            f"{v.scenario.model.n_routed_experts} experts over ep {v.ep}; "
-            + _use(v, "plan.ep", divisors(_experts(v)))
+            f"{v.scenario.model.n_routed_experts} experts over ep {v.ep}; " + _use(v, "plan.ep", divisors(_experts(v)))
         ),
     ),
     Rule(
@@ -279,18 +277,14 @@ RULES = (
         "tp cp pp",
         "tp x cp x pp does not divide the devices",
         lambda v: v.devices % (v.tp * v.cp * v.pp) != 0,
-        lambda v: (
-            f"plan.tp {v.tp} x plan.cp {v.cp} x plan.pp {v.pp} is {v.tp * v.cp * v.pp}; {_use_devices(v)}"
-        ),
+        lambda v: f"plan.tp {v.tp} x plan.cp {v.cp} x plan.pp {v.pp} is {v.tp * v.cp * v.pp}; {_use_devices(v)}",
     ),
     Rule(
         "cluster.devices",
         "etp ep pp",
         "etp x ep x pp does not divide the devices",
         lambda v: (v.devices % (v.etp * v.ep * v.pp) != 0) & (v.etp * v.ep > 1),
-        lambda v: (
-            f"plan.etp {v.etp} x plan.ep {v.ep} x plan.pp {v.pp} is {v.etp * v.ep * v.pp}; " + _use_devices(v)
-        ),
+        lambda v: f"plan.etp {v.etp} x plan.ep {v.ep} x plan.pp {v.pp} is {v.etp * v.ep * v.pp}; " + _use_devices(v),
     ),
     Rule(
         "training.global_batch",
@@ -310,9 +304,7 @@ RULES = (
         "plan.vpp",
         "vpp schedule",
         "only 1f1b takes vpp",
-        lambda v: (
-            v.schedule != "1f1b" and v.vpp not in (1, 2 if v.schedule in (*V_SHAPED, *DUALPIPES) else 1)
-        ),
+        lambda v: v.schedule != "1f1b" and v.vpp not in (1, 2 if v.schedule in (*V_SHAPED, *DUALPIPES) else 1),
         lambda v: f"{v.schedule} fixes its own chunks; use vpp 1",
     ),
     Rule(
@@ -351,8 +343,7 @@ RULES = (
         "pp vpp schedule overlap",
         "this schedule cannot pair a forward with a backward",
         lambda v: (
-            ("ep" in v.overlap and v.schedule not in DUALPIPES)
-            & ((v.schedule != "1f1b") | (v.pp > 1) & (v.vpp == 1))
+            ("ep" in v.overlap and v.schedule not in DUALPIPES) & ((v.schedule != "1f1b") | (v.pp > 1) & (v.vpp == 1))
         ),
         lambda v: "ep overlap needs 1f1b with plan.vpp 2 or more, or a DualPipe schedule; or remove ep",
     ),
@@ -370,11 +361,7 @@ def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> 
 
 
 def _problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
-    return (
-        broken_rules(RULES, scenario, known)
-        + option_problems(scenario, known)
-        + layout_problems(scenario, known)
-    )
+    return broken_rules(RULES, scenario, known) + option_problems(scenario, known) + layout_problems(scenario, known)
 
 
 def given_key_problems(scenario: Scenario) -> list[tuple[str, str]]:

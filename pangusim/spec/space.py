@@ -60,9 +60,7 @@ def _values(least: int = 1, most: int = MAX_DIMENSION) -> BeforeValidator:
         else:
             values = [parse_size(item) for item in (given if isinstance(given, list | tuple) else [given])]
         if not 1 <= len(values) <= MAX_VALUES:
-            raise ValueError(
-                f"needs from 1 to {MAX_VALUES:,} values; use a list, or a range with a wider step"
-            )
+            raise ValueError(f"needs from 1 to {MAX_VALUES:,} values; use a list, or a range with a wider step")
         if min(values) < least or max(values) > most:
             raise ValueError(f"use values from {least} to {most:,}")
         return tuple(sorted(set(values)))
@@ -214,9 +212,7 @@ def _find(source: str | Path) -> Path:
         return Path(source)
     if (name := str(source).strip().lower()) in space_names():
         return shipped("search_spaces") / f"{name}.yaml"
-    raise InputError(
-        f"{str(source)[:200]!r} is not a file or a shipped space; {suggest(name, space_names())}"
-    )
+    raise InputError(f"{str(source)[:200]!r} is not a file or a shipped space; {suggest(name, space_names())}")
 
 
 def _with_base_values(document: Document) -> Document:

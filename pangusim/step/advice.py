@@ -25,9 +25,7 @@ _REMEDIES = {
 }
 
 
-def bottleneck(
-    scenario: Scenario, causes_s: Mapping[str, float], routing: RoutingEffect | None
-) -> tuple[str, str]:
+def bottleneck(scenario: Scenario, causes_s: Mapping[str, float], routing: RoutingEffect | None) -> tuple[str, str]:
     """The largest cause of time outside the model's own matmuls, and a sentence about it."""
     step_s = sum(causes_s.values())
     cause = max(_REMEDIES, key=causes_s.__getitem__)
@@ -54,8 +52,7 @@ def _memory_warnings(stages: Sequence[Stage], limit_gib: float, host_limit_gib: 
         )
     if (host_gib := max(stage.host_memory_gib for stage in stages)) > host_limit_gib:
         yield (
-            f"Does not fit in host memory: a device swaps {host_gib:.0f} GiB and has "
-            f"{host_limit_gib:.0f}. Swap less."
+            f"Does not fit in host memory: a device swaps {host_gib:.0f} GiB and has {host_limit_gib:.0f}. Swap less."
         )
 
 

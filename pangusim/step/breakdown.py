@@ -56,18 +56,14 @@ def cause_of(op: Op) -> str:
     return "vector"
 
 
-def _add_operators(
-    sim: Simulation, passes: Floats, causes_s: dict[str, float], hidden_s: dict[str, float]
-) -> None:
+def _add_operators(sim: Simulation, passes: Floats, causes_s: dict[str, float], hidden_s: dict[str, float]) -> None:
     """`passes` is [variant, block]: how often a rank runs each block in a step."""
     for block, counts in zip(sim.blocks, passes.T, strict=True):
         repeats = counts @ redone(block, sim.recomputes)
         exposed, hidden = block.time_s[..., AS_PLANNED], block.hidden_s[..., AS_PLANNED]
         once_s, again_s = exposed.sum(axis=0) * counts.sum(), exposed[FORWARD] * repeats
         under_s = hidden.sum(axis=0) * counts.sum() + hidden[FORWARD] * repeats
-        for op, once, again, under in zip(
-            block.ops, once_s.tolist(), again_s.tolist(), under_s.tolist(), strict=True
-        ):
+        for op, once, again, under in zip(block.ops, once_s.tolist(), again_s.tolist(), under_s.tolist(), strict=True):
             cause = cause_of(op)
             causes_s[cause] += once
             causes_s[cause if cause in DIMENSIONS else "recompute"] += again

@@ -66,10 +66,7 @@ def join_variants(variants: Sequence[Costs]) -> Costs:
 def stack_blocks(policies: Sequence[PolicyCosts]) -> PolicyCosts:
     """One array for all blocks, with the block axis just before [recompute, swap, sharding]."""
     return PolicyCosts(
-        **{
-            name: np.stack([getattr(policy, name) for policy in policies], axis=-4)
-            for name in vars(policies[0])
-        }
+        **{name: np.stack([getattr(policy, name) for policy in policies], axis=-4) for name in vars(policies[0])}
     )
 
 

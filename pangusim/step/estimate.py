@@ -24,9 +24,7 @@ from pangusim.step.staging import VARIANTS
 
 def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
     ranks, counts = sim.staging.peaks
-    on_device, on_host = (
-        moment_bytes(sim.staging, sim.costs, at)[:, AS_PLANNED] for at in (ON_DEVICE, ON_HOST)
-    )
+    on_device, on_host = (moment_bytes(sim.staging, sim.costs, at)[:, AS_PLANNED] for at in (ON_DEVICE, ON_HOST))
     uses_gib = (counts * sim.costs.memory_bytes[..., AS_PLANNED]).sum(axis=2) / GIB
     state = sim.state
     static = np.tile(
@@ -47,8 +45,7 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
                 rank=rank,
                 layout=",".join(chunks),
                 layers=sum(bodies),
-                recomputed_layers=sum(min(n, sim.recompute_layers[rank]) for n in bodies)
-                * bool(sim.plan.recomputed),
+                recomputed_layers=sum(min(n, sim.recompute_layers[rank]) for n in bodies) * bool(sim.plan.recomputed),
                 busy_s=float(breakdown.busy_s[rank]),
                 weights_gib=weights,
                 gradients_gib=gradients,
@@ -67,9 +64,7 @@ def _filling_imbalance(sim: Simulation, imbalance: float) -> float | None:
     counts = sim.staging.peaks[1]
     routed = sim.policies.routed_bytes[:, :, 0, AS_PLANNED].T.ravel()
     running = (
-        np.tile(
-            [b.saved_bytes[[op.routed for op in b.ops], AS_PLANNED].sum() for b in sim.blocks], len(VARIANTS)
-        )
+        np.tile([b.saved_bytes[[op.routed for op in b.ops], AS_PLANNED].sum() for b in sim.blocks], len(VARIANTS))
         - routed
     )
     planned, balanced = moment_bytes(sim.staging, sim.costs, ON_DEVICE).T

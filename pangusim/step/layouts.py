@@ -101,13 +101,9 @@ def balanced_stages(
     # MindSpeed's DualPipeV keeps MTP with the head.
     pinned = mtp if schedule == "dualpipe_v" and scenario.software.framework != "any" else 0
     # Layers are whole, so only the order of these loads among whole numbers matters.
-    first_load, last_load = (
-        math.floor(load) + share for load, share in ((first_load, 0.25), (last_load, 0.5))
-    )
+    first_load, last_load = (math.floor(load) + share for load, share in ((first_load, 0.25), (last_load, 0.5)))
     return _balanced(layers, mtp, pinned, schedule, pp, vpp, first_load, last_load)
 
 
 def default_stages(scenario: Scenario, schedule: str, pp: int, vpp: int) -> tuple[str, ...]:
-    return balanced_stages(
-        scenario, schedule, pp, vpp, *_end_loads(scenario.model, scenario.training.seq_len)
-    )
+    return balanced_stages(scenario, schedule, pp, vpp, *_end_loads(scenario.model, scenario.training.seq_len))

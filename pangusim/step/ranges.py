@@ -20,9 +20,7 @@ def _log_half_widths() -> dict[str, float]:
 
 
 def _half_width(scenario: Scenario) -> float:
-    return _log_half_widths()[set_of(scenario)] * (
-        EXTRAPOLATION_WIDENING if scenario.hardware.extrapolated else 1
-    )
+    return _log_half_widths()[set_of(scenario)] * (EXTRAPOLATION_WIDENING if scenario.hardware.extrapolated else 1)
 
 
 def step_time_range_s(scenario: Scenario, step_time_s: float) -> tuple[float, float]:

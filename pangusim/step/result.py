@@ -82,11 +82,7 @@ class Estimate:
         return too_close(self.scenario, self.tokens_per_s, other.tokens_per_s)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {
-            name: list(v) if isinstance(v, tuple) else v
-            for name, v in vars(self).items()
-            if name != "scenario"
-        }
+        values = {name: list(v) if isinstance(v, tuple) else v for name, v in vars(self).items() if name != "scenario"}
         return values | {
             "breakdown_s": dict(self.breakdown_s),
             "hidden_s": dict(self.hidden_s),

@@ -39,9 +39,7 @@ def completed(scenario: Scenario) -> Scenario:
 
 def schedule_table(schedule: str, pp: int, vpp: int, micro_batches: int, overlap: Sequence[str]) -> Table:
     one_f_one_b = schedule == "1f1b"  # the other schedules fix their own chunks and pairs
-    return table_for(
-        Pipeline(schedule, pp, micro_batches, vpp if one_f_one_b else 1, one_f_one_b and "ep" in overlap)
-    )
+    return table_for(Pipeline(schedule, pp, micro_batches, vpp if one_f_one_b else 1, one_f_one_b and "ep" in overlap))
 
 
 def layer_counts(plan: Plan, pp: int) -> list[list[int]]:
@@ -68,8 +66,7 @@ def burst_share(shard: Shard) -> np.ndarray:
 def _with_balanced_twin(scenario: Scenario) -> Shard:
     shard = shard_for(scenario, {key: np.array([getattr(scenario.plan, key)] * 2) for key in SHARDING_KEYS})
     even = {
-        name: np.where([True, False], getattr(shard.load, name), 1.0)
-        for name in ("device", "domain", "persistent")
+        name: np.where([True, False], getattr(shard.load, name), 1.0) for name in ("device", "domain", "persistent")
     }
     return dataclasses.replace(shard, load=dataclasses.replace(shard.load, **even))
 
@@ -93,9 +90,7 @@ class Simulation:
         self.stages = parse_layout(plan.layout or "")
         self.recompute_layers, self.swap_layers = layer_counts(plan, plan.pp)
 
-    def priced(
-        self, recomputes: Sequence[Options], swaps: Sequence[Options], rows: Any = slice(None)
-    ) -> PolicyCosts:
+    def priced(self, recomputes: Sequence[Options], swaps: Sequence[Options], rows: Any = slice(None)) -> PolicyCosts:
         """These policies, each list with none added at its end."""
         return stack_blocks(
             [policy_costs(b.take(rows), self.scenario, [*recomputes, ()], [*swaps, ()]) for b in self.blocks]
@@ -126,9 +121,7 @@ class Simulation:
         return self.policy_costs(self._own_policies, 0, 0, [AS_PLANNED, BALANCED])
 
     def restaged(self, stages: Sequence[str], counts: Sequence[Sequence[int]]) -> Staging:
-        return stage_blocks(
-            self.skeleton, stages, self.table, paired="ep" in self.plan.overlap, counts=counts
-        )
+        return stage_blocks(self.skeleton, stages, self.table, paired="ep" in self.plan.overlap, counts=counts)
 
     @cached_property
     def staging(self) -> Staging:

@@ -60,9 +60,7 @@ class Staging:
         ways[:, LONE_INPUT_GRAD] = runs[table.input_slot]
         ways[:, LONE_WEIGHT_GRAD] = runs[table.weight_slot]
         if self.paired:  # MoE layers meet one for one, and the rest run alone
-            forward, backward = (
-                ways[:, way].sum(axis=1, keepdims=True) for way in (LONE_FORWARD, LONE_INPUT_GRAD)
-            )
+            forward, backward = (ways[:, way].sum(axis=1, keepdims=True) for way in (LONE_FORWARD, LONE_INPUT_GRAD))
             matched = np.minimum(forward, backward) * self.moe
             ways[:, PAIR] = ways[:, LONE_INPUT_GRAD] * (matched / np.maximum(backward, 1))
             ways[:, LONE_FORWARD] *= 1 - matched / np.maximum(forward, 1)
@@ -92,9 +90,7 @@ class Staging:
         moe = np.tile(self.moe, self.runs.shape[1])
         moe_layers = (runs.sum(axis=1) @ moe)[ranks, None]
         on_device = saved + running * moe * self.paired  # a pair's forward is one layer ahead of its backward
-        present = (
-            (self.held + self.runs).sum(axis=1).reshape(self.table.pp, self.table.chunks, -1).any(axis=1)
-        )
+        present = (self.held + self.runs).sum(axis=1).reshape(self.table.pp, self.table.chunks, -1).any(axis=1)
 
         uses = np.zeros((len(ranks), USES, saved.shape[1]))
         uses[:, STATIC] = uses[:, HOST_STATIC] = self.rank_held[ranks]
@@ -124,9 +120,7 @@ def _skeleton(blocks: tuple[Block, ...], layers: tuple[Layer, ...], mtp_layers: 
 
 
 def skeleton_of(model: Model) -> Skeleton:
-    return _skeleton(
-        blocks_of(model), model.layers, model.num_nextn_predict_layers, model.tie_word_embeddings
-    )
+    return _skeleton(blocks_of(model), model.layers, model.num_nextn_predict_layers, model.tie_word_embeddings)
 
 
 def stage_blocks(

@@ -44,9 +44,7 @@ def write() -> None:
     ranges = [[f"{s['share_in_range']:.0%}", f"±{s['median_half_range']:.0%}"] for s in summary.values()]
     total = summary[ALL]
     measured_memory = sum(bool(run.peak_memory_gib) for run in runs)
-    text = markdown_table(
-        [*_HEADINGS, "In range", "Range"], [a + b for a, b in zip(rows, ranges, strict=True)]
-    )
+    text = markdown_table([*_HEADINGS, "In range", "Range"], [a + b for a, b in zip(rows, ranges, strict=True)])
     text += (
         f"\n\nPeak memory is off by {total['memory_error']:.1%} on the {measured_memory} runs that report it, and "
         f"{total['fit_in_memory']} of the {total['runs']} scored runs are said to fit.\nOn the {total['peer_runs']} "

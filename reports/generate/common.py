@@ -28,9 +28,7 @@ def changed(run_id: str, changes: Mapping[str, Any] | None = None) -> Estimate:
     return estimate(load_scenario(published()[run_id].scenario, changes))
 
 
-def table(
-    name: str, title: str, columns: Mapping[str, str], rows: Iterable[Sequence[Any]], **rest: Any
-) -> Table:
+def table(name: str, title: str, columns: Mapping[str, str], rows: Iterable[Sequence[Any]], **rest: Any) -> Table:
     """`columns` maps each heading to its number format."""
     frame = pd.DataFrame(list(rows), columns=list(columns))
     return Table(name, title, frame, {key: Column(key, form) for key, form in columns.items()}, **rest)
@@ -53,9 +51,7 @@ def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) ->
 def fill(path: str, name: str, text: str) -> None:
     """Replace what stands between `<!-- NAME -->` and `<!-- end -->` in a page."""
     page = Path(path).read_text(encoding="utf-8")
-    filled, found = re.subn(
-        rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{text}\n{m[2]}", page
-    )
+    filled, found = re.subn(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{text}\n{m[2]}", page)
     if not found:
         raise SystemExit(f"error: {path} has no block called {name}")
     write_file(path, filled)

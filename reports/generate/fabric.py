@@ -45,16 +45,12 @@ def write() -> None:
     change = {
         setting: [
             changed(PANGU, {"cluster.network": network}).step_time_s / paper_s - 1,
-            *(
-                _replanned(CLUSTERS[n], network, best[n]).step_time_s / best[n].step_time_s - 1
-                for n in (A2, A3)
-            ),
+            *(_replanned(CLUSTERS[n], network, best[n]).step_time_s / best[n].step_time_s - 1 for n in (A2, A3)),
         ]
         for setting, network in SETTINGS.items()
     }
     cluster_rows = [
-        (name, e.step_time_s, words.step_range(e), e.tokens_per_s, e.mfu, e.plan.summary())
-        for name, e in best.items()
+        (name, e.step_time_s, words.step_range(e), e.tokens_per_s, e.mfu, e.plan.summary()) for name, e in best.items()
     ]
     cluster_columns = {
         "Cluster": "",

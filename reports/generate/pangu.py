@@ -135,9 +135,7 @@ def _candidate_section() -> tuple[Section, str]:
     )
     blocks = [
         verdict + " Each candidate has its own best plan, which need not be the paper's.",
-        table(
-            "candidates", "The paper's eight candidates", columns, rows, highlight=[by_speed.index(CHOSEN)]
-        ),
+        table("candidates", "The paper's eight candidates", columns, rows, highlight=[by_speed.index(CHOSEN)]),
     ]
     disagreement = (
         "The paper calls the narrower model of a pair 4 to 25% worse. In tokens a second we find model 1 "

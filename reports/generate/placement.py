@@ -45,9 +45,7 @@ def _first(curve: list[Effect], reaches: Callable[[Effect], bool]) -> str:
 def _pair_row(name: str, forced: str, real: str) -> list[str]:
     measured = published()[real].step_time_s / published()[forced].step_time_s
     balanced_s = changed(forced).step_time_s
-    skew = brentq(
-        lambda s: changed(real, {"routing.skew": s}).step_time_s / balanced_s - measured, 0, 1.5, xtol=1e-3
-    )
+    skew = brentq(lambda s: changed(real, {"routing.skew": s}).step_time_s / balanced_s - measured, 0, 1.5, xtol=1e-3)
     typical = changed(real)
     slower = typical.step_time_s / balanced_s - 1
     return [
@@ -70,9 +68,7 @@ def write() -> None:
     plain, spare = ([_effect(skew, spare_slots=slots) for skew in SKEWS] for slots in (0, 1))
     typical, exponent = _effect("typical"), changed(PANGU).routing.zipf_exponent
     by_skew = [
-        (skew, *one, two.removed, two.gain)
-        for skew, one, two in zip(SKEWS, plain, spare, strict=True)
-        if skew in SHOWN
+        (skew, *one, two.removed, two.gain) for skew, one, two in zip(SKEWS, plain, spare, strict=True) if skew in SHOWN
     ]
     skew_columns = {"Zipf exponent": ".1f", "Imbalance, static": ".2f", "Removed": ".0%", "MFU gain": "+.1%"}
     skew_columns |= {"Removed, with a spare slot": ".0%", "MFU gain, with a spare slot": "+.1%"}
@@ -84,20 +80,20 @@ def write() -> None:
         title="Dynamic expert placement on the Pangu run",
         answer=[
             f"At the `typical` skew ({exponent:.2f}), placement removes {typical.removed:.0%} of the busiest device's "
-            f"excess load and gains {typical.gain:.1%} in MFU. Under forced balance it gains {_effect('none').gain:.3%}.",
+            f"excess load and gains {typical.gain:.1%} in MFU. Under forced balance it only costs: "
+            f"{_effect('none').gain:.3%}.",
             "The paper (arXiv 2505.04519) reports 80 to 90% less imbalance and 10% more MFU. Moving experts alone "
             f"gains 10% {_first(plain, lambda e: e.gain >= 0.1)}, and removes 80% "
-            f"{_first(plain, lambda e: e.removed >= 0.8)} (at most {max(e.removed for e in plain):.0%}): one hot expert "
-            "and the noise of a single micro-batch set a floor. With one spare slot a device for replicas, it gains "
-            f"10% {_first(spare, lambda e: e.gain >= 0.1)} and removes 80% {_first(spare, lambda e: e.removed >= 0.8)}.",
+            f"{_first(plain, lambda e: e.removed >= 0.8)} (at most {max(e.removed for e in plain):.0%}): one hot "
+            "expert and the noise of a single micro-batch set a floor. With one spare slot a device for replicas, "
+            f"it gains 10% {_first(spare, lambda e: e.gain >= 0.1)} and removes 80% "
+            f"{_first(spare, lambda e: e.removed >= 0.8)}.",
         ],
         sections=[
             Section(
                 "Against skew",
                 [
-                    Lines(
-                        "Gain from dynamic placement", "Zipf exponent of expert loads", "MFU gain, %", lines
-                    ),
+                    Lines("Gain from dynamic placement", "Zipf exponent of expert loads", "MFU gain, %", lines),
                     table("skew", "Imbalance is the busiest device over the mean", skew_columns, by_skew),
                 ],
             ),

@@ -30,9 +30,7 @@ VARIANTS = [
 @pytest.fixture
 def slower_cluster(tmp_path):
     path = tmp_path / "truth.yaml"
-    sections = "".join(
-        f"{key.split('.')[0]}: {{{key.split('.')[1]}: {value}}}\n" for key, value in TRUTH.items()
-    )
+    sections = "".join(f"{key.split('.')[0]}: {{{key.split('.')[1]}: {value}}}\n" for key, value in TRUTH.items())
     path.write_text(f"extends: {BASE}\n{sections}")
     return path
 
@@ -65,9 +63,7 @@ def test_one_run_helps_and_moves_only_what_it_exercises(cli, tmp_path, slower_cl
     one = measure(tmp_path, slower_cluster, [{"plan.tp": 8, "cluster.devices": 8, "training.seq_len": 16384}])
     answer = cli("calibrate", one, "--hardware", BASE, "--out", out, "--json").json()
     assert "kernels.gemm_efficiency" in answer["changed"]
-    assert not [
-        key for key in answer["changed"] if key.startswith("scale_out") or "skew" in key or "sync" in key
-    ]
+    assert not [key for key in answer["changed"] if key.startswith("scale_out") or "skew" in key or "sync" in key]
 
     def unseen_s(hardware):
         changes = {"plan.tp": 4, "cluster.devices": 8, "cluster.hardware": str(hardware)}
@@ -113,12 +109,8 @@ def test_inputs_and_shipped_profiles_are_not_overwritten(cli, tmp_path, slower_c
 
 def test_validate_takes_the_users_runs(cli, tmp_path):
     path = tmp_path / "mine.jsonl"
-    path.write_text(
-        json.dumps({"scenario": RUNS["msl-llama2-7b-4k"]["scenario"], "measured": {"step_time_s": 30}})
-    )
-    answer = cli(
-        "validate", path, "--json", "--plot", tmp_path / "errors.png", "--report", tmp_path / "r.md"
-    ).json()
+    path.write_text(json.dumps({"scenario": RUNS["msl-llama2-7b-4k"]["scenario"], "measured": {"step_time_s": 30}}))
+    answer = cli("validate", path, "--json", "--plot", tmp_path / "errors.png", "--report", tmp_path / "r.md").json()
     (run,) = answer["runs"]
     predicted_s = estimate(load_scenario(RUNS["msl-llama2-7b-4k"]["scenario"])).step_time_s
     assert (run["measured_s"], run["predicted_s"], run["left_out_s"]) == (30, predicted_s, predicted_s)

@@ -44,7 +44,9 @@ def test_leaving_a_family_out_equals_never_having_it():
 
 
 def test_a_value_is_stored_in_its_own_section():
-    text = "scale_up:\n  efficiency: {value: 0.1, kind: fitted}\n\nscale_out:\n  efficiency: {value: 0.2, kind: fitted}\n"
+    text = (
+        "scale_up:\n  efficiency: {value: 0.1, kind: fitted}\n\nscale_out:\n  efficiency: {value: 0.2, kind: fitted}\n"
+    )
     assert with_value(text, Knob("scale_out.efficiency"), 0.98765) == text.replace("0.2", "0.988")
 
 

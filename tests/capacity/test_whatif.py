@@ -28,9 +28,7 @@ def test_rows_are_the_grid_in_order_and_each_can_be_reproduced(cli, job):
     for row in answer["rows"]:
         again = estimate(load_scenario(path, row["changes"] | {"plan": row["estimate"]["plan"]}))
         assert row["estimate"]["step_time_s"] == pytest.approx(again.step_time_s)
-        assert row["speedup"] == pytest.approx(
-            again.tokens_per_s / answer["base"]["estimate"]["tokens_per_s"]
-        )
+        assert row["speedup"] == pytest.approx(again.tokens_per_s / answer["base"]["estimate"]["tokens_per_s"])
         assert row["estimate"]["plan"].items() >= FIXED.items()
     same = answer["rows"][0]
     assert (same["speedup"], same["too_close_to_call"], same["plan_changes"]) == (1, True, {})

@@ -21,8 +21,7 @@ def test_every_constant_has_a_kind_and_a_source(cli, name):
 
 def test_an_own_profile_shows_its_changes_over_the_base(cli, tmp_path):
     (path := tmp_path / "ours.yaml").write_text(
-        "extends: ascend-910b2\n"
-        "scale_out:\n  bandwidth: {value: 400 Gb/s, kind: measured, source: '[bold]our test'}\n"
+        "extends: ascend-910b2\nscale_out:\n  bandwidth: {value: 400 Gb/s, kind: measured, source: '[bold]our test'}\n"
     )
     constants = {c["key"]: c for c in cli("hardware", path, "--json").json()["constants"]}
     assert constants["scale_out.bandwidth"]["value"] == 50e9

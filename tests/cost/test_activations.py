@@ -46,9 +46,7 @@ def test_each_recomputation_frees_its_own_tensors(option, freed_mib):
     assert saved_mib() - saved_mib(recompute=option) == pytest.approx(freed_mib, abs=0.5)
 
 
-@pytest.mark.parametrize(
-    ("option", "moved_mib"), [("attention", 512 + 128), ("expert_input", 448), ("probs", 448)]
-)
+@pytest.mark.parametrize(("option", "moved_mib"), [("attention", 512 + 128), ("expert_input", 448), ("probs", 448)])
 def test_each_swap_moves_its_own_tensors_to_the_host(option, moved_mib):
     """MindSpeed applies the routing weights after the experts, so `probs` has their output to move."""
     kept, swapped = costs(hardware="ascend-910b2"), costs(hardware="ascend-910b2", swap=[option])
@@ -88,7 +86,5 @@ def test_unfused_cross_entropy_keeps_fp32_logits():
 
 def test_norms_are_not_split_by_tp():
     """https://github.com/cli99/llm-analysis/issues/19"""
-    whole, split = (
-        sum(op.params for op in operators(DENSE_LAYER, Shard(Model(**DENSE), 4096, tp))) for tp in (1, 8)
-    )
+    whole, split = (sum(op.params for op in operators(DENSE_LAYER, Shard(Model(**DENSE), 4096, tp))) for tp in (1, 8))
     assert split == (whole - 2 * 4096) / 8 + 2 * 4096

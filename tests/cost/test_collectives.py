@@ -29,9 +29,7 @@ def links(hardware, size, stride=1, devices=None):
 def ideal(name, **scale_out):
     """Links that reach their nominal rate at once."""
     perfect = {"efficiency": 1.0, "all_to_all_efficiency": 1.0, "latency_s": 0.0}
-    values = {
-        f"{plane}.{key}": value for plane in ("scale_up", "scale_out") for key, value in perfect.items()
-    }
+    values = {f"{plane}.{key}": value for plane in ("scale_up", "scale_out") for key, value in perfect.items()}
     values |= {f"scale_out.{key}": value for key, value in ({"load_balancing": "spray"} | scale_out).items()}
     return load_profile(name).hardware.replaced(values)
 

@@ -39,9 +39,7 @@ def test_groups_have_megatrons_ranks(case):
 @pytest.mark.parametrize("block", [2, 4, 8, 64])
 def test_members_within_a_block_follow_the_real_ranks(case, block):
     for name, group in groups_of(case).items():
-        pieces = [
-            np.unique(np.array(ranks) // block, return_counts=True)[1] for ranks in case["groups"][name]
-        ]
+        pieces = [np.unique(np.array(ranks) // block, return_counts=True)[1] for ranks in case["groups"][name]]
         found = members_within(group.size, group.stride, block, case["world"])
         fewest = min(piece.min() for piece in pieces)
         assert (found < group.size) == any(len(piece) > 1 for piece in pieces), name

@@ -63,9 +63,7 @@ def test_synthetic_loads_respect_top_k(experts, top_k, exponent):
     assert curve.max() <= experts / top_k
 
 
-@pytest.mark.parametrize(
-    ("ep", "skew", "tokens"), [(8, 0, 256), (32, 0.1, 1024), (16, 0.4, 512), (2, 0.1, 64)]
-)
+@pytest.mark.parametrize(("ep", "skew", "tokens"), [(8, 0, 256), (32, 0.1, 1024), (16, 0.4, 512), (2, 0.1, 64)])
 def test_sampling_noise_matches_drawn_micro_batches(ep, skew, tokens):
     rng = np.random.default_rng(1)
     weights = np.arange(1, 65) ** -float(skew)
@@ -92,9 +90,7 @@ def test_imbalance_rises_with_skew(experts, top_k, ep, dynamic):
         for skew in np.linspace(0.1, 0.8, 36)
     ]
     assert all(low.device < high.device for low, high in itertools.pairwise(found))
-    assert all(
-        1 <= min(one.domain, one.persistent) <= max(one.domain, one.persistent) <= one.device for one in found
-    )
+    assert all(1 <= min(one.domain, one.persistent) <= max(one.domain, one.persistent) <= one.device for one in found)
 
 
 def test_capacity_pads_every_rank_and_drops_the_overflow(tmp_path):

@@ -142,9 +142,7 @@ def test_any_text_is_a_rectangular_table_or_an_input_error(text):
 
 
 def test_a_table_keeps_line_numbers_and_finds_columns_by_name():
-    table = parse_table(
-        'Kernels, rank 0\n\nOp Name;Duration (us);Note\n"a;\nb";1,5;\n\nc;2,25;slow\n', "t.csv"
-    )
+    table = parse_table('Kernels, rank 0\n\nOp Name;Duration (us);Note\n"a;\nb";1,5;\n\nc;2,25;slow\n', "t.csv")
     duration = table.column("time", "duration_us")
     assert [(row.line, row.cells[0], table.number(row, duration)) for row in table.rows] == [
         (4, "a;\nb", 1.5),

@@ -58,9 +58,7 @@ def test_groups_are_regrouped_where_that_evens_the_nodes():
 
 
 @settings(max_examples=80)
-@given(
-    st.data(), st.integers(1, 2), st.integers(1, 2), st.integers(1, 4), st.integers(1, 4), st.integers(0, 2)
-)
+@given(st.data(), st.integers(1, 2), st.integers(1, 2), st.integers(1, 4), st.integers(1, 4), st.integers(0, 2))
 def test_placements_are_valid_and_no_twin_can_be_parted_for_free(data, nodes, per_node, size, width, extra):
     groups, devices = nodes * per_node, nodes * width
     experts = groups * size

@@ -28,10 +28,7 @@ MODEL = {
 EXPERTS = {"n_routed_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
 MLA = {"kv_lora_rank": 256, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
 MODELS = [
-    MODEL
-    | EXPERTS
-    | MLA
-    | {"first_k_dense_replace": 3, "n_shared_experts": 1, "num_nextn_predict_layers": 1},
+    MODEL | EXPERTS | MLA | {"first_k_dense_replace": 3, "n_shared_experts": 1, "num_nextn_predict_layers": 1},
     MODEL | EXPERTS | {"num_key_value_heads": 8, "qk_norm": True, "n_group": 4, "topk_group": 2},
     MODEL | EXPERTS | {"feed_forward_types": ["dense", "moe"] * 6, "head_dim": 128, "qkv_bias": True},
     MODEL | {"sliding_window": 512, "tie_word_embeddings": True, "gated_mlp": False},
@@ -111,9 +108,7 @@ def launchable(draw):
         "software.fused_permute": pick(True, not moe),
         "software.host": pick("eager", "tuned", "graph") if framework == "megatron" else "eager",
     }
-    scenario = scenario_of(
-        {"pp": pp, "vpp": vpp, "schedule": schedule, "layout": layout, "overlap": ["pp"]}, model
-    )
+    scenario = scenario_of({"pp": pp, "vpp": vpp, "schedule": schedule, "layout": layout, "overlap": ["pp"]}, model)
     assume(not refusals(scenario, framework))
     for key, value in choices.items():
         try:
@@ -229,10 +224,7 @@ def test_hierarchical_all_to_all_is_tp_extending_ep(cli, pangu):
 
 def test_a_part_of_the_model_that_has_no_flag_is_named(cli, pangu):
     changes = ["--set=plan.dispatcher=alltoall", "--set=plan.recompute=none", "--set=plan.swap=[]"]
-    assert (
-        "none is known in Megatron for: sandwich_norm\n"
-        in cli("export", pangu, "--to", "megatron", *changes).err
-    )
+    assert "none is known in Megatron for: sandwich_norm\n" in cli("export", pangu, "--to", "megatron", *changes).err
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
@@ -241,13 +233,9 @@ def test_bash_passes_exactly_the_args(cli, tmp_path):
     export = ("export", tmp_path / "run.json", "--to", "megatron")
     script, args = cli(*export).out, cli(*export, "--json").json()["args"]
     stub = 'torchrun() { printf "%s\\n" "$@"; }\n'
-    run = subprocess.run(
-        ["bash", "-c", stub + script], capture_output=True, text=True, cwd=tmp_path, check=True
-    )
+    run = subprocess.run(["bash", "-c", stub + script], capture_output=True, text=True, cwd=tmp_path, check=True)
     passed = run.stdout.splitlines()
     assert passed[passed.index("pretrain_gpt.py") + 1 :] == args
     assert "([0]*3+[1]*9)" in args
     estimated = cli("estimate", tmp_path / "run.json", "--json").json()["plan"]["layout"]
-    assert parse_layout(read_launch_script(script, "run.sh", {}).finish().plan.layout) == parse_layout(
-        estimated
-    )
+    assert parse_layout(read_launch_script(script, "run.sh", {}).finish().plan.layout) == parse_layout(estimated)

@@ -229,9 +229,7 @@ def test_unknown_values_are_named_together_and_can_be_set(run_import):
         "--set model.vocab_size=",
     ):
         assert text in refused.err
-    scenario = run_import(
-        script, "--devices", 16, "--set", "plan.tp=4", "--set", "model.vocab_size=32k"
-    ).json()
+    scenario = run_import(script, "--devices", 16, "--set", "plan.tp=4", "--set", "model.vocab_size=32k").json()
     assert (scenario["plan"]["etp"], scenario["model"]["vocab_size"]) == (4, 32768)
 
 
@@ -248,9 +246,7 @@ def test_a_placeholder_node_count_asks_for_devices(run_import):
 
 
 def test_unknown_flags_are_listed_unless_harmless(run_import):
-    err = run_import(
-        f"{LAUNCHER} pretrain_gpt.py {BASE} --tp-2d --warp-drive 9 --lr 1 --save x --log-interval 1"
-    ).err
+    err = run_import(f"{LAUNCHER} pretrain_gpt.py {BASE} --tp-2d --warp-drive 9 --lr 1 --save x --log-interval 1").err
     assert "speed or memory: --tp-2d, --warp-drive\n" in err
 
 
@@ -272,10 +268,7 @@ def test_log(run_import, tmp_path):
     assert "mlp_bias" not in model
     assert (plan["vpp"], plan["overlap"], plan["recompute"]) == (2, [], ["core_attn", "mlp"])
     assert "measured:  0.5 s a step" in result.err
-    assert (
-        f"estimated: {pangusim.estimate(pangusim.load_scenario(result.json())).step_time_s:.4g} s"
-        in result.err
-    )
+    assert f"estimated: {pangusim.estimate(pangusim.load_scenario(result.json())).step_time_s:.4g} s" in result.err
     assert "speed or memory: --defer-embedding-wgrad-compute\n" in result.err
     [run] = read_measurements(tmp_path / "train.log", hardware="h100")
     assert (run.step_time_s, run.peak_memory_gib, run.set) == (0.5, 10.0, "gpu-moe")
@@ -299,9 +292,7 @@ def test_a_real_log_excerpt_needs_the_rest_by_hand(cli):
         "training.seq_len": 2048,
     }
     assert all(f"--set {key}=" in refused.err for key in changes)
-    scenario = cli(
-        "import", path, "--json", "--devices", 8, *(f"--set={k}={v}" for k, v in changes.items())
-    ).json()
+    scenario = cli("import", path, "--json", "--devices", 8, *(f"--set={k}={v}" for k, v in changes.items())).json()
     assert (scenario["plan"]["ep"], scenario["training"]["global_batch"]) == (4, 64)
     assert scenario["routing"] == {"capacity_factor": 1.0}
 
@@ -353,9 +344,7 @@ model:
 def test_damaged_files_raise_only_input_errors(tmp_path_factory, sample, data):
     name, text = sample
     numbers = [index for index, char in enumerate(text) if char.isdigit()]
-    damage = st.sampled_from(
-        ["", "0", "-1", "9" * 12, "1.5", "x", "[", "[1,[2]]", "{a: 1}", '"', "$1", "\n", "None"]
-    )
+    damage = st.sampled_from(["", "0", "-1", "9" * 12, "1.5", "x", "[", "[1,[2]]", "{a: 1}", '"', "$1", "\n", "None"])
     at = data.draw(st.sampled_from(numbers) | st.integers(0, len(text)))
     path = tmp_path_factory.getbasetemp() / name
     path.write_text(text[:at] + data.draw(damage) + text[at + data.draw(st.integers(0, 3)) :])

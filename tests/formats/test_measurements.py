@@ -53,12 +53,8 @@ def read(tmp_path):
 
 def test_shipped_runs():
     runs = read_measurements(shipped("runs.jsonl"))
-    assert {run.id: run.step_time_s for run in runs} == {
-        k: r["measured"]["step_time_s"] for k, r in RUNS.items()
-    }
-    assert sum(run.peer_step_time_s is not None for run in runs) == sum(
-        "peer" in run for run in RUNS.values()
-    )
+    assert {run.id: run.step_time_s for run in runs} == {k: r["measured"]["step_time_s"] for k, r in RUNS.items()}
+    assert sum(run.peer_step_time_s is not None for run in runs) == sum("peer" in run for run in RUNS.values())
 
 
 def test_a_run_needs_only_a_scenario_and_a_time(read):
@@ -70,11 +66,7 @@ def test_a_run_needs_only_a_scenario_and_a_time(read):
 
 def test_every_bad_run_is_reported_with_its_line(read):
     with pytest.raises(InputError) as error:
-        read(
-            "\n".join(
-                [RUN.replace("step_time_s", "step_time"), "", RUN[:-9], RUN.replace('"pp": 2', '"pp": 0')]
-            )
-        )
+        read("\n".join([RUN.replace("step_time_s", "step_time"), "", RUN[:-9], RUN.replace('"pp": 2', '"pp": 0')]))
     for text in (":1: measured.step_time: unknown key", ":3: not valid JSON", ":4: scenario: plan.pp"):
         assert text in str(error.value)
 
@@ -96,9 +88,7 @@ def test_run_tables(read, text):
 def test_nccl_tests(read):
     notes = []
     found = read(NCCL + NCCL.replace("all_gather", "sendrecv"), notify=notes.append)
-    assert found == [
-        CollectiveTiming(name, 2, 2, 1e6, pytest.approx(1e-4)) for name in ("all_gather", "send_recv")
-    ]
+    assert found == [CollectiveTiming(name, 2, 2, 1e6, pytest.approx(1e-4)) for name in ("all_gather", "send_recv")]
     assert "failed their check" in notes[0]
 
 

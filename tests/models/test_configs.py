@@ -183,12 +183,7 @@ def test_the_table_names_only_real_keys():
 
 _KEYS = st.sampled_from(sorted({*Model.model_fields, *Pattern.model_fields, "model_type", "text_config"}))
 _SCALARS = (
-    st.none()
-    | st.booleans()
-    | st.integers(-2, 9)
-    | st.integers()
-    | st.floats()
-    | st.text("LGM*E4k ", max_size=4)
+    st.none() | st.booleans() | st.integers(-2, 9) | st.integers() | st.floats() | st.text("LGM*E4k ", max_size=4)
 )
 _JUNK = st.recursive(
     _SCALARS | st.sampled_from(sorted(FAMILIES)),
@@ -198,9 +193,7 @@ _JUNK = st.recursive(
 
 
 @settings(max_examples=400)
-@given(
-    st.sampled_from(sorted(RELATIVES)), st.dictionaries(_KEYS, _JUNK, max_size=3), st.sets(_KEYS, max_size=4)
-)
+@given(st.sampled_from(sorted(RELATIVES)), st.dictionaries(_KEYS, _JUNK, max_size=3), st.sets(_KEYS, max_size=4))
 def test_a_damaged_config_is_counted_or_refused(family, damage, lost):
     config = {key: value for key, value in (RELATIVES[family] | damage).items() if key not in lost}
     with contextlib.suppress(InputError):

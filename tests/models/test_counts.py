@@ -66,9 +66,7 @@ def test_flops_a_token_equal_megatrons(case):
 @pytest.mark.parametrize("case", COUNTED, ids=lambda case: case["name"])
 def test_flops_by_operator_equal_pytorchs(case):
     counts = count_model(load_model(case["config"]), case["seq_len"])
-    forward = counts.forward_flops | {
-        "attention_core": counts.forward_flops["attention_core"] + counts.masked_flops
-    }
+    forward = counts.forward_flops | {"attention_core": counts.forward_flops["attention_core"] + counts.masked_flops}
     found = {part: round(forward.get(part, 0) * case["batch"] * case["seq_len"]) for part in case["forward"]}
     assert found == case["forward"]
     assert {part: 2 * flops for part, flops in found.items()} == case["backward"]
@@ -107,9 +105,7 @@ def test_tying_changes_parameters_and_not_flops():
 
 def test_an_unused_dense_width_changes_nothing():
     """https://github.com/alibaba/Pai-Megatron-Patch/issues/485"""
-    assert count_model(changed("qwen3-30b-a3b", intermediate_size=99)) == count_model(
-        changed("qwen3-30b-a3b")
-    )
+    assert count_model(changed("qwen3-30b-a3b", intermediate_size=99)) == count_model(changed("qwen3-30b-a3b"))
 
 
 def test_more_experts_change_only_the_routers_flops():

@@ -41,15 +41,11 @@ def test_expert_tp_lanes_exchange_apart():
 
 def test_skew_makes_incast_unless_tokens_are_gathered():
     assert simulate_dispatch(scenario({})).exchange.peak_arrival_ratio > 5
-    assert (
-        simulate_dispatch(scenario({"plan.dispatcher": "hierarchical"})).exchange.peak_arrival_ratio < 1.001
-    )
+    assert simulate_dispatch(scenario({"plan.dispatcher": "hierarchical"})).exchange.peak_arrival_ratio < 1.001
 
 
 def test_deepep_sends_a_token_to_a_node_at_most_once():
-    assert (
-        dispatch_demand(scenario(H800 | {"plan.dispatcher": "deepep", "routing.skew": 2}), 1.0)[1].max() == 1
-    )
+    assert dispatch_demand(scenario(H800 | {"plan.dispatcher": "deepep", "routing.skew": 2}), 1.0)[1].max() == 1
 
 
 @pytest.mark.parametrize(

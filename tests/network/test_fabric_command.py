@@ -42,9 +42,7 @@ def test_a_slow_host_sets_the_time(fabric):
 
 
 def test_given_flows_collide_where_they_say(fabric):
-    case = (
-        CASE | ECMP | {"hosts_per_leaf": 2, "demand_packets": [[0, 0, 9, 0], [0, 0, 0, 9], [0] * 4, [0] * 4]}
-    )
+    case = CASE | ECMP | {"hosts_per_leaf": 2, "demand_packets": [[0, 0, 9, 0], [0, 0, 0, 9], [0] * 4, [0] * 4]}
     for spine, packets in ((0, 18), (1, 9)):
         result = fabric(case | {"flows": [[0, 2, 9, 0], [1, 3, 9, spine]]}, "--json")
         assert result.json()["breakdown_us"]["transfer"] == pytest.approx(packets * PACKET_US)
@@ -111,9 +109,7 @@ TABLES = st.lists(st.lists(NUMBERS, min_size=2, max_size=4), max_size=3)
 
 
 @settings(max_examples=300)
-@given(
-    st.dictionaries(st.sampled_from(list(Case.model_fields)), NUMBERS | WORDS | VALUES | TABLES, max_size=3)
-)
+@given(st.dictionaries(st.sampled_from(list(Case.model_fields)), NUMBERS | WORDS | VALUES | TABLES, max_size=3))
 def test_any_values_give_an_answer_or_an_input_error(changes):
     busy = {"buffer_bytes": 1e5, "demand_packets": [[0, 900, 1], [5, 0, 0], [0, 900, 0]]}
     try:
@@ -145,10 +141,7 @@ def test_the_examples_show_what_they_say(cli):
         options = [word for setting in settings for word in ("--set", setting)]
         return cli("fabric", EXAMPLES / f"fabric-{name}.yaml", "--json", *options).json()
 
-    assert (
-        result("incast", "scheduler=rate_paced")["peak_queue_bytes"]
-        < result("incast")["peak_queue_bytes"] / 6
-    )
+    assert result("incast", "scheduler=rate_paced")["peak_queue_bytes"] < result("incast")["peak_queue_bytes"] / 6
     times = [result("ecmp", change)["completion_us"] for change in ("qps=1", "qps=8", "load_balancing=spray")]
     assert times[0] > 1.5 * times[1] > 2 * times[2]
     thin = result("dispatch", "cluster.network.oversubscription=8")
@@ -160,9 +153,7 @@ def test_plots(cli, tmp_path):
     assert "busiest link: receiver port" in shown.out
     assert (tmp_path / "incast.PNG").read_bytes().startswith(b"\x89PNG")
     assert cli("fabric", EXAMPLES / "fabric-incast.yaml", "--plot", tmp_path / "incast.doc").status == 2
-    inside = cli(
-        "fabric", EXAMPLES / "fabric-dispatch.yaml", "--set", "plan.ep=8", "--plot", tmp_path / "no.png"
-    )
+    inside = cli("fabric", EXAMPLES / "fabric-dispatch.yaml", "--set", "plan.ep=8", "--plot", tmp_path / "no.png")
     assert inside.status == 0
     assert "inside one scale-up domain" in inside.out
     assert "was not written" in inside.err

@@ -30,9 +30,7 @@ def zipf_routes(hosts, exponent):
     """Every host sends a volume of 1 at a rate of 1, to itself as well."""
     weights = np.arange(1, hosts + 1) ** -float(exponent)
     source, destination = np.divmod(np.arange(hosts**2), hosts)
-    return route(
-        fabric([1] * hosts), Flows(source, destination, weights[destination] / weights.sum(), source)
-    )
+    return route(fabric([1] * hosts), Flows(source, destination, weights[destination] / weights.sum(), source))
 
 
 @pytest.mark.parametrize(
@@ -89,8 +87,7 @@ def test_pacing_by_ports_does_not_relieve_uplinks():
 def test_one_rack_gains_nothing_from_spraying():
     demand = np.random.default_rng(0).random((8, 8)) * 1e6
     ecmp, spray = (
-        simulate_demand(fabric([1e9] * 8, spines=4, load_balancing=name), demand)
-        for name in ("ecmp", "spray")
+        simulate_demand(fabric([1e9] * 8, spines=4, load_balancing=name), demand) for name in ("ecmp", "spray")
     )
     assert ecmp == spray
     assert spray.spray_host_cores == 0

@@ -49,9 +49,7 @@ def test_lower_bounds(results):
 
 
 def test_peak_queues(results):
-    ratios = {
-        name: results[name]["peak_queue_bytes"] / ROWS[name]["htsim"]["peak_queue_bytes"] for name in ROWS
-    }
+    ratios = {name: results[name]["peak_queue_bytes"] / ROWS[name]["htsim"]["peak_queue_bytes"] for name in ROWS}
     assert all(ratio == pytest.approx(1, abs=0.03) for name, ratio in ratios.items() if name.endswith("open"))
     assert all(ratio == pytest.approx(1, abs=0.3) for name, ratio in ratios.items() if name.endswith("paced"))
     assert all(0.3 < ratio <= 1 for ratio in ratios.values())

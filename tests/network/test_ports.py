@@ -92,9 +92,7 @@ def test_a_better_fabric_is_never_slower_nor_more_bytes_faster(seed):
         {"load_balancing": "spray"},
         {"scheduler": "rate_paced"},
     ):
-        assert np.all(
-            time_s(fabric.model_copy(update=better), sent, received, peers, share) <= before * 1.000001
-        )
+        assert np.all(time_s(fabric.model_copy(update=better), sent, received, peers, share) <= before * 1.000001)
     assert np.all(time_s(fabric, sent * 1.02, received * 1.02, peers, share) >= before * 0.999999)
     assert np.all(time_s(fabric, sent, received * 1.02, peers, share) >= before * 0.999999)
 

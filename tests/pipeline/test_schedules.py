@@ -31,13 +31,9 @@ def table_of(case):
     name, pp, vpp = case["schedule"], case["pp"], case["chunks_per_rank"]
     if name in HEURISTIC:
         lanes = SCHEDULES[HEURISTIC[name]].lanes(pp, vpp)
-        return compile_orders(
-            [parsed_order(t, rank, lanes[0]) for rank, t in enumerate(case["order"])], lanes
-        )
+        return compile_orders([parsed_order(t, rank, lanes[0]) for rank, t in enumerate(case["order"])], lanes)
     if name.endswith("1f1b"):
-        return table_for(
-            Pipeline("1f1b", pp, case["microbatches"], vpp, "overlap" in name, case["group_size"])
-        )
+        return table_for(Pipeline("1f1b", pp, case["microbatches"], vpp, "overlap" in name, case["group_size"]))
     return table_for(Pipeline(name, pp, case["microbatches"]))
 
 
@@ -153,9 +149,7 @@ def test_interleaved_ranks_take_stages_in_turn():
 @pytest.mark.parametrize("p", [2, 3, 4, 6])
 def test_no_accepted_micro_batch_count_deadlocks_or_loses_work(p):
     pipes = [Pipeline(name, p, m) for name in ("gpipe", "1f1b", "zb_h1", "zb_v") for m in range(1, 3 * p)]
-    pipes += [
-        Pipeline("1f1b", p, m, v, pair) for m in range(p, 4 * p) for v in (2, 3) for pair in (False, True)
-    ]
+    pipes += [Pipeline("1f1b", p, m, v, pair) for m in range(p, 4 * p) for v in (2, 3) for pair in (False, True)]
     pipes += [Pipeline("dualpipe_v", p, m) for m in range(2 * p, 4 * p)]
     pipes += [Pipeline("dualpipe", 2 * p, m) for m in range(4 * p, 6 * p, 2)]
     for pipe in pipes:

@@ -29,9 +29,7 @@ SKELETON = skeleton_of(
 PIPELINES = [("1f1b", 1, 1, False), ("1f1b", 1, 1, True), ("gpipe", 3, 1, False), ("1f1b", 4, 1, False)]
 PIPELINES += [("1f1b", pp, vpp, paired) for pp, vpp in ((2, 2), (3, 3), (4, 2)) for paired in (False, True)]
 PIPELINES += [(name, pp, 1, False) for name in ("zb_h1", "zb_v") for pp in (2, 5)]
-PIPELINES += [
-    (name, pp, 1, on) for name in ("dualpipe", "dualpipe_v") for pp in (2, 4) for on in (False, True)
-]
+PIPELINES += [(name, pp, 1, on) for name in ("dualpipe", "dualpipe_v") for pp in (2, 4) for on in (False, True)]
 
 
 def random_terms(rng):

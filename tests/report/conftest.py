@@ -17,9 +17,7 @@ def every_block(odd_name):
     name, x, y = odd_name, [64, 128, 256], [9.0, 5.0, 3.0]
     limit = Limit(6, name)
     series = [Series(name, [1, -2], hover=[name] * 2), Series("_other", [3, 4])]
-    points = [
-        Points(name, x, y, style=style, labels=[name] * 3) for style in ("dot", "front", "star", "diamond")
-    ]
+    points = [Points(name, x, y, style=style, labels=[name] * 3) for style in ("dot", "front", "star", "diamond")]
     lines = [Line(name, x, y, low=[8, 4, 2], high=[10, 6, 4]), Line("ideal", x, [9, 4.5, 2.25], dashed=True)]
     frame = pd.DataFrame({name: [name, "plain"], "change": [-0.25, None], "unshown": [1, 2]})
     blocks = [

@@ -20,9 +20,7 @@ from pangusim.step.breakdown import CAUSES
 @pytest.mark.parametrize("separator", [",", ";"])
 def test_no_csv_cell_is_a_formula(text, separator):
     written = to_csv(pd.DataFrame({str(text): [text], "kind": pd.Categorical([str(text)])}))
-    cells = [
-        cell for row in csv.reader(io.StringIO(written, newline=None), delimiter=separator) for cell in row
-    ]
+    cells = [cell for row in csv.reader(io.StringIO(written, newline=None), delimiter=separator) for cell in row]
     assert cells and not any(cell.strip().startswith(tuple("=+-@")) for cell in cells)
 
 
@@ -79,9 +77,7 @@ def test_a_folder_is_refused(tmp_path):
 
 
 def test_the_command_line_survives_a_shell():
-    line = command_line(
-        "plan", "my job.yaml", set=["plan.layout=Et|tL", "a=1"], seed=0, replan="", max_n=None
-    )
+    line = command_line("plan", "my job.yaml", set=["plan.layout=Et|tL", "a=1"], seed=0, replan="", max_n=None)
     expected = ["my job.yaml", "--set", "plan.layout=Et|tL", "--set", "a=1", "--seed", "0"]
     assert shlex.split(line) == ["pangusim", "plan", *expected]
 

@@ -17,9 +17,7 @@ def pangu():
 
 def timed(base, **causes_s):
     step_s = sum(causes_s.values())
-    return replace(
-        base, breakdown_s=dict.fromkeys(CAUSES, 0.0) | causes_s, step_time_s=step_s, tokens_per_s=1 / step_s
-    )
+    return replace(base, breakdown_s=dict.fromkeys(CAUSES, 0.0) | causes_s, step_time_s=step_s, tokens_per_s=1 / step_s)
 
 
 def test_why_faster_names_the_largest_differences(pangu):

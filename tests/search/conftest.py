@@ -20,9 +20,7 @@ def tiny():
 
 def _outcome(folder):
     with open(folder / "trials.csv", newline="") as file:
-        return SimpleNamespace(
-            trials=list(csv.DictReader(file)), scenario=(folder / "recommended.yaml").read_text()
-        )
+        return SimpleNamespace(trials=list(csv.DictReader(file)), scenario=(folder / "recommended.yaml").read_text())
 
 
 @pytest.fixture(scope="session")
@@ -38,9 +36,7 @@ def finished(tmp_path_factory):
     with contextlib.redirect_stdout(printed), pytest.raises(SystemExit) as stop:
         main(["search", str(TINY), "--out", str(folder), "--trials", str(TRIALS), "--jobs", "1", "--json"])
     assert not stop.value.code
-    return SimpleNamespace(
-        folder=folder, trials=TRIALS, json=json.loads(printed.getvalue()), outcome=_outcome(folder)
-    )
+    return SimpleNamespace(folder=folder, trials=TRIALS, json=json.loads(printed.getvalue()), outcome=_outcome(folder))
 
 
 @pytest.fixture

@@ -37,9 +37,7 @@ def test_ludziejewski_reduces_to_the_papers_form_at_eight_experts():
 
 @pytest.mark.parametrize(("experts", "active"), [(1, 18.8e9), (8, 14.4e9), (32, 12.2e9)])
 def test_ludziejewski_has_the_papers_compute_optimal_sizes(experts, active):
-    found = best(
-        np.geomspace(1e9, 1e11, 2000), lambda n: ludziejewski(Ludziejewski(), n, experts, 1e22 / 6 / n)
-    )
+    found = best(np.geomspace(1e9, 1e11, 2000), lambda n: ludziejewski(Ludziejewski(), n, experts, 1e22 / 6 / n))
     assert found == pytest.approx(active, rel=0.015)
 
 

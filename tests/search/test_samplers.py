@@ -19,10 +19,7 @@ def by_flops(architecture):
 
 
 def proposed(grid, sampler, trials, seed=0):
-    return [
-        tuple(t.architecture.values.values())
-        for t in BENCHMARK["sample"](grid, sampler, seed, trials, by_flops)
-    ]
+    return [tuple(t.architecture.values.values()) for t in BENCHMARK["sample"](grid, sampler, seed, trials, by_flops)]
 
 
 @pytest.mark.parametrize("sampler", samplers.SAMPLERS)
@@ -50,9 +47,7 @@ def test_a_vast_grid_is_sampled_without_being_listed(tiny, monkeypatch):
         samplers.Exhaustive(Grid(space), 0)
 
     monkeypatch.setattr(samplers, "MAX_MISSES", 20)
-    closed = load_space(
-        tiny, {"vary": dict.fromkeys(keys, wide), "limits.total_params": {"max": 1}, "plan": {}}
-    )
+    closed = load_space(tiny, {"vary": dict.fromkeys(keys, wide), "limits.total_params": {"max": 1}, "plan": {}})
     sampler = samplers.Random(Grid(closed), 0)
     assert sampler.ask() is None
     assert sampler.gave_up

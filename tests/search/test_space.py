@@ -117,9 +117,7 @@ def test_bad_input_names_a_remedy(tiny, changes, message):
 
 def test_all_problems_come_at_once_with_their_lines(tiny, tmp_path):
     path = tmp_path / "space.yaml"
-    path.write_text(
-        tiny.read_text().replace("seq_len", "seqlen").replace("tokens:", "token:") + "trials: 3\n"
-    )
+    path.write_text(tiny.read_text().replace("seq_len", "seqlen").replace("tokens:", "token:") + "trials: 3\n")
     with pytest.raises(InputError) as failure:
         load_space(path)
     for expected in (
@@ -143,9 +141,7 @@ def test_a_windows_file_reads_the_same(tiny, tmp_path):
 
 JUNK = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "1k", "7B", "3%", "mfu"]),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["min", "max", "step"]), inner)
-    ),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["min", "max", "step"]), inner),
     max_leaves=4,
 )
 KEYS = (

@@ -36,9 +36,7 @@ def problems_of(path):
         TEXT.replace("\n  ", "\n\t").replace(": ", ":\t").encode(),
         TEXT.replace("\n", "  \n\n").replace("  ", "\u00a0 ").encode(),
         TEXT.replace("4096", "4k").replace("6144", '"6,144"').encode(),
-        "\n".join(
-            a + b + c.upper() for a, b, c in (line.partition(": ") for line in TEXT.split("\n"))
-        ).encode(),
+        "\n".join(a + b + c.upper() for a, b, c in (line.partition(": ") for line in TEXT.split("\n"))).encode(),
         json.dumps(parse_document(TEXT, "").data, indent="\t").encode(),
         json.dumps(parse_document(TEXT, "").data, separators=",:").encode(),
     ],

@@ -103,9 +103,7 @@ def test_paths_in_a_file_start_at_the_file_and_paths_in_set_at_the_working_folde
 def test_files_stored_by_the_first_release_still_open():
     stored = load_scenario(STORED / "scenario.yaml")
     assert (stored.training.seq_len, stored.hardware.scale_out.bandwidth) == (8192, 100e9)
-    assert (stored.hardware.chip.memory_bytes, stored.hardware.scale_up.efficiency) == pytest.approx(
-        (60 * 2**30, 0.7)
-    )
+    assert (stored.hardware.chip.memory_bytes, stored.hardware.scale_up.efficiency) == pytest.approx((60 * 2**30, 0.7))
     assert [stage.layers for stage in pangusim.estimate(stored).stages] == [5, 4, 4, 3]
 
 
@@ -121,9 +119,7 @@ def extremes(written):
 
 
 CONSTANTS = load_profile("cloudmatrix384").constants
-NUMBERS = [
-    (key, v) for key, c in CONSTANTS.items() if str(c.written)[0].isdigit() for v in extremes(c.written)
-]
+NUMBERS = [(key, v) for key, c in CONSTANTS.items() if str(c.written)[0].isdigit() for v in extremes(c.written)]
 
 
 @settings(max_examples=40)
@@ -134,8 +130,6 @@ def test_extreme_constants_give_finite_numbers_or_an_input_error(base, values, t
         data.setdefault(key.split(".")[0], {})[key.split(".")[1]] = value
     (tmp_path / "own.json").write_text(json.dumps(data))
     with suppress(InputError):
-        result = run(
-            hardware=str(tmp_path / "own.json"), changes={"routing.skew": "typical"}, tp=2, pp=2, ep=16
-        )
+        result = run(hardware=str(tmp_path / "own.json"), changes={"routing.skew": "typical"}, tp=2, pp=2, ep=16)
         json.dumps(result.to_dict(), allow_nan=False)
         assert sum(result.breakdown_s.values()) == pytest.approx(result.step_time_s)

@@ -154,10 +154,7 @@ def test_none_removes_a_key_whether_or_not_it_was_given():
 
 SIZES = [1, 2, 3, 64, 2**24]
 EXTREMES = {
-    **{
-        f"plan.{key}": SIZES
-        for key in ("tp", "cp", "ulysses", "ep", "etp", "micro_batch", "recompute_layers")
-    },
+    **{f"plan.{key}": SIZES for key in ("tp", "cp", "ulysses", "ep", "etp", "micro_batch", "recompute_layers")},
     **{f"model.{key}": SIZES for key in ("hidden_size", "vocab_size", "head_dim", "moe_intermediate_size")},
     **{f"model.{key}": SIZES for key in ("n_shared_experts", "sliding_window", "intermediate_size")},
     **{f"cluster.scale.{key}": [1e-6, 1e6] for key in Scale.model_fields},
@@ -217,8 +214,6 @@ def test_extreme_values_give_finite_numbers_or_an_input_error(changes):
 
 
 @settings(max_examples=150)
-@given(
-    st.dictionaries(st.sampled_from([*EXTREMES, *SECTIONS]), st.sampled_from(JUNK), min_size=1, max_size=2)
-)
+@given(st.dictionaries(st.sampled_from([*EXTREMES, *SECTIONS]), st.sampled_from(JUNK), min_size=1, max_size=2))
 def test_values_of_the_wrong_kind_raise_only_input_errors(changes):
     answer_or_refuse(changes)

@@ -48,9 +48,7 @@ def test_warm_up_and_cool_down_are_unpaired():
     assert four.hidden_s["ep"] == pytest.approx(3 * two.hidden_s["ep"])
 
 
-@pytest.mark.parametrize(
-    ("recompute", "exchanges"), [("moe_act", 4), ("permute", 5), ("moe", 6), ("full", 6)]
-)
+@pytest.mark.parametrize(("recompute", "exchanges"), [("moe_act", 4), ("permute", 5), ("moe", 6), ("full", 6)])
 def test_recomputation_repeats_its_all_to_alls(recompute, exchanges):
     plain, again = run(ep=32), run(ep=32, recompute=recompute)
     assert again.breakdown_s["ep"] == pytest.approx(plain.breakdown_s["ep"] * exchanges / 4)
@@ -77,10 +75,7 @@ def test_network_settings_help_only_traffic_that_crosses_the_fabric(better):
 def test_a_faster_fabric_gains_little_where_its_traffic_is_hidden():
     def gain_s(overlap):
         base = scenario(DENSE, changes={"training.seq_len": 32768}, zero=3, overlap=overlap)
-        return (
-            pangusim.estimate(base).step_time_s
-            - rerun(base, {"cluster.scale.scale_out_bandwidth": 2}).step_time_s
-        )
+        return pangusim.estimate(base).step_time_s - rerun(base, {"cluster.scale.scale_out_bandwidth": 2}).step_time_s
 
     assert 0 <= gain_s(["dp"]) < gain_s([]) / 2
 
@@ -95,17 +90,13 @@ def test_skew_costs_time_and_memory_and_the_headroom_is_reported():
     # A device that the steep skew just fills.
     hardware = mild.scenario.hardware
     spare_bytes = (mild.memory_limit_gib - steep.peak_memory_gib) * GIB * (1 + hardware.stack.fragmentation)
-    tight = rerun(
-        mild.scenario, {"cluster.scale.memory_capacity": 1 - spare_bytes / hardware.chip.memory_bytes}
-    )
+    tight = rerun(mild.scenario, {"cluster.scale.memory_capacity": 1 - spare_bytes / hardware.chip.memory_bytes})
     assert tight.fits
     assert tight.routing.out_of_memory_imbalance == pytest.approx(steep.routing.imbalance, rel=0.1)
 
 
 def test_a_capacity_factor_fixes_the_cost_and_drops_the_rest():
-    mild, steep = (
-        run(changes={"routing.skew": s, "routing.capacity_factor": 1.25}, ep=32) for s in (0.1, 1.0)
-    )
+    mild, steep = (run(changes={"routing.skew": s, "routing.capacity_factor": 1.25}, ep=32) for s in (0.1, 1.0))
     assert (mild.step_time_s, mild.peak_memory_gib) == (steep.step_time_s, steep.peak_memory_gib)
     assert mild.routing.dropped_share < steep.routing.dropped_share
     assert mild.breakdown_s["ep"] == pytest.approx(1.25 * run(ep=32).breakdown_s["ep"], rel=0.02)
@@ -120,9 +111,7 @@ def test_grouped_routing_is_even_across_its_groups_only():
 
 def test_dynamic_placement_pays_under_skew_and_gains_nothing_in_balance():
     def speed_up(skew):
-        static, dynamic = (
-            run(changes={"routing.skew": skew}, ep=8, placement=p) for p in ("static", "dynamic")
-        )
+        static, dynamic = (run(changes={"routing.skew": skew}, ep=8, placement=p) for p in ("static", "dynamic"))
         return static.step_time_s / dynamic.step_time_s
 
     assert speed_up("none") <= 1 < speed_up(0.6)
@@ -142,8 +131,7 @@ def test_measured_loads_set_the_imbalance(tmp_path):
 def test_swapping_hides_behind_compute_until_the_host_link_is_too_slow():
     kept = run(DENSE, changes=GRAPH)
     fast, slow = (
-        run(DENSE, changes=GRAPH | {"cluster.scale.host_bandwidth": f}, swap=["attention"])
-        for f in (10, 0.01)
+        run(DENSE, changes=GRAPH | {"cluster.scale.host_bandwidth": f}, swap=["attention"]) for f in (10, 0.01)
     )
 
     def both_ways_s(result):
@@ -152,9 +140,7 @@ def test_swapping_hides_behind_compute_until_the_host_link_is_too_slow():
 
     assert fast.peak_memory_gib < kept.peak_memory_gib
     assert fast.breakdown_s["swap"] < both_ways_s(fast) / 2
-    assert (
-        slow.step_time_s > both_ways_s(slow) > slow.breakdown_s["swap"] > both_ways_s(slow) - kept.step_time_s
-    )
+    assert slow.step_time_s > both_ways_s(slow) > slow.breakdown_s["swap"] > both_ways_s(slow) - kept.step_time_s
     assert slow.bottleneck_cause == "swap"
 
 

@@ -69,9 +69,7 @@ def test_every_stage_of_an_uneven_pipeline_is_worked_out():
     assert [stage.layers for stage in result.stages] == [1, 2, 2, 3]
     assert result.peak_memory_gib == result.stages[3].peak_memory_gib > 1.2 * result.stages[0].peak_memory_gib
     # 1F1B keeps pp - rank micro-batches, of 1073 MiB a layer.
-    assert [s.activations_gib * 1024 for s in result.stages[:3]] == pytest.approx(
-        [4 * 1073, 6 * 1073, 4 * 1073]
-    )
+    assert [s.activations_gib * 1024 for s in result.stages[:3]] == pytest.approx([4 * 1073, 6 * 1073, 4 * 1073])
 
 
 def test_gpipe_keeps_every_micro_batch():
@@ -91,8 +89,7 @@ def test_at_equal_devices_only_dualpipe_doubles_the_weights():
 def test_each_mtp_depth_keeps_its_own_logits_where_the_head_is():
     """https://github.com/NVIDIA-NeMo/Megatron-Bridge/pull/5391"""
     one, three = (
-        run(DENSE | {"num_nextn_predict_layers": n}, pp=2, layout=f"Et*8{'m' * n}|L").stages[1]
-        for n in (0, 2)
+        run(DENSE | {"num_nextn_predict_layers": n}, pp=2, layout=f"Et*8{'m' * n}|L").stages[1] for n in (0, 2)
     )
     assert three.activations_gib == pytest.approx(3 * one.activations_gib)
     assert three.weights_gib == one.weights_gib
@@ -109,8 +106,7 @@ def test_a_tied_head_on_another_rank_holds_a_copy_of_the_table():
 
 def test_recompute_layers_acts_on_each_rank_alone():
     none, some, full = (
-        run(DENSE, pp=2, layout="Et*4|t*4L", recompute="full", recompute_layers=n).stages
-        for n in (0, [2, 0], "all")
+        run(DENSE, pp=2, layout="Et*4|t*4L", recompute="full", recompute_layers=n).stages for n in (0, [2, 0], "all")
     )
     assert [stage.recomputed_layers for stage in some] == [2, 0]
     assert some[0].activations_gib == pytest.approx((none[0].activations_gib + full[0].activations_gib) / 2)
@@ -128,9 +124,7 @@ def test_swapped_tensors_must_fit_in_host_memory(tmp_path):
     profile.write_text("extends: ascend-910b2\nhost:\n  memory_bytes: 8 GiB\n")
     assert run(DENSE, str(profile)).fits
     result = run(DENSE, str(profile), zero=0, swap=["optimizer"])
-    assert result.stages[0].host_memory_gib * GIB == pytest.approx(
-        12 * count_model(result.scenario.model).total_params
-    )
+    assert result.stages[0].host_memory_gib * GIB == pytest.approx(12 * count_model(result.scenario.model).total_params)
     assert result.host_memory_limit_gib == 1
     assert result.peak_memory_gib < result.memory_limit_gib
     assert not result.fits

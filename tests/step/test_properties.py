@@ -98,9 +98,6 @@ def test_turning_an_overlap_on_never_slows_a_plan(scenario):
 def test_more_recomputation_never_needs_more_memory(scenario, data):
     modules = data.draw(st.permutations([m for m in MODULES if m not in unusable_options(scenario)]))
     cut = data.draw(st.integers(1, len(modules)))
-    ladder = [
-        rerun(scenario, {"plan.recompute": recompute})
-        for recompute in ("none", modules[:cut], modules, "full")
-    ]
+    ladder = [rerun(scenario, {"plan.recompute": recompute}) for recompute in ("none", modules[:cut], modules, "full")]
     peaks = np.array([[(s.peak_memory_gib, s.host_memory_gib) for s in result.stages] for result in ladder])
     assert (peaks[1:] <= peaks[:-1] * ROUNDING).all()

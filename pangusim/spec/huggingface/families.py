@@ -34,12 +34,8 @@ SYNONYMS: Mapping[str, str] = {
     "linear_num_value_heads": "mamba_num_heads mamba_n_heads linear_attn_config.num_heads linear_num_heads",
     "linear_value_head_dim": "mamba_head_dim mamba_d_head linear_attn_config.head_dim linear_head_dim",
     "linear_conv_kernel_dim": "conv_kernel mamba_d_conv linear_attn_config.short_conv_kernel_size",
-    "n_routed_experts": (
-        "num_experts num_local_experts num_routed_experts moe_num_experts ffn_config.moe_num_experts"
-    ),
-    "num_experts_per_tok": (
-        "experts_per_token num_experts_per_token moe_k moe_topk moe_top_k ffn_config.moe_top_k"
-    ),
+    "n_routed_experts": ("num_experts num_local_experts num_routed_experts moe_num_experts ffn_config.moe_num_experts"),
+    "num_experts_per_tok": ("experts_per_token num_experts_per_token moe_k moe_topk moe_top_k ffn_config.moe_top_k"),
     "moe_intermediate_size": "ffn_config.ffn_hidden_size expert_ffn_hidden_size intermediate_size",
     "n_shared_experts": "num_shared_experts moe_num_shared_experts num_shared_expert",
     "shared_expert_intermediate_size": (
@@ -77,9 +73,7 @@ _NO_OUT_BIAS = {"attention_out_bias": "attention_out_bias"}
 _MIXTRAL = PLAIN.but(num_key_value_heads=8)
 _QWEN2 = PLAIN.but({"qkv_bias": "qkv_bias"} | _NO_OUT_BIAS, qkv_bias=True, use_sliding_window=False)
 _QWEN3 = PLAIN.but(qk_norm=True, use_sliding_window=False)
-_QWEN3_NEXT = _QWEN3.but(
-    head_dim=256, attention_output_gate=True, shared_expert_gate=True, full_attention_interval=4
-)
+_QWEN3_NEXT = _QWEN3.but(head_dim=256, attention_output_gate=True, shared_expert_gate=True, full_attention_interval=4)
 _DEEPSEEK_V3 = PLAIN.but(n_shared_experts=1, first_k_dense_replace=3, q_lora_rank=1536, kv_lora_rank=512)
 _SPARSE = _DEEPSEEK_V3.but(index_topk=2048, index_head_dim=128)
 _GLM = PLAIN.but(_NO_OUT_BIAS, qkv_bias=True, head_dim=128)

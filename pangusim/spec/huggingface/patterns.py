@@ -88,9 +88,7 @@ class Pattern(Spec):
         names = [str(entry).strip().lower() for entry in entries[:count]]
         for name in names:
             if name not in known:
-                raise PatternError(
-                    key, f"layers of type {name[:40]!r} are unsupported; {suggest(name, known)}"
-                )
+                raise PatternError(key, f"layers of type {name[:40]!r} are unsupported; {suggest(name, known)}")
         return [known[name] for name in names]
 
     def every(self, period: int, other: Mixer) -> list[Mixer]:
@@ -136,9 +134,7 @@ _MIXER_RULES: Mapping[str, Callable[[Pattern], Sequence[Mixer]]] = {
         {0: "uncompressed", 4: "compressed_sparse", 128: "heavily_compressed"},
         spare=16,  # MTP layers have entries too
     ),
-    "kda_layers": lambda p: [
-        p.linear if i + 1 in (p.kda_layers or ()) else "full" for i in range(p.num_hidden_layers)
-    ],
+    "kda_layers": lambda p: [p.linear if i + 1 in (p.kda_layers or ()) else "full" for i in range(p.num_hidden_layers)],
     "no_rope_layers": lambda p: p.listed("no_rope_layers", {0: "full", 1: p.chunked}),
     "no_rope_layer_interval": lambda p: p.every(p.no_rope_layer_interval or 1, p.chunked),
     "full_attention_interval": lambda p: p.every(p.full_attention_interval or 1, p.linear),
@@ -159,9 +155,7 @@ def _feed_forwards(p: Pattern) -> list[FeedForward]:
     if p.n_routed_experts <= 1:
         return ["dense"] * count
     if p.mlp_layer_types:
-        return p.listed(
-            "mlp_layer_types", {"dense": "dense", "sparse": "moe", "moe": "moe", "hash_moe": "moe"}
-        )
+        return p.listed("mlp_layer_types", {"dense": "dense", "sparse": "moe", "moe": "moe", "hash_moe": "moe"})
     if not isinstance(frequency, int):
         return p.listed("moe_layer_freq", {0: "dense", 1: "moe"})
     last = count if p.moe_layer_end_index < 0 else p.moe_layer_end_index
@@ -193,9 +187,7 @@ def layers_of(p: Pattern) -> list[Layer]:
         return p.listed("layer_types", _ONE_BLOCK)
     if p.hybrid_override_pattern:
         return p.listed("hybrid_override_pattern", _ONE_BLOCK)
-    if p.one_block_layers or (
-        p.linear != "gated_delta" and not (p.layer_types or p.attn_type_list or p.kda_layers)
-    ):
+    if p.one_block_layers or (p.linear != "gated_delta" and not (p.layer_types or p.attn_type_list or p.kda_layers)):
         raise PatternError("layer_types", "is missing; list the type of each layer of this hybrid model")
     mixers = next(rule(p) for key, rule in _MIXER_RULES.items() if getattr(p, key))
     return [Layer(*pair) for pair in zip(mixers, _feed_forwards(p), strict=True)]

@@ -18,9 +18,7 @@ _TIED, _TIE_DISPUTED = "tie_word_embeddings", "tie disputed"
 _FROM_PATTERN = ("name", "layer_types", "feed_forward_types", "first_k_dense_replace", "caveats")
 _ONE_LAYER = {"num_hidden_layers": 1, "intermediate_size": 1, "head_dim": 1}
 _EXPERT_KEYS = re.compile(r"expert|^moe_|rout|^n_group|topk_group")
-_STRUCTURAL = re.compile(
-    r"mamba|ssm|linear_|conv|expert|moe|lora|latent|index_|compress|layer_|_layers|share"
-)
+_STRUCTURAL = re.compile(r"mamba|ssm|linear_|conv|expert|moe|lora|latent|index_|compress|layer_|_layers|share")
 _HARMLESS = re.compile(r"eps|loss|coef|dtype|jitter|drop|scal|token_i|norm_topk|renormal|rope|\.")
 
 
@@ -40,8 +38,7 @@ class _Config(Document):
 
     def values(self, keys: Iterable[str]) -> dict[str, Any]:
         found = {
-            key: self.data[name] if (name := self.spelling(key)) else self.family.defaults.get(key)
-            for key in keys
+            key: self.data[name] if (name := self.spelling(key)) else self.family.defaults.get(key) for key in keys
         }
         return {key: value for key, value in found.items() if value is not None}
 
@@ -161,9 +158,7 @@ def _caveats(config: _Config, types: list[str]) -> list[str]:
     if _TIE_DISPUTED in config.data:
         caveats.append(f"{_TIED} differs inside and outside text_config; the embeddings are taken as untied")
     if config.data.get("use_cla"):
-        caveats.append(
-            "cross-layer attention (use_cla) is approximated: every layer has its own keys and values"
-        )
+        caveats.append("cross-layer attention (use_cla) is approximated: every layer has its own keys and values")
     return caveats
 
 
@@ -187,9 +182,7 @@ def from_config(data: Mapping[str, Any], document: Document | None = None, at: K
     if data.get("model_type") == OWN_TYPE:
         return validate(Model, {key: data[key] for key in data if key != "model_type"}, document, at)
     config, types = _open(data, document, at)
-    values = _same_in_every_layer(
-        config, config.values(k for k in Model.model_fields if k not in _FROM_PATTERN)
-    )
+    values = _same_in_every_layer(config, config.values(k for k in Model.model_fields if k not in _FROM_PATTERN))
     try:
         pattern = _pattern(config)
         layers = layers_of(pattern)

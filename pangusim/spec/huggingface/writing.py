@@ -36,9 +36,7 @@ _TARGETS = (
     _Target("llama", "LlamaForCausalLM", f"{_GQA} mlp_bias"),
     _Target("qwen2", "Qwen2ForCausalLM", "head_dim"),
     _Target("qwen3", "Qwen3ForCausalLM", _GQA),
-    _Target(
-        "mixtral", "MixtralForCausalLM", "head_dim num_experts_per_tok n_routed_experts:num_local_experts"
-    ),
+    _Target("mixtral", "MixtralForCausalLM", "head_dim num_experts_per_tok n_routed_experts:num_local_experts"),
     _Target("qwen3_moe", "Qwen3MoeForCausalLM", f"{_GQA} {_QWEN_MOE}"),
     _Target("qwen2_moe", "Qwen2MoeForCausalLM", f"head_dim {_QWEN_MOE} shared_expert_intermediate_size"),
     _Target("glm4_moe", "Glm4MoeForCausalLM", f"{_GQA} {_MOE} qk_norm:use_qk_norm"),

@@ -67,9 +67,7 @@ def uncompressed(x: Shard) -> list[Op]:
 
 
 def heavily_compressed(x: Shard) -> list[Op]:
-    return _layer(
-        x, [*_pool(x, "kv", x.model.head_size, HEAVY_RATIO), _pooled_attention(x, HEAVY_RATIO, None)]
-    )
+    return _layer(x, [*_pool(x, "kv", x.model.head_size, HEAVY_RATIO), _pooled_attention(x, HEAVY_RATIO, None)])
 
 
 def compressed_sparse(x: Shard) -> list[Op]:

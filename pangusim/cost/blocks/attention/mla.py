@@ -35,9 +35,7 @@ def _compress(x: Shard, name: str, rank: int, rope_dim: int) -> list[Op]:
     ]
 
 
-def _expand(
-    x: Shard, name: str, inputs: int, outputs: Any, assembled: Any, options: tuple[str, ...]
-) -> list[Op]:
+def _expand(x: Shard, name: str, inputs: int, outputs: Any, assembled: Any, options: tuple[str, ...]) -> list[Op]:
     """Up-project, then apply RoPE and join its part to the rest, giving `assembled` values a token."""
     elements = x.tokens * assembled
     return [
@@ -62,9 +60,7 @@ def mla(x: Shard, window: int | None) -> list[Op]:
         *(_compress(x, "q", q_rank, 0) if q_rank else []),
         *_compress(x, "kv", kv_rank, rope),
         *_expand(x, "q", q_rank or model.hidden_size, q_width, q_width, ("mla_up_proj",)),
-        *_expand(
-            x, "kv", kv_rank, heads * (nope + v_dim), q_width + heads * v_dim, ("mla_up_proj", "mla_kv")
-        ),
+        *_expand(x, "kv", kv_rank, heads * (nope + v_dim), q_width + heads * v_dim, ("mla_up_proj", "mla_kv")),
         *attention_core(x, model.num_attention_heads, nope + rope, v_dim, window),
         *output_projection(x, heads * v_dim),
     ]
