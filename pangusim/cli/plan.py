@@ -117,7 +117,8 @@ def command(
         line = command_line("plan", scenario, set=settings, top=top, replan=replan, report=report)
         write_report(plan_report(search, launchable, line), report)
     if as_json:
-        found = vars(search) | {"plans": [plan.to_dict() for plan in search.plans]}
+        found = {"plans": [plan.to_dict() for plan in search.plans]}
+        found |= {key: getattr(search, key) for key in ("considered", "rejected", "timed", "space")}
         print_json(found | ({"launchable": launchable and launchable.to_dict()} if any_framework else {}))
     else:
         _print(search, launchable)
