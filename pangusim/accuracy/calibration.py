@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,9 +22,10 @@ from pangusim.spec.profiles import Profile
 RUN_NOISE = (0.001, 0.015, 0.05)
 """Of one step time: the least that is believed, the first guess, and the most."""
 TABLE_NOISE = 0.01
-ROUNDS, SHARPENING_STEPS, MIN_RUNS_TO_SHARPEN = 6, 300, 4
+ROUNDS, SHARPENING_STEPS, MIN_RUNS_TO_SHARPEN = 12, 300, 4
 MIN_DETERMINED = 0.05
 """A constant moves only if the measurements remove this share of its prior's variance."""
+POOR_FIT, LARGE_MOVE, IMPLAUSIBLE = 0.15, 2.5, 10
 MIN_COLLECTIVE_BYTES = 2**20  # smaller ones time the library's start-up, which training hardly sees
 
 
@@ -50,7 +51,12 @@ def _evidence(measurements: Sequence[Measurement], profile: Hardware) -> list[Ev
     found = []
     for run in measurements:
         if isinstance(run, MeasuredRun):
-            estimate_run(run)  # an invalid plan is refused here, under the run's name
+            predicted_s = estimate_run(run).step_time_s
+            if not 1 / IMPLAUSIBLE < run.step_time_s / predicted_s < IMPLAUSIBLE:
+                raise InputError(
+                    f"run {run.id}: measured {run.step_time_s:g} s against a predicted {predicted_s:.3g} s, which "
+                    "no constant explains; give the time of a whole step in seconds, and check the scenario"
+                )
             item = predictors.run_evidence(run, RUN_NOISE[1], compiled=False)
             found.append(dataclasses.replace(item, profile=profile, family="runs"))
 
@@ -110,6 +116,23 @@ def _fit(profile: Hardware, evidence: list[Evidence]) -> Values:
     return rounded(chosen.solve(ROUNDS))
 
 
+def _doubts(
+    profile: Hardware, changed: Mapping[str, float], errors: Mapping[str, tuple[int, float, float]]
+) -> Iterator[str]:
+    for kind, (_, _, after) in errors.items():
+        if after > POOR_FIT:
+            yield f"{after:.0%} error is left on {kind}: the model does not explain them. Check the profile before use."
+    for key, value in changed.items():
+        if max(factor := value / profile.constant(key), 1 / factor) > LARGE_MOVE:
+            yield (
+                f"{key} moved from {written(key, profile.constant(key))} to {written(key, value)}. "
+                f"Were these measured on {profile.name}, at steady state, and at training sizes?"
+            )
+        elif value >= 0.97 * PRIORS[key].most:
+            in_switch = " An all-reduce in the switch also beats the link rate." * (key == "scale_up.efficiency")
+            yield f"{key} is {written(key, value)}, about the most it can be: check the peak behind it.{in_switch}"
+
+
 def calibrate(base: Profile, measurements: Sequence[Measurement]) -> Calibration:
     """The profile's own values are the priors, so what the measurements cannot tell apart stays near them."""
     profile = base.hardware
@@ -128,14 +151,8 @@ def calibrate(base: Profile, measurements: Sequence[Measurement]) -> Calibration
     if sum(map(np.mean, after.values())) >= sum(map(np.mean, before.values())):
         values, after = {}, before
     changed = {knob.key: value for knob, value in values.items() if not math.isclose(value, profile.constant(knob.key))}
-    warnings = [
-        f"{key} is {written(key, value)}, about the most it can be: check the profile's peak figures and the ranks. "
-        "An all-reduce in the switch also beats the link rate, and says little about other collectives."
-        for key, value in changed.items()
-        if value >= 0.97 * PRIORS[key].most
-    ]
     summary = {kind: (len(own), float(np.mean(own)), float(np.mean(after[kind]))) for kind, own in before.items()}
-    return Calibration(base, changed, summary, tuple(warnings))
+    return Calibration(base, changed, summary, tuple(_doubts(profile, changed, summary)))
 
 
 def profile_text(result: Calibration, name: str, files: Sequence[str]) -> str:

@@ -1,15 +1,17 @@
 """`pangusim calibrate`: a profile fitted to the user's own measurements."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from pangusim.cli.common import AsJson, Settings, print_json, print_table, warn
 from pangusim.errors import InputError
 from pangusim.spec.files import shipped, write_file
+from pangusim.spec.hardware import Hardware
 from pangusim.spec.loading import parse_settings
-from pangusim.spec.measurements import MeasuredRun
+from pangusim.spec.measurements import MeasuredRun, Measurement
 from pangusim.spec.profiles import load_profile
 
 Files = Annotated[
@@ -20,6 +22,21 @@ Base = Annotated[str, typer.Option("--hardware", metavar="NAME", help="The profi
 Out = Annotated[Path, typer.Option(metavar="PROFILE", help="Where to write the fitted profile.")]
 Ranks = Annotated[int | None, typer.Option(min=2, help="For benchmark output that does not say.")]
 Collective = Annotated[str | None, typer.Option(help="Likewise, such as all_reduce or all_to_all.")]
+
+
+def _other_chips(file: Path, hardware: Hardware, changes: Mapping[str, Any]) -> list[str]:
+    """Runs are fitted on the profile given, whatever hardware they name. Say so where that differs."""
+    from pangusim.formats.measurements import read_measurements
+
+    if file.suffix.lower() not in (".jsonl", ".json", ".csv"):  # a log does not name its hardware
+        return []
+    try:
+        runs = [run for run in read_measurements(file, changes=changes) if isinstance(run, MeasuredRun)]
+    except InputError:  # they name none that can be found
+        return []
+    named = {run.scenario.cluster.hardware for run in runs}
+    others = sorted(name for name in named if load_profile(name).hardware.chip != hardware.chip)
+    return [f"{file}: runs that name {', '.join(others)} are fitted as if made on {hardware.name}"] * bool(others)
 
 
 def command(
@@ -37,13 +54,13 @@ def command(
     from pangusim.formats.measurements import read_measurements
 
     base = load_profile(hardware, where="--hardware: ")
-    if (target := out.resolve()) in {file.resolve() for file in files} or shipped("hardware") in target.parents:
+    inputs = {file.resolve() for file in (*files, *(constant.file for constant in base.constants.values()), base.path)}
+    if out.resolve() in inputs or shipped("hardware") in out.resolve().parents:
         raise InputError(f"--out {out}: would overwrite an input or a shipped profile; choose another name")
     changes = parse_settings(settings or [])
-    measurements = [
-        item
-        for file in files
-        for item in read_measurements(
+    measurements: list[Measurement] = []
+    for file in files:
+        found = read_measurements(
             file,
             hardware=hardware,
             ranks=ranks,
@@ -51,8 +68,9 @@ def command(
             changes=changes,
             notify=lambda note: warn([note]),
         )
-        if not isinstance(item, MeasuredRun) or item.scored
-    ]
+        if isinstance(found[0], MeasuredRun):
+            warn(_other_chips(file, base.hardware, changes))
+        measurements += [item for item in found if not isinstance(item, MeasuredRun) or item.scored]
     result = calibrate(base, measurements)
     write_file(out, profile_text(result, out.stem, [file.name for file in files]))
     warn(result.warnings)

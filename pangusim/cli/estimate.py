@@ -20,6 +20,7 @@ from pangusim.cli.common import (
     read_scenario,
     warn,
 )
+from pangusim.errors import InputError
 from pangusim.report import words
 from pangusim.spec.files import write_file
 from pangusim.step.estimate import estimate
@@ -112,6 +113,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Predict the step time, throughput and memory of one plan."""
+    if trace and trace.resolve() == scenario.resolve():
+        raise InputError(f"--trace {trace}: would overwrite the scenario; choose another name")
     result = estimate(read_scenario(scenario, settings, default_plan=True))
     if trace:
         from pangusim.report.trace import chrome_trace

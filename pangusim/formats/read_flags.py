@@ -267,6 +267,11 @@ class _PlanReader:
             flags.on("use-flash-attn", "use-fusion-attn-v2"),
         )
         by_default = not self.mindspeed and flags.text("transformer-impl") != "local"
+        if self.mindspeed and not asked:
+            self.draft.note(
+                "read as a MindSpeed script, where attention is unfused without --use-flash-attn; "
+                "--set software.flash_attention=true overrides that"
+            )
         return backend != "unfused" and (asked or (by_default and backend != "local"))
 
     def is_narrow(self, flag: str) -> bool:

@@ -10,6 +10,8 @@ from pangusim.report.document import Report, Table
 from pangusim.report.tables import csv_file
 from pangusim.spec.files import write_file
 
+_OTHER_FORMATS = (".pdf", ".docx", ".xlsx", ".png", ".csv", ".json", ".jsonl", ".yaml", ".yml")
+
 
 def _beside(path: Path, name: str, suffix: str) -> Path:
     slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-")
@@ -41,6 +43,8 @@ def write_report(report: Report, path: str | Path) -> list[Path]:
     path = Path(path)
     if os.path.isdir(path):
         raise InputError(f"{path}: is a folder; name a file, such as report.html")
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"{path}: a report is HTML or Markdown; end the name in .html or .md (the page prints to PDF)")
     if path.suffix.lower() == ".md":
         files = _markdown_files(report, path)
     else:

@@ -94,6 +94,9 @@ def _suggest_key(spec: type[BaseModel], path: KeyPath) -> str:
 def _explain(spec: type[BaseModel], error: Mapping[str, Any]) -> str:
     kind, limits, found = error["type"], error.get("ctx", {}), str(error["input"])[:40]
     if kind == "extra_forbidden":
+        section, dot, rest = str(error["loc"][-1]).partition(".")
+        if dot and field_at(spec, (*error["loc"][:-1], section)):
+            return f"dotted keys are for --set; in a file, write {section}: {{{rest}: ...}}"
         return f"unknown key; {_suggest_key(spec, error['loc'])}"
     if kind == "missing":
         example = getattr(field_at(spec, error["loc"]), "examples", None)

@@ -184,6 +184,12 @@ class Model(Spec):
     def _all_groups_is_no_limit(cls, groups: int | None, info: ValidationInfo) -> int | None:
         return None if groups == info.data.get("n_group") else groups
 
+    @field_validator("n_shared_experts", "n_routed_experts", "first_k_dense_replace", "n_group", mode="before")
+    @classmethod
+    def _null_is_default(cls, value: object, info: ValidationInfo) -> object:
+        """As in Hugging Face configs."""
+        return cls.model_fields[str(info.field_name)].default if value is None else value
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key in ("layer_types", "feed_forward_types"):

@@ -22,6 +22,10 @@ def _parse_skew(value: object) -> str | float:
     raise ValueError(f"{name[:40]!r} is not a skew; use none, typical or a Zipf exponent such as 0.3")
 
 
+def _unless_dropless(value: object) -> object:
+    return None if str(value).strip().lower() in ("dropless", "none") else value
+
+
 class Rebalance(Spec):
     """Used where `plan.placement` is dynamic."""
 
@@ -40,5 +44,5 @@ class Routing(Spec):
     drift: Share = 1e-4
     """How fast hot experts change: their order keeps a correlation of exp(-drift x steps)."""
     seed: Count = 0
-    capacity_factor: Factor | None = None
+    capacity_factor: Annotated[Factor | None, BeforeValidator(_unless_dropless)] = None
     rebalance: Rebalance = Rebalance()

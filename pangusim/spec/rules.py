@@ -252,7 +252,8 @@ RULES = (
         "ep does not divide the experts",
         lambda v: _experts(v) % v.ep != 0,
         lambda v: (
-            f"{v.scenario.model.n_routed_experts} experts over ep {v.ep}; " + _use(v, "plan.ep", divisors(_experts(v)))
+            (f"{_experts(v)} experts over ep {v.ep}; " if v.scenario.model.is_moe else "no layer has any; ")
+            + _use(v, "plan.ep", divisors(_experts(v)))
         ),
     ),
     Rule(

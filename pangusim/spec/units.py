@@ -43,7 +43,7 @@ def _scaled(value: object, units: Mapping[str, float], example: str) -> float:
 
 
 def parse_number(value: object) -> float:
-    return _scaled(value, {"": 1.0, "%": 0.01, "x": 1.0}, "0.5")
+    return _scaled(value, {"": 1.0, "%": 0.01, "x": 1.0, ":1": 1.0}, "1.5")
 
 
 def parse_size(value: object) -> int:

@@ -7,6 +7,7 @@ from pangusim.step.breakdown import CAUSES, DIMENSIONS, USEFUL
 from pangusim.step.result import RoutingEffect, Stage
 
 TIGHT_MARGIN = 0.15  # warn if this much more load on the busiest device runs out of memory
+LARGE_HOST_SHARE = 0.15
 
 _REMEDIES = {
     "vector": "only fused kernels or faster memory shorten them",
@@ -69,6 +70,7 @@ def _routing_warnings(routing: RoutingEffect) -> Iterator[str]:
 
 def warnings(
     scenario: Scenario,
+    causes_s: Mapping[str, float],
     stages: Sequence[Stage],
     limit_gib: float,
     host_limit_gib: float,
@@ -79,6 +81,11 @@ def warnings(
         yield from _routing_warnings(routing)
     if scenario.model.is_moe and scenario.plan.tp > 1 and not scenario.plan.sequence_parallel:
         yield "Without sequence parallelism every TP rank routes the same tokens, so the experts repeat work."
+    if (host_share := causes_s["host"] / sum(causes_s.values())) > LARGE_HOST_SHARE:
+        yield (
+            f"The host holds up {host_share:.0%} of this step. That cost is the least certain of all, and changes "
+            "with the software release: set software.host to match yours, or `pangusim calibrate` on one run."
+        )
     if scenario.hardware.extrapolated:
         yield (
             f"Extrapolated: no measured training run on {scenario.hardware.name} stands behind this "

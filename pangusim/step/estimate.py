@@ -116,10 +116,10 @@ def estimate(scenario: Scenario) -> Estimate:
     tokens_per_flop = tokens_per_s / (scenario.cluster.devices * hardware.chip.matmul_flops)
     breakdown = break_down(sim)
     stages, routing = _stages(sim, breakdown), _routing(sim)
-    limit_gib, host_limit_gib = (
-        float(sim.costs.limit_bytes[AS_PLANNED]) / GIB,
-        host_limit_bytes(hardware) / GIB,
-    )
+    # State that overflows the device by itself would raise its own limit past the free memory.
+    free_bytes = sim.replicas.limit_bytes[AS_PLANNED] * (1 + hardware.stack.fragmentation)
+    limit_gib = max(float(min(sim.costs.limit_bytes[AS_PLANNED], free_bytes)), 0.0) / GIB
+    host_limit_gib = host_limit_bytes(hardware) / GIB
     cause, sentence = advice.bottleneck(scenario, breakdown.causes_s, routing)
     return Estimate(
         scenario=scenario,
@@ -142,5 +142,5 @@ def estimate(scenario: Scenario) -> Estimate:
         bottleneck=sentence,
         bottleneck_cause=cause,
         frameworks=tuple(name for name, problems in refused.items() if not problems),
-        warnings=tuple(advice.warnings(scenario, stages, limit_gib, host_limit_gib, routing)),
+        warnings=tuple(advice.warnings(scenario, breakdown.causes_s, stages, limit_gib, host_limit_gib, routing)),
     )

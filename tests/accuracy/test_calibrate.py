@@ -73,11 +73,11 @@ def test_one_run_helps_and_moves_only_what_it_exercises(cli, tmp_path, slower_cl
     assert abs(unseen_s(out) - truth_s) < abs(unseen_s(BASE) - truth_s) / 2
 
 
-def test_a_calibrated_profile_can_be_calibrated_in_place(cli, tmp_path, slower_cluster):
+def test_a_calibrated_profile_can_be_calibrated_again(cli, tmp_path, slower_cluster):
     runs = measure(tmp_path, slower_cluster, VARIANTS[:1])
     out = tmp_path / "fitted.yaml"
     first = cli("calibrate", runs, "--hardware", BASE, "--out", out, "--json").json()
-    second = cli("calibrate", runs, "--hardware", out, "--out", out, "--json").json()
+    second = cli("calibrate", runs, "--hardware", out, "--out", tmp_path / "again.yaml", "--json").json()
     assert second["error_before"] == pytest.approx(first["error_after"])
     assert load_profile(str(out)).hardware.chip == load_profile(BASE).hardware.chip
 
@@ -101,10 +101,25 @@ def test_benchmark_output_moves_its_own_constants(cli, tmp_path, sample, hardwar
 
 def test_inputs_and_shipped_profiles_are_not_overwritten(cli, tmp_path, slower_cluster):
     runs = measure(tmp_path, slower_cluster, VARIANTS[:1])
-    for out in (runs, ROOT / "hardware" / "h100.yaml"):
+    for out in (runs, slower_cluster, ROOT / "hardware" / "h100.yaml"):
         before = out.read_bytes()
-        assert cli("calibrate", runs, "--hardware", BASE, "--out", out).status == 2
+        assert cli("calibrate", runs, "--hardware", slower_cluster, "--out", out).status == 2
         assert out.read_bytes() == before
+
+
+def test_doubtful_measurements_are_named(cli, tmp_path):
+    def calibrate(time_factor, hardware):
+        time_s = estimate(scenario := load_scenario(JOB, {"plan.tp": 4})).step_time_s * time_factor
+        path = tmp_path / "run.jsonl"
+        path.write_text(json.dumps({"scenario": scenario.to_dict(), "measured": {"step_time_s": time_s}}))
+        return cli("calibrate", path, "--hardware", hardware, "--out", tmp_path / "p.yaml")
+
+    in_milliseconds = calibrate(1000, BASE)
+    assert in_milliseconds.status == 2
+    assert "in seconds" in in_milliseconds.err
+    assert "fitted as if made on h100" in calibrate(1, "h100").err
+    assert "Were these measured on" in calibrate(6, BASE).err
+    assert not calibrate(1.1, BASE).err
 
 
 def test_validate_takes_the_users_runs(cli, tmp_path):

@@ -3,6 +3,7 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
 
 import pangusim
@@ -65,3 +66,11 @@ def test_no_heavy_library_is_imported():
     imported = {line.split("|")[-1].strip() for line in log.splitlines()}
     assert "numpy" in imported
     assert not imported & {"pandas", "plotly", "matplotlib", "jinja2", "scipy", "numba", "optuna"}
+
+
+@pytest.mark.parametrize("option", ["--trace", "--report"])
+def test_an_output_never_replaces_the_scenario(cli, tmp_path, option):
+    path = tmp_path / "scenario.yaml"
+    path.write_text(text := (ROOT / "examples" / "llama-8b.yaml").read_text())
+    assert cli("estimate", path, option, path).status == 2
+    assert path.read_text() == text

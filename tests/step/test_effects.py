@@ -201,3 +201,18 @@ def test_a_deferred_weight_gradient_keeps_what_was_recomputed():
     # Under ZB-H1 rank 6 of 8 holds eight micro-batches, and six or seven of them await a weight gradient.
     assert last_rank_gib("zb_h1", "full") > 6 / 8 * last_rank_gib("zb_h1", "none")
     assert last_rank_gib("1f1b", "full") < last_rank_gib("1f1b", "none") / 10
+
+
+def test_a_host_bound_step_warns_and_the_limit_stays_within_the_chip():
+    job = {
+        "model": "qwen3-30b-a3b",
+        "cluster": {"hardware": "ascend-910b2", "devices": 8},
+        "training": {"seq_len": 4096, "global_batch": 64},
+        "routing": {"capacity_factor": "dropless"},
+    }
+    eager = pangusim.estimate(pangusim.load_scenario(job))
+    graphed = pangusim.estimate(pangusim.load_scenario(job, {"software.host": "graph"}))
+    assert any("The host holds up" in warning for warning in eager.warnings)
+    assert not any("The host holds up" in warning for warning in graphed.warnings)
+    assert not eager.fits
+    assert eager.memory_limit_gib < 60.96
