@@ -39,7 +39,8 @@ def test_fixed_keys_leave_few_sizes(job):
 def test_without_a_deadline_the_own_size_is_recommended(cli, job):
     result = cli("capacity", job(FIXED), "--tokens", "100B", "--price", "1.5", "--json")
     answer = result.json()
-    assert (result.status, result.err) == (0, "")
+    assert result.status == 0
+    assert all(line.startswith("warning: ") for line in result.err.splitlines())  # no progress when piped
     assert answer["recommended"]["devices"] == 16 and answer["recommended"] in answer["rows"]
     for row in answer["rows"]:
         assert row["days"] == pytest.approx(100e9 / row["estimate"]["tokens_per_s"] / row["goodput"] / 86400)

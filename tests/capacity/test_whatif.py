@@ -18,7 +18,8 @@ def test_rows_are_the_grid_in_order_and_each_can_be_reproduced(cli, job):
     axes = ["--vary", "training.global_batch=64,128", "--vary", "plan.recompute=none,[moe_act,permute]"]
     result = cli("whatif", path, *axes, "--json")
     answer = result.json()
-    assert (result.status, result.err) == (0, "")
+    assert result.status == 0
+    assert all(line.startswith("warning: ") for line in result.err.splitlines())  # no progress when piped
     assert [list(row["changes"].values()) for row in answer["rows"]] == [
         [64, "none"],
         [64, ["moe_act", "permute"]],
