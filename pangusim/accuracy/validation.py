@@ -1,6 +1,5 @@
 """Predictions beside measured runs: as fitted, with each family left out, and against two baselines."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean, median
@@ -11,10 +10,9 @@ from pangusim.accuracy.fit import Values
 from pangusim.accuracy.knobs import Knob
 from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
-from pangusim.spec.files import shipped
 from pangusim.spec.measurements import MeasuredRun, set_of
 from pangusim.step.estimate import estimate
-from pangusim.step.ranges import step_time_range_s
+from pangusim.step.ranges import fit_record, step_time_range_s
 from pangusim.step.result import Estimate
 
 ALL = "all"
@@ -58,11 +56,6 @@ class Comparison:
             "source": run.source,
             "note": run.note,
         }
-
-
-def fit_record() -> dict[str, Any]:
-    record: dict[str, Any] = json.loads(shipped("fit.json").read_text(encoding="utf-8"))
-    return record
 
 
 def left_out_constants() -> dict[str, Values]:

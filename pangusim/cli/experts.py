@@ -76,7 +76,8 @@ def command(
         result["intervals"] = [asdict(interval) for interval in intervals]
     result["placement"] = placement.tolist()
     if plot:
-        from pangusim.report.heatmap import load_figure, save_figure
+        from pangusim.report.figures import save_figure
+        from pangusim.report.heatmap import load_figure
 
         save_figure(load_figure(mean, before, after, loads.layers), plot)
     if as_json:

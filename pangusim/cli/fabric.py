@@ -44,12 +44,13 @@ def _rows(exchange: Exchange) -> list[tuple[str, str, str]]:
 
 
 def _plot(path: Path, exchange: Exchange) -> None:
-    from pangusim.report.incast import write_incast_plot
+    from pangusim.report.figures import save_figure
+    from pangusim.report.incast import incast_figure
 
     if exchange.routes is None:
         warn([f"{path} was not written: no bytes cross the scale-out fabric, so there is no incast to draw"])
     else:
-        write_incast_plot(path, exchange.routes)
+        save_figure(incast_figure(exchange.routes), path)
 
 
 def command(

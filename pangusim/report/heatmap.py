@@ -1,27 +1,14 @@
 """Expert loads, and device loads before and after placement, as heat maps."""
 
-import io
-from pathlib import Path
-
-import matplotlib as mpl
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from pangusim.errors import InputError
 from pangusim.experts.arrays import Floats, Indices, imbalance, normalised
-from pangusim.spec.files import write_file
 
-FORMATS = ("png", "svg", "pdf")
 _COLOUR_RANGE = 4
 """The colours run from the mean over this to the mean times this."""
-
-
-def picture_format(path: Path) -> str:
-    if (suffix := path.suffix.lower().removeprefix(".")) not in FORMATS:
-        raise InputError(f"{path}: is not a picture's name; end it in .png, .svg or .pdf")
-    return suffix
 
 
 def load_figure(experts: Floats, before: Floats, after: Floats, layers: Indices) -> Figure:
@@ -47,10 +34,3 @@ def load_figure(experts: Floats, before: Floats, after: Floats, layers: Indices)
     bar.formatter = FuncFormatter(lambda value, _: f"{value:g}")
     bar.minorticks_off()
     return figure
-
-
-def save_figure(figure: Figure, path: Path) -> None:
-    picture = io.BytesIO()
-    with mpl.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(picture, format=picture_format(path), dpi=130)
-    write_file(path, picture.getvalue())

@@ -1,25 +1,13 @@
 """A picture of incast: round-robin senders beside paced ones."""
 
-import io
-from pathlib import Path
-
 import numpy as np
 from matplotlib.figure import Figure
 
-from pangusim.errors import InputError
 from pangusim.network.fabric import Routes
 from pangusim.network.incast import open_loop
-from pangusim.spec.files import write_file
 
-FORMATS = ("png", "svg", "pdf")
 _STEPS = 128
 _SCHEDULERS = (("round-robin", False, "#D55E00", "-"), ("rate-paced", True, "#0072B2", "--"))
-
-
-def _format(path: Path) -> str:
-    if (suffix := path.suffix.lower().removeprefix(".")) not in FORMATS:
-        raise InputError(f"--plot {path}: the picture's format is not known; end it in .png, .svg or .pdf")
-    return suffix
 
 
 def incast_figure(routes: Routes) -> Figure:
@@ -40,9 +28,3 @@ def incast_figure(routes: Routes) -> Figure:
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle("Incast with unlimited buffers and no congestion control")
     return figure
-
-
-def write_incast_plot(path: Path, routes: Routes) -> None:
-    picture = io.BytesIO()
-    incast_figure(routes).savefig(picture, format=_format(path), dpi=130)
-    write_file(path, picture.getvalue())

@@ -10,11 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from pangusim.errors import InputError
-from pangusim.spec.files import read_text
 
 MAX_TABLE_BYTES = 64 * 2**20
 MAX_PROBLEMS = 20
@@ -102,10 +100,6 @@ def refuse(problems: Sequence[str]) -> None:
     if problems:
         more = [f"and {len(problems) - MAX_PROBLEMS:,} more"] * (len(problems) > MAX_PROBLEMS)
         raise InputError(*problems[:MAX_PROBLEMS], *more)
-
-
-def read_table(path: str | Path, max_bytes: int = MAX_TABLE_BYTES) -> Table:
-    return parse_table(read_text(path, max_bytes), str(path))
 
 
 def parse_table(text: str, path: str) -> Table:

@@ -3,6 +3,7 @@
 import json
 import math
 from functools import cache
+from typing import Any
 
 from pangusim.spec.files import shipped
 from pangusim.spec.measurements import set_of
@@ -14,13 +15,15 @@ CLOSE_SHARE = 0.25
 
 
 @cache
-def _log_half_widths() -> dict[str, float]:
-    widths: dict[str, float] = json.loads(shipped("fit.json").read_text(encoding="utf-8"))["log_half_widths"]
-    return widths
+def fit_record() -> dict[str, Any]:
+    """What `pangusim refit` stored beside the shipped constants."""
+    record: dict[str, Any] = json.loads(shipped("fit.json").read_text(encoding="utf-8"))
+    return record
 
 
 def _half_width(scenario: Scenario) -> float:
-    return _log_half_widths()[set_of(scenario)] * (EXTRAPOLATION_WIDENING if scenario.hardware.extrapolated else 1)
+    width: float = fit_record()["log_half_widths"][set_of(scenario)]
+    return width * (EXTRAPOLATION_WIDENING if scenario.hardware.extrapolated else 1)
 
 
 def step_time_range_s(scenario: Scenario, step_time_s: float) -> tuple[float, float]:

@@ -3,10 +3,11 @@
 from common import fill, markdown_table, published
 
 from pangusim.accuracy.knobs import PRIORS, shipped_knobs, written
-from pangusim.accuracy.validation import ALL, compare, fit_record, summarise
+from pangusim.accuracy.validation import ALL, compare, summarise
 from pangusim.report.accuracy import error_chart
 from pangusim.report.images import png
 from pangusim.spec.files import write_file
+from pangusim.step.ranges import fit_record
 
 UNEXPLAINED = 0.12
 _SETS = {

@@ -7,8 +7,8 @@ from pangusim.accuracy.fit import Belief, Problem
 from pangusim.accuracy.knobs import Knob
 from pangusim.accuracy.refit import fit_timings, with_value
 from pangusim.accuracy.timings import timing_evidence
-from pangusim.accuracy.validation import fit_record
 from pangusim.spec.profiles import load_profile
+from pangusim.step.ranges import fit_record
 
 GEMM, VECTOR = Knob("kernels.gemm_efficiency"), Knob("kernels.vector_efficiency")
 
