@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from pangusim import load_scenario
-from pangusim.report.trace import chrome_trace
+from pangusim.formats.chrome_trace import chrome_trace
 from pangusim.step.simulation import Simulation
 
 PANGU = Path(__file__).parent.parent / "examples" / "pangu-ultra-moe.yaml"

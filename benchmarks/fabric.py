@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pangusim.network.case import load_case
+from pangusim.fabric.case import load_case
+from pangusim.io.documents import Document
 from pangusim.network.hashing import ecmp_slowdown
-from pangusim.spec.documents import Document
 
 CASES = Path(__file__).parent.parent / "tests" / "data" / "fabric_cases.jsonl"
 LARGE_HOSTS = 512

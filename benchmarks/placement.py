@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from pangusim.experts.arrays import device_loads, imbalance
-from pangusim.experts.exchange import twins
 from pangusim.experts.loads import read_loads
+from pangusim.experts.local_search import twins
 from pangusim.experts.solver import place
 
 CASES = Path(__file__).parent.parent / "tests" / "data" / "placement_cases.jsonl"

@@ -18,8 +18,8 @@ from pangusim.search.grid import Architecture, Grid, Point
 from pangusim.search.run import explore
 from pangusim.search.samplers import SAMPLERS
 from pangusim.search.scoring import Score, score
+from pangusim.search.space import load_space
 from pangusim.spec.plan import Plan
-from pangusim.spec.space import load_space
 from pangusim.step import COST_MODEL_VERSION
 
 SCORES = Path(__file__).parent.parent / "tests" / "search" / "data" / "small-moe-scores.csv"
@@ -82,15 +82,15 @@ def shares_of_the_front(grid: Grid, sampler: str, seeds: Iterable[int]) -> list[
 
 def print_overhead() -> None:
     """Speed is stood in for by FLOPs, so that only the sampler and the limits are timed."""
-    clock: list[float] = []
+    timer: list[float] = []
 
     def speed(architecture: Architecture) -> float:
-        clock.append(time.process_time())
+        timer.append(time.process_time())
         return 1e17 / architecture.sizes.flops
 
     sample(Grid(load_space("pangu-ultra-moe")), "nsga2", 0, 10_000, speed)
     for end in (1000, 2000, 5000, 10_000):
-        each_ms = clock[end - 1] - clock[end - 1000]
+        each_ms = timer[end - 1] - timer[end - 1000]
         print(f"pangu-ultra-moe, nsga2, trials {end - 999:,} to {end:,}: {each_ms:.1f} ms of CPU a proposal")
 
 

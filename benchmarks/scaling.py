@@ -13,7 +13,7 @@ import sys
 import time
 
 from pangusim import estimate, load_scenario
-from pangusim.spec.files import read_text, shipped
+from pangusim.io.files import read_text, shipped
 
 RUN = "msl-gpt3-175b-2k"
 

@@ -17,13 +17,13 @@ from itertools import islice
 from pathlib import Path
 
 import pangusim
-from pangusim.capacity.whatif import vary
+from pangusim.formats.chrome_trace import chrome_trace
+from pangusim.io.files import shipped
 from pangusim.planner.search import search_plans
-from pangusim.report.trace import chrome_trace
 from pangusim.search.grid import Grid
-from pangusim.spec.files import shipped
-from pangusim.spec.space import load_space
+from pangusim.search.space import load_space
 from pangusim.step.simulation import Simulation
+from pangusim.whatif.table import vary
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 WARMING, MEASURED = 200, 40  # architectures
@@ -97,7 +97,7 @@ def plans():
         yield f"{what}: {count:,}", target, f"{float(f'{count / search_s:.2g}'):,.0f} a second", peak_mb()
     sim = Simulation(deepseek())
     terms_s = sim.costs.terms_s[:, 0]
-    timing_s = warm_s(lambda: [sim.clock.timeline(terms_s, compiled=True) for _ in range(200)], 3) / 200
+    timing_s = warm_s(lambda: [sim.timer.timeline(terms_s, compiled=True) for _ in range(200)], 3) / 200
     what = f"exact timings of that run's schedule (the search needed {found.timed})"
     yield what, "", f"{round(1 / timing_s, -2):,.0f} a second", peak_mb()
 

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from pangusim import load_scenario
-from pangusim.capacity.budget import Question
+from pangusim.capacity.budget import CapacityRequest
 from pangusim.capacity.sizing import size_cluster
-from pangusim.capacity.whatif import vary
+from pangusim.whatif.table import vary
 
 JOB = Path(__file__).parent.parent / "examples" / "pangu-job.yaml"
 AXES = {"cluster.scale.scale_out_bandwidth": [0.25, 0.5, 1, 2, 4], "cluster.scale.memory_capacity": [1, 1.5]}
@@ -20,7 +20,7 @@ def main():
     rows = vary(scenario, AXES).rows
     print(f"whatif, {len(rows)} points: {time.process_time() - start:.1f} CPU seconds", flush=True)
     start = time.process_time()
-    tried = size_cluster(scenario, Question(tokens="15T", deadline="60d")).tried
+    tried = size_cluster(scenario, CapacityRequest(tokens="15T", deadline="60d")).tried
     print(f"capacity, 15T tokens in 60 days, {len(tried)} sizes: {time.process_time() - start:.1f} CPU seconds")
 
 

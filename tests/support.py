@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pangusim.spec.files import shipped
+from pangusim.io.files import shipped
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pangusim.accuracy import evidence as predictors
-from pangusim.accuracy.evidence import Evidence, Predictor
-from pangusim.accuracy.fit import Belief, Problem, Values
-from pangusim.accuracy.knobs import PRIORS, Knob, rounded, written
+from pangusim.accuracy import observations as predictors
+from pangusim.accuracy.constants import PRIORS, FittedConstant, rounded, written
+from pangusim.accuracy.fit import GaussianPrior, Problem, Values
+from pangusim.accuracy.observations import Observation, Predictor
 from pangusim.accuracy.validation import estimate_run
 from pangusim.cost.pricing import Floats
 from pangusim.errors import InputError
@@ -46,7 +46,7 @@ class Calibration:
         return float(np.mean([after for _, _, after in self.errors.values()]))
 
 
-def _evidence(measurements: Sequence[Measurement], profile: Hardware) -> list[Evidence]:
+def _evidence(measurements: Sequence[Measurement], profile: Hardware) -> list[Observation]:
     """Each item's family is its kind."""
     found = []
     for run in measurements:
@@ -57,12 +57,12 @@ def _evidence(measurements: Sequence[Measurement], profile: Hardware) -> list[Ev
                     f"run {run.id}: measured {run.step_time_s:g} s against a predicted {predicted_s:.3g} s, which "
                     "no constant explains; give the time of a whole step in seconds, and check the scenario"
                 )
-            item = predictors.run_evidence(run, RUN_NOISE[1], compiled=False)
+            item = predictors.run_observation(run, RUN_NOISE[1], compiled=False)
             found.append(dataclasses.replace(item, profile=profile, family="runs"))
 
     def add(kind: str, timings: Sequence[CollectiveTiming | GemmTiming | VectorTiming], predict: Predictor) -> None:
         times_s = np.array([timing.time_s for timing in timings])
-        found.append(Evidence(kind, profile, times_s, predict, TABLE_NOISE * math.sqrt(len(timings)), kind))
+        found.append(Observation(kind, profile, times_s, predict, TABLE_NOISE * math.sqrt(len(timings)), kind))
 
     if gemms := [item for item in measurements if isinstance(item, GemmTiming)]:
         add("matmul kernels", gemms, predictors.gemm_predictor(gemms))
@@ -96,22 +96,22 @@ def _sharpen(problem: Problem, errors: Floats, prior_spreads: Floats) -> None:
         problem.spreads = np.minimum(np.sqrt(shifts**2 + np.diag(covariance)), 2 * prior_spreads)
 
 
-def _fit(profile: Hardware, evidence: list[Evidence]) -> Values:
-    beliefs = {
-        Knob(key): Belief(profile.constant(key), min(prior.spread, 1.5 * prior.drift))
+def _fit(profile: Hardware, observations: list[Observation]) -> Values:
+    priors = {
+        FittedConstant(key): GaussianPrior(profile.constant(key), min(prior.spread, 1.5 * prior.drift))
         for key, prior in PRIORS.items()
         if profile.constant(key) > 0
     }
-    everything = Problem(beliefs, evidence)
+    everything = Problem(priors, observations)
     prior_spreads = everything.spreads
     everything.solve(ROUNDS, lambda errors: _sharpen(everything, errors, prior_spreads))
     shares = everything.determined() * np.minimum(everything.spreads / prior_spreads, 1)
     kept = {
-        knob: Belief(beliefs[knob].centre, spread)
-        for knob, spread, share in zip(beliefs, everything.spreads, shares, strict=True)
+        constant: GaussianPrior(priors[constant].centre, spread)
+        for constant, spread, share in zip(priors, everything.spreads, shares, strict=True)
         if share >= min(MIN_DETERMINED, shares.max() / 2)
     }
-    chosen = Problem(kept, evidence)
+    chosen = Problem(kept, observations)
     chosen.noise = everything.noise
     return rounded(chosen.solve(ROUNDS))
 
@@ -136,21 +136,25 @@ def _doubts(
 def calibrate(base: Profile, measurements: Sequence[Measurement]) -> Calibration:
     """The profile's own values are the priors, so what the measurements cannot tell apart stays near them."""
     profile = base.hardware
-    evidence = _evidence(measurements, profile)
-    if not evidence:
+    observations = _evidence(measurements, profile)
+    if not observations:
         raise InputError("nothing to fit: give a scored run, kernel timings, or a collective of 2 or more ranks")
 
     def errors(values: Values) -> dict[str, list[float]]:
         by_kind: dict[str, list[float]] = {}
-        for item in evidence:
+        for item in observations:
             by_kind.setdefault(item.family, []).extend(np.abs(np.expm1(item.log_errors(values))).tolist())
         return by_kind
 
-    values = _fit(profile, evidence)
+    values = _fit(profile, observations)
     before, after = errors({}), errors(values)
     if sum(map(np.mean, after.values())) >= sum(map(np.mean, before.values())):
         values, after = {}, before
-    changed = {knob.key: value for knob, value in values.items() if not math.isclose(value, profile.constant(knob.key))}
+    changed = {
+        constant.key: value
+        for constant, value in values.items()
+        if not math.isclose(value, profile.constant(constant.key))
+    }
     summary = {kind: (len(own), float(np.mean(own)), float(np.mean(after[kind]))) for kind, own in before.items()}
     return Calibration(base, changed, summary, tuple(_doubts(profile, changed, summary)))
 

@@ -10,49 +10,49 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import least_squares
 
-from pangusim.accuracy.evidence import Evidence
-from pangusim.accuracy.knobs import PRIORS, Knob
+from pangusim.accuracy.constants import PRIORS, FittedConstant
+from pangusim.accuracy.observations import Observation
 from pangusim.cost.pricing import Floats
 
 NUDGE = 0.02
 MAX_STEP = 0.6  # in the logarithm, before slopes are trusted no further
-Values = dict[Knob, float]
+Values = dict[FittedConstant, float]
 
 
 @dataclass(frozen=True)
-class Belief:
+class GaussianPrior:
     centre: float
     spread: float
 
 
 class Problem:
-    def __init__(self, beliefs: Mapping[Knob, Belief], evidence: Sequence[Evidence]) -> None:
-        self.knobs, self.evidence = list(beliefs), evidence
-        self.centres = np.log([belief.centre for belief in beliefs.values()])
-        self.spreads = np.array([belief.spread for belief in beliefs.values()])
-        self.most = np.maximum(np.log([PRIORS[knob.key].most for knob in self.knobs]), self.centres)
-        self.noise = np.concatenate([np.full(len(item.measured), item.noise) for item in evidence])
-        self.families = np.concatenate([[item.family] * len(item.measured) for item in evidence])
+    def __init__(self, priors: Mapping[FittedConstant, GaussianPrior], observations: Sequence[Observation]) -> None:
+        self.constants, self.observations = list(priors), observations
+        self.centres = np.log([prior.centre for prior in priors.values()])
+        self.spreads = np.array([prior.spread for prior in priors.values()])
+        self.most = np.maximum(np.log([PRIORS[constant.key].most for constant in self.constants]), self.centres)
+        self.noise = np.concatenate([np.full(len(item.measured), item.noise) for item in observations])
+        self.families = np.concatenate([[item.family] * len(item.measured) for item in observations])
         self.point = self.centres.copy()
-        self.slopes = np.zeros((len(self.noise), len(self.knobs)))
+        self.slopes = np.zeros((len(self.noise), len(self.constants)))
 
     def values(self, point: Floats) -> Values:
-        return dict(zip(self.knobs, np.exp(point).tolist(), strict=True))
+        return dict(zip(self.constants, np.exp(point).tolist(), strict=True))
 
     def log_errors(self, point: Floats) -> Floats:
         values = self.values(point)
-        return np.concatenate([item.log_errors(values) for item in self.evidence])
+        return np.concatenate([item.log_errors(values) for item in self.observations])
 
     def measure_slopes(self) -> Floats:
         """Sets [measurement, knob] slopes at the current point, and returns the errors there."""
         values, slopes, errors = self.values(self.point), [], []
-        for item in self.evidence:
+        for item in self.observations:
             errors.append(here := item.log_errors(values))
             columns = [
-                (here - item.log_errors(values | {knob: value * np.exp(-NUDGE)})) / NUDGE
-                if item.moved_by(knob)
+                (here - item.log_errors(values | {constant: value * np.exp(-NUDGE)})) / NUDGE
+                if item.moved_by(constant)
                 else 0 * here
-                for knob, value in values.items()
+                for constant, value in values.items()
             ]
             slopes.append(np.transpose(columns))
         self.slopes = np.concatenate(slopes)
@@ -89,4 +89,4 @@ class Problem:
     def determined(self) -> Floats:
         """[knob] the share of each prior's variance that the evidence removes."""
         scaled = self.slopes * self.spreads / self.noise[:, None]
-        return np.asarray(1 - np.diag(np.linalg.inv(scaled.T @ scaled + np.eye(len(self.knobs)))))
+        return np.asarray(1 - np.diag(np.linalg.inv(scaled.T @ scaled + np.eye(len(self.constants)))))

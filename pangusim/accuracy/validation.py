@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean, median
 from typing import Any
 
-from pangusim.accuracy.evidence import run_evidence
+from pangusim.accuracy.constants import FittedConstant
 from pangusim.accuracy.fit import Values
-from pangusim.accuracy.knobs import Knob
+from pangusim.accuracy.observations import run_observation
 from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
 from pangusim.spec.measurements import MeasuredRun, set_of
@@ -60,8 +60,8 @@ class Comparison:
 
 def left_out_constants() -> dict[str, Values]:
     record = fit_record()
-    knobs = [Knob(key, file) for file, key in (name.split(":") for name in record["constants"])]
-    return {family: dict(zip(knobs, values, strict=True)) for family, values in record["left_out"].items()}
+    constants = [FittedConstant(key, file) for file, key in (name.split(":") for name in record["constants"])]
+    return {family: dict(zip(constants, values, strict=True)) for family, values in record["left_out"].items()}
 
 
 def _time_at_peak_s(run: MeasuredRun) -> float:
@@ -89,7 +89,7 @@ def compare(
         result = estimate_run(run)
         left_out_s = result.step_time_s
         if run.family in left_out:
-            left_out_s = float(run_evidence(run, 1.0, compiled=False).predicted(left_out[run.family])[0])
+            left_out_s = float(run_observation(run, 1.0, compiled=False).predicted(left_out[run.family])[0])
         mfu = geometric_mean(m for name, family, m in mfus if name == set_of(run.scenario) and family != run.family)
         found.append(Comparison(run, result, left_out_s, _time_at_peak_s(run) / mfu))
         advance(len(found), len(runs))

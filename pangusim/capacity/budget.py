@@ -7,9 +7,9 @@ from pydantic import Field
 
 from pangusim.capacity.goodput import DAY_S, Goodput, Reliability, goodput
 from pangusim.cost.counts import count_model
+from pangusim.io.units import format_amount
 from pangusim.spec.fields import Amount, Factor, NonNegative, Seconds, Size
 from pangusim.spec.scenario import MAX_DEVICES, Scenario
-from pangusim.spec.units import format_amount
 from pangusim.step.result import Estimate
 
 DEFAULT_PUE = 1.25  # assumed: the middle of the usual 1.1 to 1.4
@@ -17,7 +17,7 @@ DEFAULT_MAX_DEVICES = 2**17
 BATCH_LAW = (0.0694, 0.3644)  # fitted: the best MoE batch is a x FLOPs^b tokens (Ling, arXiv 2507.17702)
 
 
-class Question(Reliability):
+class CapacityRequest(Reliability):
     """A run to size. Each field is an option of `pangusim capacity`."""
 
     tokens: Annotated[Amount, Field(ge=1, le=1e18)]
@@ -37,7 +37,7 @@ class Budget:
     """What the run takes on one size of cluster."""
 
     estimate: Estimate
-    question: Question
+    question: CapacityRequest
 
     @property
     def devices(self) -> int:

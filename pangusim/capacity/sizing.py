@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from pangusim.capacity.budget import DEFAULT_MAX_DEVICES, Budget, Question, batch_warnings
+from pangusim.capacity.budget import DEFAULT_MAX_DEVICES, Budget, CapacityRequest, batch_warnings
 from pangusim.capacity.goodput import DAY_S, goodput
-from pangusim.capacity.points import Progress, best_plan, changed, fixed_key_remedy
 from pangusim.capacity.sizes import fewest_devices, possible_sizes, round_sizes
+from pangusim.io.units import format_amount
+from pangusim.planner.outcome import Progress, best_plan, changed, fixed_key_remedy
 from pangusim.spec.scenario import Scenario
-from pangusim.spec.units import format_amount
 
 MIN_GOODPUT = 0.01  # below this, the job fails about as fast as it restarts
 NEIGHBOUR_SLACK = 1.05  # assumed: no size gets this much more from a device than the sizes around it
@@ -35,7 +35,7 @@ class Trial:
 @dataclass(frozen=True)
 class Sizing:
     scenario: Scenario
-    question: Question
+    question: CapacityRequest
     tried: tuple[Trial, ...]
     """By size, like `rows`."""
     rows: tuple[Budget, ...]
@@ -87,7 +87,7 @@ class Sizing:
 
 
 class _Search:
-    def __init__(self, scenario: Scenario, question: Question, progress: Progress) -> None:
+    def __init__(self, scenario: Scenario, question: CapacityRequest, progress: Progress) -> None:
         self.scenario, self.question, self.progress = scenario, question, progress
         self.own = scenario.cluster.devices
         self.most = question.max_devices or max(DEFAULT_MAX_DEVICES, self.own)
@@ -227,7 +227,7 @@ def _by_size(budgets: Iterable[Budget | None]) -> tuple[Budget, ...]:
     return tuple(found[devices] for devices in sorted(found))
 
 
-def size_cluster(scenario: Scenario, question: Question, progress: Progress = lambda *_: None) -> Sizing:
+def size_cluster(scenario: Scenario, question: CapacityRequest, progress: Progress = lambda *_: None) -> Sizing:
     """Plan the run on many sizes. The global batch and the plan keys given stay fixed."""
     search, deadline_days = _Search(scenario, question, progress), question.deadline_days
     search.climb()

@@ -26,7 +26,6 @@ COMMANDS = (
     "fabric",
     "validate",
     "calibrate",
-    "refit",
 )
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # messages quote the input
 

@@ -8,7 +8,7 @@ import typer
 
 from pangusim.cli.common import AsJson, Settings, print_json, print_table, warn
 from pangusim.errors import InputError
-from pangusim.spec.files import shipped, write_file
+from pangusim.io.files import shipped, write_file
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.loading import parse_settings
 from pangusim.spec.measurements import MeasuredRun, Measurement
@@ -26,7 +26,7 @@ Collective = Annotated[str | None, typer.Option(help="Likewise, such as all_redu
 
 def _other_chips(file: Path, hardware: Hardware, changes: Mapping[str, Any]) -> list[str]:
     """Runs are fitted on the profile given, whatever hardware they name. Say so where that differs."""
-    from pangusim.formats.measurements import read_measurements
+    from pangusim.formats.measurements.reader import read_measurements
 
     if file.suffix.lower() not in (".jsonl", ".json", ".csv"):  # a log does not name its hardware
         return []
@@ -50,8 +50,8 @@ def command(
 ) -> None:
     """Fit a hardware profile to measurements from your own cluster."""
     from pangusim.accuracy.calibration import calibrate, profile_text
-    from pangusim.accuracy.knobs import written
-    from pangusim.formats.measurements import read_measurements
+    from pangusim.accuracy.constants import written
+    from pangusim.formats.measurements.reader import read_measurements
 
     base = load_profile(hardware, where="--hardware: ")
     inputs = {file.resolve() for file in (*files, *(constant.file for constant in base.constants.values()), base.path)}

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pangusim.capacity.budget import DEFAULT_MAX_DEVICES, DEFAULT_PUE, Question
+from pangusim.capacity.budget import DEFAULT_MAX_DEVICES, DEFAULT_PUE, CapacityRequest
 from pangusim.capacity.goodput import PRESETS
 from pangusim.capacity.sizing import Sizing, size_cluster
 from pangusim.cli.common import (
@@ -23,7 +23,7 @@ from pangusim.cli.common import (
 )
 from pangusim.cli.estimate import say
 from pangusim.errors import Infeasible, InputError
-from pangusim.report import words
+from pangusim.report.content import summaries
 from pangusim.spec.fields import validate
 
 _PUBLISHED = PRESETS["published"]
@@ -34,9 +34,9 @@ def _option(metavar: str, text: str, default: object = False, panel: str = "Opti
     return typer.Option(None, metavar=metavar, help=text, show_default=shown, rich_help_panel=panel)
 
 
-def _question(options: Mapping[str, str | None]) -> Question:
+def _question(options: Mapping[str, str | None]) -> CapacityRequest:
     try:
-        return validate(Question, {name: value for name, value in options.items() if value is not None})
+        return validate(CapacityRequest, {name: value for name, value in options.items() if value is not None})
     except InputError as error:
         parts = (problem.partition(": ") for problem in error.problems)
         raise InputError(*(f"--{name.replace('_', '-')}: {text}" for name, _, text in parts)) from None
@@ -44,9 +44,9 @@ def _question(options: Mapping[str, str | None]) -> Question:
 
 def _print(sizing: Sizing) -> None:
     from pangusim.report.capacity import sentences, sizes_table
-    from pangusim.report.tables import shown
+    from pangusim.report.render.tables import shown
 
-    say(words.job(sizing.scenario))
+    say(summaries.job(sizing.scenario))
     print()
     table = shown(sizes_table(sizing))
     print_table(table.headings, table.rows, text_columns=(len(table.headings) - 1,))
@@ -108,7 +108,7 @@ def command(
         sizing = size_cluster(job, question, advance)
     if report and sizing.rows:
         from pangusim.report.capacity import capacity_report
-        from pangusim.report.document import command_line
+        from pangusim.report.content.document import command_line
         from pangusim.report.output import write_report
 
         line = command_line("capacity", scenario, **options, set=settings, replan=replan, report=report)

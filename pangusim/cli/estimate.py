@@ -21,8 +21,8 @@ from pangusim.cli.common import (
     warn,
 )
 from pangusim.errors import InputError
-from pangusim.report import words
-from pangusim.spec.files import write_file
+from pangusim.io.files import write_file
+from pangusim.report.content import summaries
 from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
 
@@ -41,7 +41,7 @@ def say(*paragraphs: str) -> None:
 def _headlines(result: Estimate) -> Iterable[tuple[str, str]]:
     each = result.tokens_per_s / result.scenario.cluster.devices
     yield "Throughput", f"{result.tokens_per_s:,.0f} tokens/s ({each:,.0f} a device)"
-    yield "Step time", f"{words.seconds(result.step_time_s)} (80% range {words.step_range(result)})"
+    yield "Step time", f"{summaries.seconds(result.step_time_s)} (80% range {summaries.step_range(result)})"
     yield "MFU", f"{result.mfu:.1%} of {result.peak_tflops:,.0f} TFLOP/s, the dense BF16 peak"
     yield "", f"(FLOPs as Megatron counts them; {result.mfu_full_attention:.1%} with full attention)"
     verdict = "fits" if result.fits else "DOES NOT FIT"
@@ -55,7 +55,7 @@ def _print_time(result: Estimate) -> None:
     longest_s = max(result.breakdown_s.values())
     rows = [
         (
-            words.cause_label(cause),
+            summaries.cause_label(cause),
             f"{time_s:,.3f}",
             f"{time_s / result.step_time_s:.1%}",
             f"{hidden_s:,.3f}" if hidden_s else "",
@@ -85,13 +85,13 @@ def _print_memory(result: Estimate) -> None:
             *(f"{getattr(stage, key):.1f}" for key in columns.values()),
             "over" * (stage.peak_memory_gib > result.memory_limit_gib),
         )
-        for ranks, stage in words.folded_stages(result.stages)
+        for ranks, stage in summaries.folded_stages(result.stages)
     ]
     print_table(["PP rank", "layers", *columns, ""], rows)
 
 
 def _print(result: Estimate) -> None:
-    say(words.job(result.scenario))
+    say(summaries.job(result.scenario))
     print()
     for label, text in _headlines(result):
         print(f"{label:12}{text}")
@@ -100,7 +100,7 @@ def _print(result: Estimate) -> None:
     print()
     _print_memory(result)
     print()
-    say(result.bottleneck, words.routing(result), words.frameworks(result))
+    say(result.bottleneck, summaries.routing(result), summaries.frameworks(result))
 
 
 def command(
@@ -117,12 +117,12 @@ def command(
         raise InputError(f"--trace {trace}: would overwrite the scenario; choose another name")
     result = estimate(read_scenario(scenario, settings, default_plan=True))
     if trace:
-        from pangusim.report.trace import chrome_trace
+        from pangusim.formats.chrome_trace import chrome_trace
         from pangusim.step.simulation import Simulation
 
         write_file(trace, chrome_trace(Simulation(result.scenario)))
     if report:
-        from pangusim.report.document import command_line
+        from pangusim.report.content.document import command_line
         from pangusim.report.estimate import estimate_report
         from pangusim.report.output import write_report
 

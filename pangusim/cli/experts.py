@@ -10,9 +10,9 @@ import typer
 from pangusim.cli.common import AsJson, print_json, print_table, warn
 from pangusim.errors import InputError
 from pangusim.experts.arrays import device_loads, imbalance, in_order, normalised
-from pangusim.experts.exchange import twins
 from pangusim.experts.intervals import best_interval, compare_intervals
 from pangusim.experts.loads import read_loads
+from pangusim.experts.local_search import twins
 from pangusim.experts.solver import place
 from pangusim.spec.fields import MAX_DIMENSION
 from pangusim.spec.routing import Rebalance
@@ -76,8 +76,8 @@ def command(
         result["intervals"] = [asdict(interval) for interval in intervals]
     result["placement"] = placement.tolist()
     if plot:
-        from pangusim.report.figures import save_figure
-        from pangusim.report.heatmap import load_figure
+        from pangusim.report.experts import load_figure
+        from pangusim.report.render.figures import save_figure
 
         save_figure(load_figure(mean, before, after, loads.layers), plot)
     if as_json:

@@ -27,7 +27,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Write a launch script for MindSpeed-LLM or Megatron."""
-    from pangusim.formats.exporting import export_launch
+    from pangusim.formats.launch.exporting import export_launch
 
     framework = to.strip().lower().removesuffix("-llm").removesuffix("-lm")
     if framework not in TITLES:

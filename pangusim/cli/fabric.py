@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from pangusim.cli.common import AsJson, print_json, print_table, read_scenario, warn
-from pangusim.cost.exchange import simulate_dispatch
-from pangusim.network.case import load_case, read_case_document
+from pangusim.fabric.case import load_case, read_case_document
+from pangusim.fabric.dispatch import simulate_dispatch
 from pangusim.network.simulation import Exchange
 from pangusim.spec.loading import apply_changes, parse_settings
 
@@ -44,8 +44,8 @@ def _rows(exchange: Exchange) -> list[tuple[str, str, str]]:
 
 
 def _plot(path: Path, exchange: Exchange) -> None:
-    from pangusim.report.figures import save_figure
-    from pangusim.report.incast import incast_figure
+    from pangusim.report.fabric import incast_figure
+    from pangusim.report.render.figures import save_figure
 
     if exchange.routes is None:
         warn([f"{path} was not written: no bytes cross the scale-out fabric, so there is no incast to draw"])

@@ -7,9 +7,9 @@ import typer
 
 from pangusim.cli.common import AsJson, print_json, print_table
 from pangusim.cli.estimate import say
+from pangusim.io.units import GIB
 from pangusim.spec.hardware import Hardware, Provenance
 from pangusim.spec.profiles import Profile, load_profile, profile_names
-from pangusim.spec.units import GIB
 
 _UNSET = Provenance(source="the default: no profile file sets it")
 _NO_RUNS = "No measured training run stands behind this profile, so its ranges are wider."

@@ -8,12 +8,12 @@ import typer
 
 import pangusim
 from pangusim.cli.common import AsJson, Settings, print_json, warn
-from pangusim.spec.documents import to_yaml
+from pangusim.io.documents import to_yaml
 from pangusim.spec.loading import parse_settings
 from pangusim.spec.scenario import Scenario
 
 if TYPE_CHECKING:
-    from pangusim.formats.megatron_log import LoggedTiming
+    from pangusim.formats.launch.log import LoggedTiming
 
 
 def _measured(timing: "LoggedTiming") -> str:
@@ -38,7 +38,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Turn a launch script, a training log or a MindFormers YAML into a scenario. Nothing is run."""
-    from pangusim.formats.importing import read_run
+    from pangusim.formats.launch.importing import read_run
 
     options = {"cluster.hardware": hardware, "cluster.devices": devices}
     changes = parse_settings(settings or []) | {key: value for key, value in options.items() if value}

@@ -7,11 +7,11 @@ import typer
 
 from pangusim.cli.common import AsJson, print_json, print_table, warn
 from pangusim.cost.counts import NOT_IN_MEGATRON, ModelCounts, count_model
-from pangusim.spec.documents import Document
+from pangusim.io.documents import Document
+from pangusim.io.units import format_amount
 from pangusim.spec.fields import Size, Spec, validate
 from pangusim.spec.model import Model
 from pangusim.spec.model_sources import load_model
-from pangusim.spec.units import format_amount
 
 _MIXERS = {
     "full": "full attention",

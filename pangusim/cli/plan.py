@@ -20,9 +20,9 @@ from pangusim.cli.common import (
 )
 from pangusim.cli.estimate import say
 from pangusim.errors import Infeasible
+from pangusim.io.documents import to_yaml
 from pangusim.planner.search import PlanSearch, best_launchable, search_plans
-from pangusim.report import words
-from pangusim.spec.documents import to_yaml
+from pangusim.report.content import summaries
 from pangusim.spec.scenario import Scenario
 from pangusim.step.result import Estimate
 
@@ -46,7 +46,7 @@ def _launchable(scenario: Scenario, search: PlanSearch) -> Estimate | None:
 
 
 def _print_plans(search: PlanSearch, launchable: Estimate | None) -> None:
-    best, named = search.plans[0], words.numbered(search.plans, launchable)
+    best, named = search.plans[0], summaries.numbered(search.plans, launchable)
     rows = [
         (
             name,
@@ -55,7 +55,7 @@ def _print_plans(search: PlanSearch, launchable: Estimate | None) -> None:
             f"{plan.step_time_s:,.2f}",
             f"{plan.mfu:.1%}",
             f"{plan.peak_memory_gib:.1f}",
-            words.framework_names(plan),
+            summaries.framework_names(plan),
             plan.plan.summary(),
         )
         for name, plan in named.items()
@@ -71,9 +71,9 @@ def _print_plans(search: PlanSearch, launchable: Estimate | None) -> None:
 
 def _print(search: PlanSearch, launchable: Estimate | None) -> None:
     best = search.plans[0]
-    say(words.job(best.scenario))
+    say(summaries.job(best.scenario))
     print()
-    say(words.coverage(search.considered, search.timed))
+    say(summaries.coverage(search.considered, search.timed))
     print_table(["plan key", "values covered"], search.space.items(), text_columns=(0, 1))
     if search.rejected:
         print()
@@ -82,11 +82,11 @@ def _print(search: PlanSearch, launchable: Estimate | None) -> None:
     _print_plans(search, launchable)
     print()
     say(
-        f"Plan 1 is the best. {words.how_fast(best)} {words.how_sure(best)}",
-        *(words.why_faster(best, runner_up, "plan 2") for runner_up in search.plans[1:2]),
-        words.ties(search.plans),
+        f"Plan 1 is the best. {summaries.how_fast(best)} {summaries.how_sure(best)}",
+        *(summaries.why_faster(best, runner_up, "plan 2") for runner_up in search.plans[1:2]),
+        summaries.ties(search.plans),
         best.bottleneck,
-        words.launching(best, launchable),
+        summaries.launching(best, launchable),
     )
     if launchable and launchable is not best:
         say(f"`--set software.framework={best.scenario.hardware.stack.framework}` gives that plan in full.")
@@ -110,7 +110,7 @@ def command(
         advance(1, 1 + any_framework)
         launchable = _launchable(job, search) if any_framework else None
     if report:
-        from pangusim.report.document import command_line
+        from pangusim.report.content.document import command_line
         from pangusim.report.output import write_report
         from pangusim.report.plan import plan_report
 

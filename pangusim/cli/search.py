@@ -20,9 +20,9 @@ INTERRUPTED = 130
 
 
 def _print(result: "SearchResult", out: Path) -> None:
+    from pangusim.report.content.search_summaries import answer, effort
+    from pangusim.report.render.tables import shown
     from pangusim.report.search import front_table
-    from pangusim.report.search_words import answer, effort
-    from pangusim.report.tables import shown
 
     for paragraph in answer(result):
         say(paragraph)
@@ -67,11 +67,11 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Search a space of architectures, and recommend one with its plan."""
-    from pangusim.spec.space import load_space
+    from pangusim.search.space import load_space
 
     loaded = load_space(space, parse_settings(settings or []))
 
-    from pangusim.report.document import command_line
+    from pangusim.report.content.document import command_line
     from pangusim.report.output import write_report
     from pangusim.report.search import search_report, write_folder_report
     from pangusim.search.run import search

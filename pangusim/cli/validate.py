@@ -7,7 +7,7 @@ import typer
 
 from pangusim.cli.common import AsJson, ReportFile, print_json, print_table, progress
 from pangusim.errors import InputError
-from pangusim.spec.files import shipped
+from pangusim.io.files import shipped
 from pangusim.spec.measurements import MeasuredRun
 
 Runs = Annotated[
@@ -18,7 +18,7 @@ Plot = Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw each r
 
 
 def read_runs(path: Path | None = None) -> list[MeasuredRun]:
-    from pangusim.formats.measurements import read_measurements
+    from pangusim.formats.measurements.reader import read_measurements
 
     runs = [item for item in read_measurements(path or shipped("runs.jsonl")) if isinstance(item, MeasuredRun)]
     if not runs:
@@ -41,11 +41,11 @@ def command(runs: Runs = None, plot: Plot = None, report: ReportFile = None, as_
         comparisons = compare(read_runs(runs) if runs else published, published, advance)
     summary = summarise(comparisons)
     if plot or report:
+        from pangusim.io.files import write_file
         from pangusim.report.accuracy import error_chart, validation_report
-        from pangusim.report.document import command_line
-        from pangusim.report.images import png
+        from pangusim.report.content.document import command_line
         from pangusim.report.output import write_report
-        from pangusim.spec.files import write_file
+        from pangusim.report.render.matplotlib_charts import png
 
         if plot:
             write_file(plot, png(error_chart(comparisons)))

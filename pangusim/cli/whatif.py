@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from pangusim.capacity.grid import MAX_POINTS, format_changes, parse_axes
-from pangusim.capacity.whatif import Row, WhatIf, rank_levers, vary
 from pangusim.cli.common import (
     AsJson,
     Replan,
@@ -20,7 +18,9 @@ from pangusim.cli.common import (
     warn,
 )
 from pangusim.cli.estimate import say
-from pangusim.report import words
+from pangusim.report.content import summaries
+from pangusim.whatif.grid import MAX_POINTS, format_changes, parse_axes
+from pangusim.whatif.table import Row, WhatIf, rank_levers, vary
 
 Axes = Annotated[
     list[str] | None,
@@ -50,7 +50,7 @@ def _print(answer: WhatIf) -> None:
             new_plan(row),
         ]
 
-    say(words.job(answer.scenario))
+    say(summaries.job(answer.scenario))
     print()
     header = ["lever" if answer.of_levers else "point", "tokens/s", "change", "MFU", "bottleneck", "plan"]
     print_table(header, map(cells, (answer.base, *answer.rows)), text_columns=(0, 4, 5))
@@ -73,7 +73,7 @@ def command(
     with progress("Planning each point") as advance:
         answer = vary(job, parse_axes(axes), advance) if axes else rank_levers(job, advance)
     if report:
-        from pangusim.report.document import command_line
+        from pangusim.report.content.document import command_line
         from pangusim.report.output import write_report
         from pangusim.report.whatif import whatif_report
 

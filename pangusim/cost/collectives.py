@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pangusim.cost.ops import Collective, Column, Group
+from pangusim.cost.ops import CollectiveKind, Column, Group
 from pangusim.network.groups import members_within
 from pangusim.network.ports import port_time_s
 from pangusim.spec.hardware import Hardware
@@ -35,18 +35,18 @@ class Links:
             return up.bandwidth
         return np.where(self.size * self.group.stride <= up.dies_per_card, up.die_bandwidth, up.bandwidth)
 
-    def inside_s(self, sent_bytes: Column, efficiency: Column, peers: Column | None = None) -> Column:
+    def intra_node_s(self, sent_bytes: Column, efficiency: Column, peers: Column | None = None) -> Column:
         """Sending to `peers` members of the domain (default: all). In a mesh each has its own link."""
         up = self.hardware.scale_up
         links = np.maximum(self.local - 1 if peers is None else peers, 1) if up.topology == "mesh" else 1
         busy = (self.local > 1) & (sent_bytes > 0)
         return busy * (sent_bytes / (links * self._link_bandwidth * efficiency) + up.latency_s)
 
-    def scatter_inside_s(self, sent_bytes: Column) -> Column:
+    def intra_node_all_to_all_s(self, sent_bytes: Column) -> Column:
         """An all-to-all's part in the domain. Its streams get in each other's way, the more so the more peers."""
         up = self.hardware.scale_up
         efficiency = up.all_to_all_efficiency * (NODE_PEERS / np.maximum(self.local - 1, 1)) ** up.crowding
-        return self.inside_s(sent_bytes, np.minimum(efficiency, 1))
+        return self.intra_node_s(sent_bytes, np.minimum(efficiency, 1))
 
     def _outside_s(
         self, sent: Column, received: Column, peers: Column, leaf_share: Column, efficiency: float
@@ -78,22 +78,22 @@ class Links:
 
     def all_gather_s(self, size_bytes: Column) -> Column:
         """Pipelined, so that both kinds of link work at once. A reduce-scatter costs the same."""
-        inside = self.inside_s(size_bytes * (1 - 1 / self.local), self.hardware.scale_up.efficiency)
+        inside = self.intra_node_s(size_bytes * (1 - 1 / self.local), self.hardware.scale_up.efficiency)
         return np.maximum(inside, self.gather_across_s(size_bytes / self.size)) if np.any(self.spans) else inside
 
     def all_to_all_s(self, size_bytes: Column, skew: Column = 1.0) -> Column:
         each = size_bytes / self.size
-        inside = self.scatter_inside_s(each * (self.local - 1) * skew)
+        inside = self.intra_node_all_to_all_s(each * (self.local - 1) * skew)
         peers = self.size - self.local
         outside = self.to_all_domains_s(each * peers, skew, peers, self.hardware.scale_out.all_to_all_efficiency)
         return np.maximum(inside, outside)
 
     def send_s(self, size_bytes: Column) -> Column:
         """Every member sends to the next. The slowest hop sets the time."""
-        inside = self.inside_s(size_bytes, self.hardware.scale_up.efficiency, peers=1)
+        inside = self.intra_node_s(size_bytes, self.hardware.scale_up.efficiency, peers=1)
         return np.maximum(inside, self.to_next_domain_s(size_bytes))
 
-    def time_s(self, collective: Collective, size_bytes: Column) -> Column:
+    def time_s(self, collective: CollectiveKind, size_bytes: Column) -> Column:
         if collective == "all_to_all":
             return self.all_to_all_s(size_bytes)
         if collective == "ring":

@@ -23,45 +23,45 @@ def _at_once(links: Links, time_s: Column) -> Phases:
     return Phases(time_s * links.spans, time_s * ~links.spans)
 
 
-def _blocks_reached(x: Shard, blocks: Column) -> Column:
+def _blocks_reached(shard: Shard, blocks: Column) -> Column:
     counts, rows = np.unique(np.ceil(blocks).astype(int), return_inverse=True)
-    return np.array([domains_reached(x.model, int(count)) for count in counts])[rows]
+    return np.array([domains_reached(shard.model, int(count)) for count in counts])[rows]
 
 
-def _padding(x: Shard) -> Column:
+def _padding(shard: Shard) -> Column:
     """With a capacity factor every sender pads, so the load is more volume and no skew."""
-    return 1.0 if x.dropless else x.load.device
+    return 1.0 if shard.dropless else shard.load.device
 
 
-def _alltoall(x: Shard, links: Links, own_bytes: Column) -> Phases:
+def _alltoall(shard: Shard, links: Links, own_bytes: Column) -> Phases:
     """One copy of a token for each of its experts."""
-    size = own_bytes * x.model.num_experts_per_tok * _padding(x)
-    return _at_once(links, links.all_to_all_s(size, x.load.device / _padding(x)))
+    size = own_bytes * shard.model.num_experts_per_tok * _padding(shard)
+    return _at_once(links, links.all_to_all_s(size, shard.load.device / _padding(shard)))
 
 
-def _allgather(x: Shard, links: Links, own_bytes: Column) -> Phases:
+def _allgather(shard: Shard, links: Links, own_bytes: Column) -> Phases:
     """Every rank gets every token of the group, and keeps what its experts need."""
-    ranks = x.ep * x.etp
+    ranks = shard.ep * shard.etp
     whole = Links(links.hardware, links.devices, Group(ranks, 1))
     return _at_once(whole, whole.all_gather_s(own_bytes * ranks))
 
 
-def _hierarchical(x: Shard, links: Links, own_bytes: Column) -> Phases:
+def _hierarchical(shard: Shard, links: Links, own_bytes: Column) -> Phases:
     """Pangu: all-gather between nodes, then an all-to-all inside each. It pays while nodes < top-k."""
-    received = own_bytes * x.model.num_experts_per_tok * x.load.device
-    inside = links.scatter_inside_s(received * (1 - 1 / links.local))
+    received = own_bytes * shard.model.num_experts_per_tok * shard.load.device
+    inside = links.intra_node_all_to_all_s(received * (1 - 1 / links.local))
     return Phases(links.gather_across_s(own_bytes), inside)
 
 
-def _deepep(x: Shard, links: Links, own_bytes: Column) -> Phases:
+def _deepep(shard: Shard, links: Links, own_bytes: Column) -> Phases:
     """One copy for each node that a token needs, forwarded on arrival to each rank that needs it."""
     hardware = links.hardware
-    reached = _blocks_reached(x, links.domains)
-    sent = own_bytes * reached * (1 - 1 / links.domains) * _padding(x)
-    skew = np.minimum(x.load.domain / _padding(x), links.domains / reached)  # a node gets a token once
+    reached = _blocks_reached(shard, links.domains)
+    sent = own_bytes * reached * (1 - 1 / links.domains) * _padding(shard)
+    skew = np.minimum(shard.load.domain / _padding(shard), links.domains / reached)  # a node gets a token once
     outside = links.to_all_domains_s(sent, skew, links.domains - 1, hardware.scale_out.all_to_all_efficiency)
-    forwarded = own_bytes * _blocks_reached(x, x.ep) * (1 - 1 / links.local) * x.load.device
-    inside = links.scatter_inside_s(forwarded)
+    forwarded = own_bytes * _blocks_reached(shard, shard.ep) * (1 - 1 / links.local) * shard.load.device
+    inside = links.intra_node_all_to_all_s(forwarded)
     return _at_once(links, np.maximum(outside, inside))
 
 
@@ -73,13 +73,13 @@ DISPATCHERS: dict[str, Callable[[Shard, Links, Column], Phases]] = {
 }
 
 
-def exchange_time_s(x: Shard, ep: Links, etp: Links, token_bytes: Column) -> Phases:
+def dispatch_time_s(shard: Shard, ep: Links, etp: Links, token_bytes: Column) -> Phases:
     """One dispatch, or one combine, of tokens that take `token_bytes` each."""
     scale_out = scale_up = 0.0
     for name, dispatcher in DISPATCHERS.items():
-        if np.any(chosen := x.dispatcher == name):
-            phases = dispatcher(x, ep, x.own_tokens * token_bytes)
+        if np.any(chosen := shard.dispatcher == name):
+            phases = dispatcher(shard, ep, shard.own_tokens * token_bytes)
             scale_out, scale_up = scale_out + chosen * phases.scale_out, scale_up + chosen * phases.scale_up
     # Expert TP then shares what arrived. The all-gather dispatcher has done so already.
-    shared_s = etp.all_gather_s(x.assignments * x.etp * token_bytes) * (x.dispatcher != "allgather")
+    shared_s = etp.all_gather_s(shard.assignments * shard.etp * token_bytes) * (shard.dispatcher != "allgather")
     return Phases(scale_out, scale_up + shared_s)

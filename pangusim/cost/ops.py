@@ -9,7 +9,7 @@ Column = Any
 
 BF16_BYTES = 2
 FP32_BYTES = 4
-Collective = Literal["all_gather", "all_reduce", "all_to_all", "ring"]
+CollectiveKind = Literal["all_gather", "all_reduce", "all_to_all", "ring"]
 """A reduce-scatter costs what an all-gather does."""
 
 
@@ -73,11 +73,11 @@ class Vector:
 
 
 @dataclass(frozen=True)
-class Transfer:
+class Collective:
     """A TP or CP collective. Bytes are the whole buffer of one rank."""
 
     dimension: Literal["tp", "cp"]
-    collective: Collective
+    collective: CollectiveKind
     group: Group
     forward_bytes: Column
     backward_bytes: Column
@@ -88,7 +88,7 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class TokenDispatch:
     """One phase of sending tokens to their experts, or of bringing them back."""
 
     direction: Literal["dispatch", "combine"]
@@ -112,7 +112,7 @@ class Segment(IntEnum):
 @dataclass(frozen=True)
 class Op:
     name: str
-    work: Gemm | Attention | Vector | Transfer | Exchange
+    work: Gemm | Attention | Vector | Collective | TokenDispatch
     part: str = ""
     """The heading that its FLOPs count under, such as attention_core. Empty if they do not count."""
     params: Column = 0

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from pangusim.cost import kernels
 from pangusim.cost.blocks import Block, blocks_of, operators
 from pangusim.cost.collectives import Links
-from pangusim.cost.dispatch import Phases, exchange_time_s
+from pangusim.cost.dispatch import Phases, dispatch_time_s
 from pangusim.cost.kernels import Passes
-from pangusim.cost.ops import BF16_BYTES, Attention, Column, Exchange, Gemm, Group, Op, Transfer, Vector
+from pangusim.cost.ops import BF16_BYTES, Attention, Collective, Column, Gemm, Group, Op, TokenDispatch, Vector
 from pangusim.cost.shard import Shard
 from pangusim.spec.scenario import Scenario
 
@@ -64,16 +64,16 @@ class _Pricer:
             self._links[id(group)] = Links(self.hardware, self.scenario.cluster.devices, group)
         return self._links[id(group)]
 
-    def _exchange(self, work: Exchange) -> tuple[Passes, Passes]:
+    def _exchange(self, work: TokenDispatch) -> tuple[Passes, Passes]:
         """Each direction's backward is the other direction. DeepEP sends 8-bit values towards the experts."""
-        x = self.shard
+        shard = self.shard
 
         def phase_s(to_experts: bool) -> Column:
-            quantised = to_experts and x.eight_bit
+            quantised = to_experts and shard.eight_bit
             if (key := work.width * (-1 if quantised else 1)) not in self._exchanges:
-                element = np.where(x.dispatcher == "deepep", SCALED_BYTE, BF16_BYTES) if quantised else BF16_BYTES
-                self._exchanges[key] = exchange_time_s(
-                    x, self.links(x.ep_group), self.links(x.etp_group), work.width * element
+                element = np.where(shard.dispatcher == "deepep", SCALED_BYTE, BF16_BYTES) if quantised else BF16_BYTES
+                self._exchanges[key] = dispatch_time_s(
+                    shard, self.links(shard.ep_group), self.links(shard.etp_group), work.width * element
                 )
             return getattr(self._exchanges[key], work.link)
 
@@ -81,7 +81,7 @@ class _Pricer:
         launches = COLLECTIVE_LAUNCHES * (forward > 0)
         return Passes(forward, backward), Passes(launches, launches)
 
-    def _transfer(self, work: Transfer) -> tuple[Passes, Passes]:
+    def _transfer(self, work: Collective) -> tuple[Passes, Passes]:
         if not np.any(used := work.group.size > 1):
             return Passes(), Passes()
         links = self.links(work.group)
@@ -100,12 +100,12 @@ class _Pricer:
                 return kernels.attention_cost(op.work, self.hardware)
             case Vector():
                 return kernels.vector_cost(op.work, self.hardware, self.scenario.software)
-            case Transfer():
+            case Collective():
                 return self._transfer(op.work)
-            case Exchange():
+            case TokenDispatch():
                 return self._exchange(op.work)
 
-    def hidden_s(self, work: Transfer, own_s: Floats, beside_s: Floats) -> Floats:
+    def hidden_s(self, work: Collective, own_s: Floats, beside_s: Floats) -> Floats:
         """[pass] how much of a collective runs under the operator beside it."""
         stack, planned = self.hardware.stack, work.dimension in self.overlap
         if work.dimension == "tp":  # cut into tiles, of which the first or the last is exposed
@@ -140,7 +140,7 @@ class _Pricer:
 
         place = {op.name: i for i, op in enumerate(ops)}
         for i, op in enumerate(ops):
-            if isinstance(op.work, Transfer) and op.work.beside and time_s[:, i].any():
+            if isinstance(op.work, Collective) and op.work.beside and time_s[:, i].any():
                 hidden_s[:, i] = self.hidden_s(op.work, time_s[:, i], time_s[:, place[op.work.beside]])
         return PricedBlock(
             block,

@@ -7,7 +7,7 @@ import numpy as np
 
 from pangusim.errors import InputError, suggest
 from pangusim.experts.arrays import Floats, Indices
-from pangusim.spec.tables import Row, Table, is_number, refuse
+from pangusim.io.tables import Row, Table, is_number, refuse
 
 MAX_VALUES = 2**25
 MAX_STEP = 10**12

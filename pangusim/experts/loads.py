@@ -18,9 +18,9 @@ import numpy as np
 from pangusim.errors import InputError
 from pangusim.experts.arrays import Floats, Indices
 from pangusim.experts.load_tables import MAX_STEP, MAX_VALUES, table_counts
-from pangusim.spec.files import read_bytes, read_text
+from pangusim.io.files import read_bytes, read_text
+from pangusim.io.tables import MAX_TABLE_BYTES, parse_table
 from pangusim.spec.model import MAX_EXPERTS, MAX_LAYERS
-from pangusim.spec.tables import MAX_TABLE_BYTES, parse_table
 
 MAX_FILE_BYTES = 8 * MAX_VALUES + 2**20
 REPLAYED_VALUES = 2**22

@@ -7,8 +7,8 @@ import numpy as np
 
 from pangusim.errors import InputError
 from pangusim.experts.arrays import Floats, Indices, normalised
-from pangusim.experts.exchange import ROUNDING, peaks, relieve, swap_twins_apart, twins, without_free_twins
 from pangusim.experts.greedy import pack, pack_replicas, replicate
+from pangusim.experts.local_search import ROUNDING, peaks, relieve, swap_twins_apart, twins, without_free_twins
 
 TOLERANCE = 2e-4
 """A layer within this share of its lower bound is solved."""

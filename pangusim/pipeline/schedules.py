@@ -27,7 +27,7 @@ class Pipeline:
     pp: int
     micro_batches: int
     vpp: int = 1
-    paired: bool = False
+    ep_overlap: bool = False
     """Under 1f1b, run each steady forward together with a backward."""
     group_size: int | None = None
     """Micro-batches that run in a row on one chunk, when interleaved."""
@@ -57,7 +57,7 @@ def default_group_size(pp: int, micro_batches: int) -> int:
 
 def _one_f_one_b(pipe: Pipeline, rank: int) -> list[Action]:
     p, m, v = pipe.pp, pipe.micro_batches, pipe.vpp
-    if v == 1 and not pipe.paired:
+    if v == 1 and not pipe.ep_overlap:
         warm_up = min(m, p - rank - 1)
         return [F0] * warm_up + [F0, B0] * (m - warm_up) + [B0] * warm_up
 
@@ -66,12 +66,12 @@ def _one_f_one_b(pipe: Pipeline, rank: int) -> list[Action]:
     one_group = [c for c in range(v) for _ in range(group)]
     chunks = one_group * groups + [c for c in range(v) for _ in range(rest)]
     # Without one more forward, the last rank would pair a micro-batch with itself.
-    warm_up = min(m * v, 2 * (p - rank - 1) + (v - 1) * group + pipe.paired)
+    warm_up = min(m * v, 2 * (p - rank - 1) + (v - 1) * group + pipe.ep_overlap)
     forward, backward = [_f(c) for c in range(v)], [_b(v - 1 - c) for c in range(v)]
 
     def steady(start: int, stop: int) -> list[Action]:
         steps = zip(chunks[warm_up + start : warm_up + stop], chunks[start:stop], strict=True)
-        if pipe.paired:
+        if pipe.ep_overlap:
             return [Action(f, v - 1 - b, "B") for f, b in steps]
         return [action for f, b in steps for action in (forward[f], backward[b])]
 
@@ -155,26 +155,26 @@ def _dualpipe(pipe: Pipeline, rank: int) -> list[Action]:
     return _dualpipe_phases(pipe.pp // 2, pipe.micro_batches // 2, min(rank, pipe.pp - 1 - rank))
 
 
-Lane = list[tuple[int, int]]
+Direction = list[tuple[int, int]]
 """The (rank, chunk) of each stage, in the order that a micro-batch visits them."""
 
 
-def _round_robin(pp: int, vpp: int) -> list[Lane]:
+def _round_robin(pp: int, vpp: int) -> list[Direction]:
     return [[(rank, chunk) for chunk in range(vpp) for rank in range(pp)]]
 
 
-def _v_shape(pp: int, vpp: int) -> list[Lane]:
+def _v_shape(pp: int, vpp: int) -> list[Direction]:
     return [[(rank, 0) for rank in range(pp)] + [(rank, 1) for rank in reversed(range(pp))]]
 
 
-def _both_ends(pp: int, vpp: int) -> list[Lane]:
+def _both_ends(pp: int, vpp: int) -> list[Direction]:
     down = [(rank, int(rank >= pp // 2)) for rank in range(pp)]
     return [down, [(pp - 1 - rank, chunk) for rank, chunk in down]]
 
 
 class Schedule(NamedTuple):
     order: Callable[[Pipeline, int], list[Action]]
-    lanes: Callable[[int, int], list[Lane]]
+    directions: Callable[[int, int], list[Direction]]
 
 
 SCHEDULES = {

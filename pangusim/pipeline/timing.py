@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pangusim.pipeline.table import Table
+from pangusim.pipeline.compiled import CompiledSchedule
 
 Floats = NDArray[np.float64]
 Actions = NDArray[np.int32]
@@ -18,7 +18,7 @@ MAX_INTERPRETED_ACTIONS = 300_000  # beyond this, starting Numba is the quicker 
 class Path(NamedTuple):
     """A chain of actions, each of which must wait for the one before."""
 
-    first_slot: int
+    first_chunk: int
     """It begins with this slot's first forward."""
     made: Floats
     """[move] how often it makes each."""
@@ -29,8 +29,8 @@ class Path(NamedTuple):
 def _walk(
     moves: Any,
     rank_starts: Any,
-    forward_slot: Any,
-    input_slot: Any,
+    forward_chunk: Any,
+    dgrad_chunk: Any,
     before: Any,
     after: Any,
     chunks: int,
@@ -60,7 +60,7 @@ def _walk(
             now = ends[cause] if cause >= 0 else 0.0
             while action < stop:
                 move = moves[action]
-                forward, backward = forward_slot[move], input_slot[move]
+                forward, backward = forward_chunk[move], dgrad_chunk[move]
                 if forward >= 0:
                     source, batch = before[forward], done[forward]
                     if source >= 0:
@@ -95,11 +95,11 @@ def _walk(
     return True
 
 
-def _walk_back(moves: Any, move_rank: Any, causes: Any, action: int, made: Any) -> tuple[int, int]:
+def _walk_back(moves: Any, type_rank: Any, causes: Any, action: int, made: Any) -> tuple[int, int]:
     waits = 0
     made[moves[action]] += 1
     while causes[action] >= 0:
-        waits += move_rank[moves[causes[action]]] != move_rank[moves[action]]
+        waits += type_rank[moves[causes[action]]] != type_rank[moves[action]]
         action = causes[action]
         made[moves[action]] += 1
     return moves[action], waits
@@ -116,7 +116,7 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 def run_schedule(
-    table: Table, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
+    table: CompiledSchedule, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
 ) -> tuple[Floats, Actions]:
     """[action] when each action ends, and the action that it waited for last.
 
@@ -126,17 +126,17 @@ def run_schedule(
     arguments: list[Any] = [
         table.moves,
         table.rank_starts,
-        table.forward_slot,
-        table.input_slot,
+        table.forward_chunk,
+        table.dgrad_chunk,
         *table.neighbours,
         table.chunks,
-        table.lane_batches,
+        table.micro_batches_per_direction,
         np.ascontiguousarray(durations_s, dtype=float),
         float(latency_s),
         np.ascontiguousarray(released_s, dtype=float),
         table.rank_starts[:-1].copy(),
         np.zeros(2 * table.slots, dtype=np.int64),
-        np.zeros(2 * table.slots * table.lane_batches, dtype=np.int32),
+        np.zeros(2 * table.slots * table.micro_batches_per_direction, dtype=np.int32),
         np.zeros(len(table.moves), dtype=np.int32),
         np.zeros(len(table.moves)),
     ]
@@ -150,14 +150,14 @@ def run_schedule(
 
 
 def action_ends(
-    table: Table, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
+    table: CompiledSchedule, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
 ) -> Floats:
     """[action] the times of `run_schedule`."""
     return run_schedule(table, durations_s, latency_s, released_s, compiled=compiled)[0]
 
 
-def critical_path(table: Table, causes: Actions, action: int) -> Path:
+def critical_path(table: CompiledSchedule, causes: Actions, action: int) -> Path:
     """The chain of waits that ends with `action`."""
-    made = np.zeros(len(table.move_rank))
-    first_move, waits = _compiled(_walk_back)(table.moves, table.move_rank, causes, action, made)
-    return Path(int(table.forward_slot[first_move]), made, waits)
+    made = np.zeros(len(table.type_rank))
+    first_move, waits = _compiled(_walk_back)(table.moves, table.type_rank, causes, action, made)
+    return Path(int(table.forward_chunk[first_move]), made, waits)

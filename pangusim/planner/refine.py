@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pangusim.cost.pricing import Floats
-from pangusim.planner.choices import Choices
-from pangusim.planner.moves import LayerMoves, seed_layouts
-from pangusim.planner.space import Space
+from pangusim.planner.layer_moves import LayerMoves, seed_layouts
+from pangusim.planner.policy_options import PolicyOptions
+from pangusim.planner.space import PlanSpace
 from pangusim.spec.frameworks import refusals
 from pangusim.spec.layout import format_layout
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
@@ -21,7 +21,7 @@ from pangusim.step.costs import Costs
 from pangusim.step.layouts import stage_sizes
 from pangusim.step.memory import ON_DEVICE, ON_HOST, host_limit_bytes, rank_bytes
 from pangusim.step.simulation import Simulation, layer_counts
-from pangusim.step.staging import Staging
+from pangusim.step.stage_assignment import StageAssignment
 
 RECOMPUTED, SWAPPED = range(2)
 ROUNDS = 3
@@ -48,12 +48,12 @@ class _Trial(NamedTuple):
 
 
 class _Refiner:
-    def __init__(self, space: Space, plan: Plan) -> None:
+    def __init__(self, space: PlanSpace, plan: Plan) -> None:
         self.space = space
         self.sim = sim = Simulation(space.scenario.with_plan(plan))
-        self.choices = Choices(space, sim)
-        self.terms_s = self.choices.costs.terms_s
-        self.staging = lru_cache(maxsize=64)(partial(Simulation.restaged, sim))
+        self.options = PolicyOptions(space, sim)
+        self.terms_s = self.options.costs.terms_s
+        self.assignment = lru_cache(maxsize=64)(partial(Simulation.reassigned, sim))
         self.whole: Counts = tuple(map(tuple, layer_counts(space.scenario.plan, plan.pp)))
         """The counts that the scenario gives, and otherwise every layer."""
         self.best, self.score = _Trial(sim.stages, 0, self.whole), (math.inf, math.inf)
@@ -61,7 +61,7 @@ class _Refiner:
         self._offer(self.best)
 
     def plan(self, trial: _Trial) -> Plan:
-        recompute, swap = policy = self.choices.policies[trial.policy]
+        recompute, swap = policy = self.options.policies[trial.policy]
         values = dict(self.sim.plan) | {"layout": format_layout(trial.stages), "recompute": recompute}
         values["swap"] = swap + tuple(option for option in self.sim.plan.swap if option == "optimizer")
         largest = self._largest(trial.stages)
@@ -79,28 +79,28 @@ class _Refiner:
 
     def _largest(self, stages: tuple[str, ...]) -> Any:
         """[rank] the layers of its largest chunk."""
-        return stage_sizes(stages)[self.sim.table.slot_stage].reshape(self.sim.plan.pp, -1).max(axis=1)
+        return stage_sizes(stages)[self.sim.schedule.chunk_stage].reshape(self.sim.plan.pp, -1).max(axis=1)
 
-    def _excess_bytes(self, staging: Staging, costs: Costs) -> tuple[Floats, Floats]:
+    def _excess_bytes(self, assignment: StageAssignment, costs: Costs) -> tuple[Floats, Floats]:
         """[rank, policy] over the device's limit, and over the host's."""
         return (
-            rank_bytes(staging, costs, ON_DEVICE) - costs.limit_bytes,
-            rank_bytes(staging, costs, ON_HOST) - host_limit_bytes(self.space.scenario.hardware),
+            rank_bytes(assignment, costs, ON_DEVICE) - costs.limit_bytes,
+            rank_bytes(assignment, costs, ON_HOST) - host_limit_bytes(self.space.scenario.hardware),
         )
 
     def _own_excess_bytes(self, trial: _Trial) -> tuple[Floats, Floats]:
-        costs = self.choices.costs.take(slice(trial.policy, trial.policy + 1))
-        on_device, on_host = self._excess_bytes(self.staging(trial.stages, trial.counts), costs)
+        costs = self.options.costs.take(slice(trial.policy, trial.policy + 1))
+        on_device, on_host = self._excess_bytes(self.assignment(trial.stages, trial.counts), costs)
         return on_device[:, 0], on_host[:, 0]
 
     def _time_s(self, trial: _Trial, moves: LayerMoves | None = None) -> float:
         """`moves` learns from the timing."""
         if moves or trial not in self._times_s:
-            clock = self.sim.clock_for(self.staging(trial.stages, trial.counts))
+            timer = self.sim.timer_for(self.assignment(trial.stages, trial.counts))
             terms_s = self.terms_s[:, trial.policy]
-            timeline = clock.timeline(terms_s, compiled=True)
+            timeline = timer.timeline(terms_s, compiled=True)
             if moves:
-                moves.learn(trial.stages, clock, terms_s, timeline)
+                moves.learn(trial.stages, timer, terms_s, timeline)
             self._times_s[trial] = timeline.step_time_s
         return self._times_s[trial]
 
@@ -119,12 +119,12 @@ class _Refiner:
         return True
 
     def _may_count(self, policy: int, which: int) -> bool:
-        options = self.choices.policies[policy]
+        options = self.options.policies[policy]
         if not options[which] or LAYER_COUNT_KEYS[which] in self.space.given:
             return False
-        return self.choices.countable(*options) if which == RECOMPUTED else self.space.framework == "any"
+        return self.options.countable(*options) if which == RECOMPUTED else self.space.framework == "any"
 
-    def _least(self, trial: _Trial, which: int) -> _Trial:
+    def _fewest_layers(self, trial: _Trial, which: int) -> _Trial:
         """With the least count that fits each rank. Ranks do not affect each other, so all bisect at once."""
         if not self._may_count(trial.policy, which):
             return trial
@@ -139,23 +139,23 @@ class _Refiner:
         # A rank that needs every layer goes on needing them when it is given one more.
         return trial.with_counts(which, np.where((high == largest) & (high > 0), self.whole[which], high))
 
-    def _thrifty(self, stages: tuple[str, ...], policy: int) -> Iterator[_Trial]:
+    def _least_that_fits(self, stages: tuple[str, ...], policy: int) -> Iterator[_Trial]:
         """Recompute as little as fits and then swap as little, and the other way round."""
         whole = _Trial(stages, policy, self.whole)
-        yield self._least(self._least(whole, RECOMPUTED), SWAPPED)
+        yield self._fewest_layers(self._fewest_layers(whole, RECOMPUTED), SWAPPED)
         if self._may_count(policy, RECOMPUTED) and self._may_count(policy, SWAPPED):
-            yield self._least(self._least(whole, SWAPPED), RECOMPUTED)
+            yield self._fewest_layers(self._fewest_layers(whole, SWAPPED), RECOMPUTED)
 
-    def _offer_thrifty(self, stages: tuple[str, ...], policy: int) -> bool:
+    def _offer_least_that_fits(self, stages: tuple[str, ...], policy: int) -> bool:
         own = (stages, policy) == self.best[:2]
-        return sum(self._offer(trial, simpler=own) for trial in self._thrifty(stages, policy)) > 0
+        return sum(self._offer(trial, simpler=own) for trial in self._least_that_fits(stages, policy)) > 0
 
     def improve_layout(self, *, seeded: bool) -> None:
         if "layout" in self.space.given or self.sim.plan.pp == 1:
             return
         for stages in seed_layouts(self.sim, self.terms_s[:, self.best.policy]) if seeded else ():
             self._time_s(self.best._replace(stages=stages))  # for `improve_both`
-            self._offer_thrifty(stages, self.best.policy)
+            self._offer_least_that_fits(stages, self.best.policy)
         tried, moves = {self.best.stages}, LayerMoves(self.sim)
         self._time_s(self.best, moves)
         for _ in range(MOVES_TRIED):
@@ -169,26 +169,26 @@ class _Refiner:
             trial = self.best._replace(stages=moved)
             promising = self._time_s(trial, moves) < self.score[1] * (1 - TIE) or self.score[0]
             if promising and not self._offer(trial):
-                self._offer_thrifty(moved, trial.policy)
+                self._offer_least_that_fits(moved, trial.policy)
 
     def _screened_s(self, stages: tuple[str, ...]) -> Floats:
         """[policy] roughly its step time, if each rank recomputes the least that fits."""
-        sim, policies = self.sim, range(len(self.choices.policies))
+        sim, policies = self.sim, range(len(self.options.policies))
         whole, most = _Trial(stages, 0, self.whole), int(self._largest(stages).max())
         countable = np.array([self._may_count(policy, RECOMPUTED) for policy in policies])
         counts = np.unique(np.linspace(0, most, COUNTS_SCREENED).round().astype(int))[-2::-1].tolist()
-        time_s = self.choices.costs.time_s.reshape(-1, len(policies))
+        time_s = self.options.costs.time_s.reshape(-1, len(policies))
         busy_s = np.full((sim.plan.pp, len(policies)), np.inf)
         for trial in [
             whole,
             *(whole.with_counts(RECOMPUTED, count) for count in counts * bool(countable.any())),
         ]:
-            staging = self.staging(stages, trial.counts)
-            fits = np.maximum(*self._excess_bytes(staging, self.choices.costs)) <= 0
+            assignment = self.assignment(stages, trial.counts)
+            fits = np.maximum(*self._excess_bytes(assignment, self.options.costs)) <= 0
             if self.space.framework != "any":
                 fits &= fits.all(axis=0)
             fits &= countable | (trial is whole)
-            busy_s = np.where(fits, sim.table.move_counts @ staging.move_ways @ time_s, busy_s)
+            busy_s = np.where(fits, sim.schedule.type_counts @ assignment.pass_counts @ time_s, busy_s)
         return np.asarray(busy_s.max(axis=0) + busy_s.mean(axis=0))
 
     def improve_both(self) -> None:
@@ -204,10 +204,10 @@ class _Refiner:
         _, distinct = np.unique(screened_s[order].astype(np.float32), return_index=True)
         for policy in [self.best.policy, *order[distinct][:POLICIES_TRIED].tolist()]:
             if screened_s[policy] < np.inf or policy == self.best.policy:
-                self._offer_thrifty(stages, policy)
+                self._offer_least_that_fits(stages, policy)
 
 
-def refine(space: Space, plan: Plan) -> tuple[Score, Plan]:
+def refine(space: PlanSpace, plan: Plan) -> tuple[Score, Plan]:
     """A plan at least as good, and its score. It changes only keys that the scenario leaves free."""
     refiner = _Refiner(space, plan)
     refiner.improve_policy(refiner.best.stages)

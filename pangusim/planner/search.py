@@ -10,10 +10,10 @@ from operator import itemgetter
 from threadpoolctl import ThreadpoolController
 
 from pangusim.errors import Infeasible, InputError
-from pangusim.planner.branch import BranchAndBound
+from pangusim.planner.branch_and_bound import BranchAndBound
 from pangusim.planner.refine import Score
 from pangusim.planner.refine import refine as refine_plan
-from pangusim.planner.space import Space
+from pangusim.planner.space import PlanSpace
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.scenario import Scenario
 from pangusim.step.estimate import estimate
@@ -40,7 +40,7 @@ class PlanSearch:
     """How many plans had their own costs worked out. The others were settled in groups."""
 
 
-def _without_idle_overlap(plan: Plan, space: Space) -> Plan:
+def _without_idle_overlap(plan: Plan, space: PlanSpace) -> Plan:
     """Overlap of a dimension of size 1 does nothing, so do not show it."""
     if "overlap" in space.given:
         return plan
@@ -50,7 +50,7 @@ def _without_idle_overlap(plan: Plan, space: Space) -> Plan:
     return plan.model_copy(update={"overlap": tuple(name for name in plan.overlap if sizes[name] > 1)})
 
 
-def _fitting(space: Space, plans: Iterable[Plan]) -> Iterator[Estimate]:
+def _fitting(space: PlanSpace, plans: Iterable[Plan]) -> Iterator[Estimate]:
     """Estimates of those plans that agree with the given keys, are valid here, and fit."""
     for plan in dict.fromkeys(plans):
         if all(getattr(plan, key) == value for key, value in space.given.items()):
@@ -62,11 +62,11 @@ def _fitting(space: Space, plans: Iterable[Plan]) -> Iterator[Estimate]:
                 yield result
 
 
-def _no_plan(space: Space, tree: BranchAndBound | None) -> Infeasible:
+def _no_plan(space: PlanSpace, tree: BranchAndBound | None) -> Infeasible:
     scenario = space.scenario
     reason = f"No plan fits on {scenario.cluster.devices:,} x {scenario.hardware.name}."
-    if tree and tree.leaves.nearest_miss:
-        reason += f" The nearest needs {tree.leaves.nearest_miss.score:.2f} times a device's memory."
+    if tree and tree.policy_filter.nearest_miss:
+        reason += f" The nearest needs {tree.policy_filter.nearest_miss.score:.2f} times a device's memory."
     if space.given:
         reason += f" Fixed by the scenario: {', '.join(space.given)}; --replan frees them."
     else:
@@ -75,7 +75,7 @@ def _no_plan(space: Space, tree: BranchAndBound | None) -> Infeasible:
     return Infeasible(reason, {name: count for name, count in counts if count})
 
 
-def _covered(space: Space, refined: bool) -> dict[str, str]:
+def _covered(space: PlanSpace, refined: bool) -> dict[str, str]:
     more = dict.fromkeys(LAYER_COUNT_KEYS, "a count for each rank")
     more |= dict.fromkeys(("recompute", "swap"), "other combinations") | {"layout": "moves of single layers"}
     return {
@@ -86,22 +86,22 @@ def _covered(space: Space, refined: bool) -> dict[str, str]:
 
 def _rejected(tree: BranchAndBound, returned: int) -> dict[str, int]:
     counts = tree.rejected.copy()
-    counts[SLOWER] = tree.cells.considered - counts.total() - returned
+    counts[SLOWER] = tree.configs.considered - counts.total() - returned
     if counts[SLOWER] < 0:  # a seed, or a plan that fits only once refined, stands for one that was rejected
         counts[counts.most_common(1)[0][0]] += counts[SLOWER]
     return {reason: count for reason, count in counts.most_common() if count > 0}
 
 
-def _finalists(space: Space, tree: BranchAndBound, top: int, refine: bool) -> list[Plan]:
+def _finalists(space: PlanSpace, tree: BranchAndBound, top: int, refine: bool) -> list[Plan]:
     """Best first."""
     if not refine:
-        return [tree.leaves.plan(leaf) for leaf in tree.best]
-    if not tree.best and tree.leaves.nearest_miss:  # another split of the layers may still fit
-        return [refine_plan(space, tree.leaves.plan(tree.leaves.nearest_miss))[1]]
+        return [tree.policy_filter.plan(candidate) for candidate in tree.best]
+    if not tree.best and tree.policy_filter.nearest_miss:  # another split of the layers may still fit
+        return [refine_plan(space, tree.policy_filter.plan(tree.policy_filter.nearest_miss))[1]]
     refined: list[tuple[Score, Plan]] = []
-    for place, leaf in enumerate(tree.best):
-        if place < max(top, FINALISTS) or leaf.score < refined[top - 1][0][1] * LARGEST_GAIN:
-            insort(refined, refine_plan(space, tree.leaves.plan(leaf)), key=itemgetter(0))
+    for place, candidate in enumerate(tree.best):
+        if place < max(top, FINALISTS) or candidate.score < refined[top - 1][0][1] * LARGEST_GAIN:
+            insort(refined, refine_plan(space, tree.policy_filter.plan(candidate)), key=itemgetter(0))
     return [plan for _, plan in refined]
 
 
@@ -113,7 +113,7 @@ def search_plans(scenario: Scenario, *, top: int = 10, refine: bool = True, seed
     """
     if not 1 <= top <= MAX_TOP:
         raise InputError(f"top: {top} is out of range; use 1 to {MAX_TOP}")
-    space = Space(scenario)
+    space = PlanSpace(scenario)
     if not space.pps:
         raise _no_plan(space, None)
     # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
@@ -126,11 +126,11 @@ def search_plans(scenario: Scenario, *, top: int = 10, refine: bool = True, seed
     best = tuple(sorted(found.values(), key=lambda result: result.step_time_s)[:top])
     return PlanSearch(
         plans=best,
-        considered=tree.cells.considered,
-        timed=tree.pipelines.timed,
+        considered=tree.configs.considered,
+        timed=tree.bounds.timed,
         rejected=_rejected(tree, len(best)),
         space=_covered(space, refine),
-        screened=tree.leaves.screened,
+        screened=tree.policy_filter.screened,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from pangusim.cost.policies import Options
+from pangusim.cost.memory_policies import Options
 from pangusim.network.groups import members_within
 from pangusim.spec.frameworks import FRAMEWORK_RULES, layout_refusals, usable_overlap
 from pangusim.spec.layout import format_layout, parse_layout
@@ -41,7 +41,7 @@ _LADDER = (
 _SWAPS = ((), ("probs",), ("attention",), ("probs", "expert_input"), ("attention", "probs", "expert_input"))
 
 
-class Shape(NamedTuple):
+class PipelineConfig(NamedTuple):
     """The keys that decide a pipeline."""
 
     pp: int
@@ -50,17 +50,17 @@ class Shape(NamedTuple):
     overlap: Options
 
 
-def is_shape_rule(rule: Rule) -> bool:
-    return bool(rule.reads) and set(rule.reads.split()) <= set(Shape._fields)
+def is_pipeline_rule(rule: Rule) -> bool:
+    return bool(rule.reads) and set(rule.reads.split()) <= set(PipelineConfig._fields)
 
 
-class Space:
+class PlanSpace:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         self.given = {key: getattr(scenario.plan, key) for key in scenario.plan.given()}
         self.framework = scenario.software.framework
         self.rules: tuple[Rule, ...] = RULES + FRAMEWORK_RULES.get(self.framework, ())
-        self.shapes = cache(self._shapes)
+        self.pipelines = cache(self._pipelines)
         self.stages = cache(self._stages)
 
     def _or(self, key: str, values: Iterable[Any]) -> list[Any]:
@@ -124,16 +124,16 @@ class Space:
     def pps(self) -> list[int]:
         sizes = self._or("pp", (n for n in divisors(self.scenario.cluster.devices) if n <= MAX_PP))
         by_rank = [counts for key in LAYER_COUNT_KEYS if isinstance(counts := self.given.get(key), tuple)]
-        return [pp for pp in sizes if all(len(counts) == pp for counts in by_rank) and self.shapes(pp)]
+        return [pp for pp in sizes if all(len(counts) == pp for counts in by_rank) and self.pipelines(pp)]
 
-    def _overlap(self, schedule: str, vpp: int, paired: bool) -> Options:
+    def _overlap(self, schedule: str, vpp: int, ep_overlap: bool) -> Options:
         allowed: Options = ("tp", "cp", "dp", "pp")
         if self.framework != "any":
-            allowed = usable_overlap(self.scenario, self.framework, schedule=schedule, vpp=vpp, paired=paired)
-        return allowed + ("ep",) * paired
+            allowed = usable_overlap(self.scenario, self.framework, schedule=schedule, vpp=vpp, ep_overlap=ep_overlap)
+        return allowed + ("ep",) * ep_overlap
 
-    def _shapes(self, pp: int) -> list[Shape]:
-        model, shapes = self.scenario.model, []
+    def _pipelines(self, pp: int) -> list[PipelineConfig]:
+        model, pipelines = self.scenario.model, []
         counts = range(1, model.num_hidden_layers + model.num_nextn_predict_layers + 3)
         if "layout" in self.given:
             counts = range(wanted := len(parse_layout(self.given["layout"])), wanted + 1)
@@ -141,28 +141,30 @@ class Space:
             vpps = ([counts[0] // pp] if "layout" in self.given else VPPS) if schedule == "1f1b" and pp > 1 else [1]
             for vpp in self._or("vpp", vpps):
                 pairs = model.is_moe and (schedule in DUALPIPES or (schedule == "1f1b" and (vpp > 1 or pp == 1)))
-                overlaps = [self._overlap(schedule, vpp, paired) for paired in (False, True)[: 1 + pairs]]
+                overlaps = [self._overlap(schedule, vpp, ep_overlap) for ep_overlap in (False, True)[: 1 + pairs]]
                 if stage_count(schedule, pp, vpp) in counts:
-                    shapes += [Shape(pp, schedule, vpp, overlap) for overlap in self._or("overlap", overlaps)]
-        rules = list(filter(is_shape_rule, self.rules))
-        views = {shape: PlanView(self.scenario, **shape._asdict()) for shape in shapes}
-        return [shape for shape, view in views.items() if not any(rule.broken(view) for rule in rules)]
+                    pipelines += [
+                        PipelineConfig(pp, schedule, vpp, overlap) for overlap in self._or("overlap", overlaps)
+                    ]
+        rules = list(filter(is_pipeline_rule, self.rules))
+        views = {pipeline: PlanView(self.scenario, **pipeline._asdict()) for pipeline in pipelines}
+        return [pipeline for pipeline, view in views.items() if not any(rule.broken(view) for rule in rules)]
 
-    def _stages(self, shape: Shape) -> tuple[str, ...] | None:
+    def _stages(self, pipeline: PipelineConfig) -> tuple[str, ...] | None:
         """None if the framework refuses the layout."""
         if "layout" in self.given:
             stages = parse_layout(self.given["layout"])
         else:
-            stages = default_stages(self.scenario, shape.schedule, shape.pp, shape.vpp)
+            stages = default_stages(self.scenario, pipeline.schedule, pipeline.pp, pipeline.vpp)
         if self.framework == "any":
             return stages
-        plan = Plan().model_copy(update=shape._asdict() | {"layout": format_layout(stages)})
+        plan = Plan().model_copy(update=pipeline._asdict() | {"layout": format_layout(stages)})
         return None if layout_refusals(plan, self.framework) else stages
 
     @property
     def operator_overlap(self) -> Options:
         """Every shape agrees on tp and cp overlap, which is all that operators see."""
-        return self.shapes(self.pps[0])[0].overlap
+        return self.pipelines(self.pps[0])[0].overlap
 
     @cached_property
     def zeros(self) -> list[int]:
@@ -174,14 +176,14 @@ class Space:
         return ["optimizer" in self.given["swap"]] if "swap" in self.given else [False, True]
 
     @cached_property
-    def partly(self) -> bool:
+    def per_layer_policy(self) -> bool:
         """The scenario limits the policy to some layers."""
         return any(self.given.get(key, "all") != "all" for key in LAYER_COUNT_KEYS)
 
     @property
     def fastest_policy(self) -> tuple[list[Options], list[Options]]:
         """(recomputes, swaps), each of one, that no layer of any plan undercuts."""
-        return ([()], [()]) if self.partly else (self.recomputes[:1], self.swaps[:1])
+        return ([()], [()]) if self.per_layer_policy else (self.recomputes[:1], self.swaps[:1])
 
     @cached_property
     def recomputes(self) -> list[Options]:
@@ -201,13 +203,13 @@ class Space:
 
     def describe(self) -> dict[str, str]:
         """The values covered, by plan key."""
-        shapes = [shape for pp in self.pps for shape in self.shapes(pp)]
+        pipelines = [pipeline for pp in self.pps for pipeline in self.pipelines(pp)]
         values: dict[str, Iterable[Any]] = {key: sorted(set(column.tolist())) for key, column in self.shardings.items()}
         values |= {
             "pp": self.pps,
-            "vpp": sorted({shape.vpp for shape in shapes}),
-            "schedule": (shape.schedule for shape in shapes),
-            "overlap": ("+".join(shape.overlap) or "none" for shape in shapes),
+            "vpp": sorted({pipeline.vpp for pipeline in pipelines}),
+            "schedule": (pipeline.schedule for pipeline in pipelines),
+            "overlap": ("+".join(pipeline.overlap) or "none" for pipeline in pipelines),
             "zero": self.zeros,
             "recompute": ("+".join(options) or "none" for options in self.recomputes),
             "swap": (

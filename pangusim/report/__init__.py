@@ -1,25 +1,26 @@
 """Reports: one description, written as an offline HTML file or as Markdown with images.
 
-    from pangusim.report import pieces, words
-    from pangusim.report.charts import Line, Lines
-    from pangusim.report.document import Column, Headline, Report, Section, Table, command_line
+    from pangusim.report.content import estimate_sections
+    from pangusim.report.content import summaries
+    from pangusim.report.content.charts import Line, Lines
+    from pangusim.report.content.document import Column, Headline, Report, Section, Table, command_line
     from pangusim.report.output import write_report
 
     report = Report(
         title="How long 15T tokens take",
-        subtitle=words.job(best.scenario),
-        answer=["Use 8,192 devices: 54 days.", words.how_fast(best), words.how_sure(best)],
-        headlines=[Headline("Days", "54", "80% range 47 to 62"), *pieces.headlines(best)],
+        subtitle=summaries.job(best.scenario),
+        answer=["Use 8,192 devices: 54 days.", summaries.how_fast(best), summaries.how_sure(best)],
+        headlines=[Headline("Days", "54", "80% range 47 to 62"), *estimate_sections.headlines(best)],
         sections=[
             Section("Days against devices", [
                 "A paragraph.",
                 Lines("Days to train", "Devices", "Days", [Line("Days", x, y, low=low, high=high)]),
                 Table("sizes", "Every size", frame, {"devices": Column("Devices", ",d"), ...}),
             ]),
-            *pieces.sections(best),
-            pieces.scenario_section(best.scenario),
+            *estimate_sections.sections(best),
+            estimate_sections.scenario_section(best.scenario),
         ],
-        assumptions=words.assumptions(best),
+        assumptions=summaries.assumptions(best),
         warnings=best.warnings,
         command=command_line("capacity", path, tokens="15T", set=settings, report=file),
     )

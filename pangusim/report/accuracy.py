@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from pangusim.accuracy.validation import ALL, Comparison
-from pangusim.report.charts import Line, Lines, Points
-from pangusim.report.document import Column, Headline, Report, Section, Table
+from pangusim.report.content.charts import Line, Lines, Points
+from pangusim.report.content.document import Column, Headline, Report, Section, Table
 
 _SUMMARY = {
     "set": Column("Set"),

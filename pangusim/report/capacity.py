@@ -7,11 +7,11 @@ import pandas as pd
 from pangusim.capacity.budget import Budget
 from pangusim.capacity.goodput import PRESETS, PUBLISHED_RATES
 from pangusim.capacity.sizing import Sizing
-from pangusim.report import pieces, words
-from pangusim.report.charts import Limit, Line, Lines, Points
-from pangusim.report.document import Column, Headline, Report, Section, Table
-from pangusim.report.palette import HIGHLIGHT, NEUTRAL
-from pangusim.spec.units import format_amount
+from pangusim.io.units import format_amount
+from pangusim.report.content import estimate_sections, summaries
+from pangusim.report.content.charts import Limit, Line, Lines, Points
+from pangusim.report.content.document import Column, Headline, Report, Section, Table
+from pangusim.report.content.palette import HIGHLIGHT, NEUTRAL
 from pangusim.step.result import Estimate
 
 COLUMNS = {
@@ -55,7 +55,7 @@ def _note(sizing: Sizing, row: Budget) -> str:
 def _decision(sizing: Sizing, row: Budget) -> str:
     tokens, deadline_days = format_amount(sizing.question.tokens), sizing.question.deadline_days
     takes = f"{tokens} tokens take {days(row.days)} days (80% range {_range(row)})"
-    cluster = words.cluster(row.estimate.scenario)
+    cluster = summaries.cluster(row.estimate.scenario)
     if deadline_days is None:
         return f"On {cluster}, {takes}."
     return f"Use {cluster}: {takes}. It is the smallest size tried that ends within {deadline_days:,.4g} days."
@@ -99,7 +99,7 @@ def _failures(row: Budget) -> str:
     )
 
 
-def sentences(sizing: Sizing, launching: Callable[[Estimate], str] = words.frameworks) -> list[str]:
+def sentences(sizing: Sizing, launching: Callable[[Estimate], str] = summaries.frameworks) -> list[str]:
     """The answer, with the decision first. There must be a row."""
     if (row := sizing.recommended) is None:
         return [sizing.reason or ""]
@@ -107,7 +107,7 @@ def sentences(sizing: Sizing, launching: Callable[[Estimate], str] = words.frame
     return [
         _decision(sizing, row),
         f"The plan is {row.estimate.plan.summary()}. {launching(row.estimate)}",
-        f"{words.how_fast(row.estimate)} {_failures(row)}",
+        f"{summaries.how_fast(row.estimate)} {_failures(row)}",
         f"{comparison} The smallest size that fits the model at all is {sizing.rows[0].devices:,}.".strip(),
     ]
 
@@ -126,7 +126,7 @@ def sizes_table(sizing: Sizing) -> Table:
                 "checkpoint_interval_min": interval_s and interval_s / 60,
                 "note": _note(sizing, row),
             }
-            | pieces.plan_row(row.estimate)
+            | estimate_sections.plan_row(row.estimate)
         )
 
     frame = pd.DataFrame([record(row) for row in sizing.rows])
@@ -145,9 +145,9 @@ def sizes_table(sizing: Sizing) -> Table:
 
 
 def _plans_table(sizing: Sizing) -> Table:
-    frame = pd.DataFrame([{"devices": row.devices} | pieces.plan_row(row.estimate) for row in sizing.rows])
+    frame = pd.DataFrame([{"devices": row.devices} | estimate_sections.plan_row(row.estimate) for row in sizing.rows])
     keys = ("plan", "step_time_s", "peak_memory_gib", "frameworks")
-    columns = {"devices": COLUMNS["devices"]} | {key: pieces.PLAN_COLUMNS[key] for key in keys}
+    columns = {"devices": COLUMNS["devices"]} | {key: estimate_sections.PLAN_COLUMNS[key] for key in keys}
     return Table("plans", "The plan on each size", frame, columns | {"bottleneck": Column("Bottleneck")}, folded=True)
 
 
@@ -252,7 +252,7 @@ def _assumptions(sizing: Sizing, row: Budget) -> list[str]:
         + f" The defaults are from {PRESETS[question.preset].source}."
         * defaults,
         f"A checkpoint of {kept.checkpoint_bytes / 1e12:,.3g} TB blocks training for "
-        f"{words.seconds(kept.checkpoint_s)}. A spare node is always ready, and spares are not counted.",
+        f"{summaries.seconds(kept.checkpoint_s)}. A spare node is always ready, and spares are not counted.",
         f"Energy is {row.estimate.scenario.hardware.chip.power_w:,.0f} W a device, the system's rating and "
         f"more than its average draw, at a PUE of {question.pue:g}.",
     ]
@@ -264,8 +264,8 @@ def _assumptions(sizing: Sizing, row: Budget) -> list[str]:
             f"the run takes {days(low.days)} to {days(high.days)} days.",
         )
     if fixed := [f"`{key}`" for key in sizing.scenario.plan.given()]:
-        found.append(f"The scenario fixes {words.listed(fixed)} on every size; `--replan` frees them.")
-    return found + words.assumptions(row.estimate)
+        found.append(f"The scenario fixes {summaries.listed(fixed)} on every size; `--replan` frees them.")
+    return found + summaries.assumptions(row.estimate)
 
 
 def capacity_report(sizing: Sizing, command: str = "") -> Report:
@@ -273,9 +273,9 @@ def capacity_report(sizing: Sizing, command: str = "") -> Report:
     row, scenario = sizing.recommended or sizing.fastest, sizing.scenario
     where = f"Where the time goes on {row.devices:,} devices"
     return Report(
-        title=f"Training {words.model_name(scenario)} on {format_amount(sizing.question.tokens)} tokens",
-        subtitle=f"{scenario.hardware.name}; {words.workload(scenario)}",
-        answer=sentences(sizing, lambda best: pieces.launching_today(best, scenario.plan.given())),
+        title=f"Training {summaries.model_name(scenario)} on {format_amount(sizing.question.tokens)} tokens",
+        subtitle=f"{scenario.hardware.name}; {summaries.workload(scenario)}",
+        answer=sentences(sizing, lambda best: estimate_sections.launching_today(best, scenario.plan.given())),
         headlines=_headlines(sizing, row),
         sections=[
             Section(
@@ -287,10 +287,10 @@ def capacity_report(sizing: Sizing, command: str = "") -> Report:
                 where,
                 [
                     row.estimate.bottleneck,
-                    pieces.time_chart(row.estimate),
+                    estimate_sections.time_chart(row.estimate),
                 ],
             ),
-            pieces.scenario_section(row.estimate.scenario),
+            estimate_sections.scenario_section(row.estimate.scenario),
         ],
         assumptions=_assumptions(sizing, row),
         warnings=sizing.warnings,

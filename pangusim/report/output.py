@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from pangusim.errors import InputError
-from pangusim.report.charts import Chart
-from pangusim.report.document import Report, Table
-from pangusim.report.tables import csv_file
-from pangusim.spec.files import write_file
+from pangusim.io.files import write_file
+from pangusim.report.content.charts import Chart
+from pangusim.report.content.document import Report, Table
+from pangusim.report.render.tables import csv_file
 
 _OTHER_FORMATS = (".pdf", ".docx", ".xlsx", ".png", ".csv", ".json", ".jsonl", ".yaml", ".yml")
 
@@ -19,8 +19,8 @@ def _beside(path: Path, name: str, suffix: str) -> Path:
 
 
 def _markdown_files(report: Report, path: Path) -> dict[Path, bytes]:
-    from pangusim.report.images import png
-    from pangusim.report.markdown import to_markdown
+    from pangusim.report.render.markdown import to_markdown
+    from pangusim.report.render.matplotlib_charts import png
 
     images: dict[Path, bytes] = {}
 
@@ -48,7 +48,7 @@ def write_report(report: Report, path: str | Path) -> list[Path]:
     if path.suffix.lower() == ".md":
         files = _markdown_files(report, path)
     else:
-        from pangusim.report.page import to_html
+        from pangusim.report.render.html import to_html
 
         files = {path: to_html(report).encode(errors="replace")}
     files |= {_beside(path, name, ".csv"): csv_file(frame) for name, frame in report.frames().items()}

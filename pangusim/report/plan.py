@@ -3,28 +3,28 @@
 import pandas as pd
 
 from pangusim.planner.search import PlanSearch
-from pangusim.report import pieces, words
-from pangusim.report.document import Code, Column, Report, Section, Table
+from pangusim.report.content import estimate_sections, summaries
+from pangusim.report.content.document import Code, Column, Report, Section, Table
 from pangusim.step.result import Estimate
 
 MAX_COMPARED = 6
 
 
 def _alternatives(search: PlanSearch, launchable: Estimate | None) -> Section:
-    best, named = search.plans[0], words.numbered(search.plans, launchable)
+    best, named = search.plans[0], summaries.numbered(search.plans, launchable)
     rows = [
         {
             "place": name,
             "against_best": None if plan is best else plan.tokens_per_s / best.tokens_per_s - 1,
             "too_close_to_call": None if plan is best else plan.too_close_to(best),
         }
-        | pieces.plan_row(plan)
+        | estimate_sections.plan_row(plan)
         for name, plan in named.items()
     ]
-    shown = list(pieces.PLAN_COLUMNS.items())
+    shown = list(estimate_sections.PLAN_COLUMNS.items())
     columns = dict([("place", Column("#")), *shown[:2], ("against_best", Column("Change", "+.1%")), *shown[2:]])
     today = " The last row is the best plan that can be launched today." * ("today" in named)
-    caption = words.ties(search.plans) + today
+    caption = summaries.ties(search.plans) + today
     table = Table(
         "plans",
         "The best plans",
@@ -38,7 +38,7 @@ def _alternatives(search: PlanSearch, launchable: Estimate | None) -> Section:
         for place, (name, plan) in enumerate(named.items())
         if place < MAX_COMPARED or plan is launchable
     }
-    return Section("Alternatives", [table, pieces.time_comparison(compared)] if len(named) > 1 else [table])
+    return Section("Alternatives", [table, estimate_sections.time_comparison(compared)] if len(named) > 1 else [table])
 
 
 def _coverage(search: PlanSearch) -> Section:
@@ -47,7 +47,7 @@ def _coverage(search: PlanSearch) -> Section:
     return Section(
         "What was searched",
         [
-            words.coverage(search.considered, search.timed),
+            summaries.coverage(search.considered, search.timed),
             Table("space", "The values covered", space, {"key": Column("Plan key"), "values": Column("Values")}),
             Table(
                 "rejected",
@@ -62,21 +62,21 @@ def _coverage(search: PlanSearch) -> Section:
 def plan_report(search: PlanSearch, launchable: Estimate | None = None, command: str = "") -> Report:
     """`launchable` is the best plan that the hardware's own framework starts, if one was found."""
     best, scenario = search.plans[0], search.plans[0].scenario
-    lead = [words.why_faster(best, runner_up, "plan 2") for runner_up in search.plans[1:2]]
-    to_copy = [pieces.scenario_section(scenario)]
+    lead = [summaries.why_faster(best, runner_up, "plan 2") for runner_up in search.plans[1:2]]
+    to_copy = [estimate_sections.scenario_section(scenario)]
     if launchable and launchable.plan != best.plan:
-        to_copy.append(Section("The best plan to launch today", [Code(words.scenario_yaml(launchable.scenario))]))
+        to_copy.append(Section("The best plan to launch today", [Code(summaries.scenario_yaml(launchable.scenario))]))
     return Report(
-        title=f"The best plan for {words.model_name(scenario)}",
-        subtitle=f"{words.cluster(scenario)}; {words.workload(scenario)}",
+        title=f"The best plan for {summaries.model_name(scenario)}",
+        subtitle=f"{summaries.cluster(scenario)}; {summaries.workload(scenario)}",
         answer=[
             f"The fastest plan is {best.plan.summary()}.",
-            " ".join([words.how_fast(best), words.how_sure(best), *lead]),
-            words.launching(best, launchable),
+            " ".join([summaries.how_fast(best), summaries.how_sure(best), *lead]),
+            summaries.launching(best, launchable),
         ],
-        headlines=pieces.headlines(best),
-        sections=[_alternatives(search, launchable), *pieces.sections(best), *to_copy, _coverage(search)],
-        assumptions=words.assumptions(best),
+        headlines=estimate_sections.headlines(best),
+        sections=[_alternatives(search, launchable), *estimate_sections.sections(best), *to_copy, _coverage(search)],
+        assumptions=summaries.assumptions(best),
         warnings=best.warnings,
         command=command,
     )

@@ -6,21 +6,21 @@ from typing import Literal
 
 import pandas as pd
 
-from pangusim.report import pieces, words
-from pangusim.report.charts import Bars, Limit, Points, Scatter, Series
-from pangusim.report.document import Block, Column, Headline, Report, Section, Table
-from pangusim.report.page import to_html
-from pangusim.report.palette import ACCENT, GOOD, HIGHLIGHT, NEUTRAL
-from pangusim.report.search_words import KEYS, answer, effort, hover, loss_assumption, standing
-from pangusim.report.tables import csv_file
+from pangusim.io.files import write_file
+from pangusim.io.units import format_amount
+from pangusim.report.content import estimate_sections, summaries
+from pangusim.report.content.charts import Bars, Limit, Points, Scatter, Series
+from pangusim.report.content.document import Block, Column, Headline, Report, Section, Table
+from pangusim.report.content.palette import ACCENT, GOOD, HIGHLIGHT, NEUTRAL
+from pangusim.report.content.search_summaries import KEYS, answer, effort, hover, loss_assumption, standing
+from pangusim.report.render.html import to_html
+from pangusim.report.render.tables import csv_file
 from pangusim.search.front import Trial, shortfall
 from pangusim.search.grid import Architecture
 from pangusim.search.importance import Importance, importance
 from pangusim.search.result import Finalist, Landmark, SearchResult, trial_row
+from pangusim.search.space import Objective
 from pangusim.search.store import REPORT, TABLE
-from pangusim.spec.files import write_file
-from pangusim.spec.space import Objective
-from pangusim.spec.units import format_amount
 
 MAX_DOTS = 3000  # more only thickens the cloud, and slows the page
 MAX_FRONT_ROWS = 20
@@ -123,7 +123,7 @@ def _runners_up(result: SearchResult) -> Section:
     rows = [
         {"trial": f.trial.number, "change": f.estimate.tokens_per_s / best.tokens_per_s - 1}
         | {"verdict": _verdict(f, result)}
-        | pieces.plan_row(f.estimate)
+        | estimate_sections.plan_row(f.estimate)
         for f in finalists
     ]
     columns = {
@@ -131,13 +131,13 @@ def _runners_up(result: SearchResult) -> Section:
         "change": Column("Tokens/s", "+.1%"),
         "verdict": Column("Verdict"),
     }
-    columns |= {key: pieces.PLAN_COLUMNS[key] for key in ("plan", "peak_memory_gib")}
+    columns |= {key: estimate_sections.PLAN_COLUMNS[key] for key in ("plan", "peak_memory_gib")}
     return Section(
         "Runners-up",
         [
             _trials_table("runners-up", "In the rule's order", [f.trial for f in finalists], result),
             Table("plans", "Their plans", pd.DataFrame(rows), columns, highlight=[0]),
-            pieces.time_comparison({f"Trial {f.trial.number}": f.estimate for f in finalists}),
+            estimate_sections.time_comparison({f"Trial {f.trial.number}": f.estimate for f in finalists}),
         ],
     )
 
@@ -150,7 +150,7 @@ def _landmarks(result: SearchResult) -> Section:
     rows = [
         {"model": mark.name, "loss_gap": mark.architecture.loss_gap}
         | _billions(mark.architecture)
-        | (pieces.plan_row(mark.estimate) if mark.estimate else {"plan": "none fits"})
+        | (estimate_sections.plan_row(mark.estimate) if mark.estimate else {"plan": "none fits"})
         for mark in [*marks, *result.landmarks]
     ]
     columns = {"model": Column("Model"), **_FIGURES, "plan": Column("Best plan")}
@@ -179,7 +179,7 @@ def _importance(result: SearchResult) -> list[Section]:
     sentences = []
     for name, fit in fits.items():
         leading = sorted(fit.effects, key=lambda effect: -effect.share)[:3]
-        shares = words.listed([f"`{effect.key}` ({effect.share:.0%})" for effect in leading])
+        shares = summaries.listed([f"`{effect.key}` ({effect.share:.0%})" for effect in leading])
         sentences.append(f"The spread of {_OBJECTIVES[name]} among the trials comes most from {shares}.")
     blocks: list[Block] = [" ".join(sentences), *(_importance_chart(*fit) for fit in fits.items())]
     return [Section("Which parameters matter", blocks)] if fits else []
@@ -212,23 +212,23 @@ def search_report(result: SearchResult, command: str = "") -> Report:
     best, space = result.recommended.estimate, result.space
     gap = result.recommended.trial.architecture.loss_gap
     return Report(
-        title=f"Which architecture to train on {words.cluster(best.scenario)}",
-        subtitle=f"The best of {len(result.trials):,} in {space.name}: {words.workload(best.scenario)}",
+        title=f"Which architecture to train on {summaries.cluster(best.scenario)}",
+        subtitle=f"The best of {len(result.trials):,} in {space.name}: {summaries.workload(best.scenario)}",
         answer=answer(result),
         headlines=[
-            *pieces.headlines(best),
+            *estimate_sections.headlines(best),
             Headline("Loss proxy", f"{gap:+.3%}", f"against {space.reference.name}; extrapolated"),
         ],
         sections=[
             Section("The trade-off", [pareto_chart(result), front_table(result)]),
             _landmarks(result),
-            *pieces.sections(best),
+            *estimate_sections.sections(best),
             *([_runners_up(result)] if result.runners_up else []),
             *_importance(result),
             _space(result),
-            pieces.scenario_section(best.scenario),
+            estimate_sections.scenario_section(best.scenario),
         ],
-        assumptions=[loss_assumption(result), *words.assumptions(best)],
+        assumptions=[loss_assumption(result), *summaries.assumptions(best)],
         warnings=[*result.warnings, *best.warnings],
         command=command,
     )

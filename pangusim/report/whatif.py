@@ -2,15 +2,15 @@
 
 import pandas as pd
 
-from pangusim.capacity.grid import format_changes, format_value
-from pangusim.capacity.whatif import Row, WhatIf
-from pangusim.report import pieces, words
-from pangusim.report.charts import Bars, Series
-from pangusim.report.document import Block, Column, Headline, Report, Section, Table
-from pangusim.report.palette import ACCENT, BAD, NEUTRAL
-from pangusim.spec.units import format_amount
+from pangusim.io.units import format_amount
+from pangusim.report.content import estimate_sections, summaries
+from pangusim.report.content.charts import Bars, Series
+from pangusim.report.content.document import Block, Column, Headline, Report, Section, Table
+from pangusim.report.content.palette import ACCENT, BAD, NEUTRAL
 from pangusim.step.breakdown import CAUSES
 from pangusim.step.result import Estimate
+from pangusim.whatif.grid import format_changes, format_value
+from pangusim.whatif.table import Row, WhatIf
 
 MAX_BARS = 30
 MAX_COMPARED = 4
@@ -42,7 +42,7 @@ def new_plan(row: Row) -> str:
     summary = row.estimate.plan.summary()
     if not row.changes or row.base is None or summary != row.base.plan.summary():
         return summary
-    return f"the base's, with another {words.listed(list(row.plan_changes))}" if row.plan_changes else "the base's"
+    return f"the base's, with another {summaries.listed(list(row.plan_changes))}" if row.plan_changes else "the base's"
 
 
 def _decision(best: Row, estimate: Estimate) -> str:
@@ -77,11 +77,11 @@ def sentences(answer: WhatIf) -> list[str]:
         return ["No point has a plan."]
     found = [
         _decision(best, estimate),
-        f"Its plan is {estimate.plan.summary()}. {words.how_fast(estimate)} {words.how_sure(estimate)}",
+        f"Its plan is {estimate.plan.summary()}. {summaries.how_fast(estimate)} {summaries.how_sure(estimate)}",
     ]
     if others and others[0].estimate:
         name = label(others[0]) if others[0].lever else f"`{label(others[0])}`"
-        found.append(words.why_faster(estimate, others[0].estimate, f"the runner-up ({name})"))
+        found.append(summaries.why_faster(estimate, others[0].estimate, f"the runner-up ({name})"))
     return found + _without_hardware(answer)
 
 
@@ -117,7 +117,7 @@ def _record(row: Row) -> dict[str, object]:
         "too_close_to_call": row.too_close,
     }
     record |= {"new_plan": new_plan(row), "reason": row.reason}
-    return record | (pieces.plan_row(row.estimate) if row.estimate else {})
+    return record | (estimate_sections.plan_row(row.estimate) if row.estimate else {})
 
 
 def _table(answer: WhatIf) -> Table:
@@ -125,9 +125,9 @@ def _table(answer: WhatIf) -> Table:
     frame = pd.DataFrame([_record(row) for row in rows])
     columns = {
         "point": Column("Lever" if answer.of_levers else "Point"),
-        "tokens_per_s": pieces.PLAN_COLUMNS["tokens_per_s"],
+        "tokens_per_s": estimate_sections.PLAN_COLUMNS["tokens_per_s"],
         "change": Column("Change", "+z.1%"),
-        "mfu": pieces.PLAN_COLUMNS["mfu"],
+        "mfu": estimate_sections.PLAN_COLUMNS["mfu"],
         "bottleneck": Column("Bottleneck"),
         "new_plan": Column("Plan"),
     }
@@ -151,21 +151,21 @@ def _headlines(answer: WhatIf) -> list[Headline]:
     if best.estimate is None:
         return []
     if base is None:
-        return pieces.headlines(best.estimate)
+        return estimate_sections.headlines(best.estimate)
     gain = Headline("Best change", change(best), f"against {format_amount(base.tokens_per_s)} tokens/s")
-    return [gain, *pieces.headlines(best.estimate)[:3]]
+    return [gain, *estimate_sections.headlines(best.estimate)[:3]]
 
 
 def _assumptions(answer: WhatIf) -> list[str]:
     fixed = [f"`{key}`" for key in answer.scenario.plan.given()]
-    held = f"The scenario fixes {words.listed(fixed)}; `--replan` frees them." if fixed else "No plan key is fixed."
+    held = f"The scenario fixes {summaries.listed(fixed)}; `--replan` frees them." if fixed else "No plan key is fixed."
     own = [
         f"Each row is planned again, and also tries the other rows' plans. {held}",
         "Rows are compared by tokens a second. What a change does to the loss or the price is not counted.",
     ]
     own += [f"{row.lever.name}: {row.lever.caveat}" for row in answer.rows if row.lever and row.lever.caveat]
     own += ["Levers are pulled one at a time, and their gains do not add up."] * answer.of_levers
-    return own + (words.assumptions(answer.base.estimate) if answer.base.estimate else [])
+    return own + (summaries.assumptions(answer.base.estimate) if answer.base.estimate else [])
 
 
 def whatif_report(answer: WhatIf, command: str = "") -> Report:
@@ -179,18 +179,20 @@ def whatif_report(answer: WhatIf, command: str = "") -> Report:
     if best.estimate:
         compared = {label(r): r.estimate for r in (answer.base, *answer.ranked[:MAX_COMPARED]) if r.estimate}
         blocks: list[Block] = [
-            pieces.time_comparison(compared),
+            estimate_sections.time_comparison(compared),
             f"{label(best)}: {best.estimate.bottleneck}",
         ]
         sections.append(Section("Where the time goes", blocks))
-        sections.append(pieces.scenario_section(best.estimate.scenario, "The fastest row's scenario, to copy"))
+        sections.append(
+            estimate_sections.scenario_section(best.estimate.scenario, "The fastest row's scenario, to copy")
+        )
     held = {*answer.scenario.plan.given(), *(key.removeprefix("plan.") for key in best.changes)}
-    launching = [pieces.launching_today(best.estimate, held)] if best.estimate else []
-    name = words.model_name(answer.scenario)
-    varied = words.listed(list(answer.rows[0].changes))
+    launching = [estimate_sections.launching_today(best.estimate, held)] if best.estimate else []
+    name = summaries.model_name(answer.scenario)
+    varied = summaries.listed(list(answer.rows[0].changes))
     return Report(
         title=f"What would speed up {name}" if answer.of_levers else f"What if: {varied}",
-        subtitle=words.job(answer.scenario),
+        subtitle=summaries.job(answer.scenario),
         answer=sentences(answer) + launching,
         headlines=_headlines(answer),
         sections=sections,

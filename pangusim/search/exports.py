@@ -11,13 +11,13 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.storages.journal import BaseJournalBackend
 from optuna.trial import FrozenTrial, TrialState
 
+from pangusim.io.documents import to_yaml
+from pangusim.io.files import write_file
 from pangusim.search.front import Trial
 from pangusim.search.result import SearchResult
+from pangusim.search.space import SearchSpace
 from pangusim.search.store import CONFIG, SCENARIO, STUDY
-from pangusim.spec.documents import to_yaml
-from pangusim.spec.files import write_file
 from pangusim.spec.huggingface import to_config
-from pangusim.spec.space import Space
 
 OBJECTIVE_KEYS = {"throughput": "tokens_per_s", "mfu": "mfu", "loss": "loss_gap"}
 
@@ -40,7 +40,7 @@ def _distribution(values: tuple[int, ...]) -> BaseDistribution:
     return IntDistribution(values[0], values[-1], step=step or 1)
 
 
-def _frozen(trial: Trial, space: Space, distributions: dict[str, BaseDistribution]) -> FrozenTrial:
+def _frozen(trial: Trial, space: SearchSpace, distributions: dict[str, BaseDistribution]) -> FrozenTrial:
     plan = trial.score.plan
     return optuna.trial.create_trial(
         state=TrialState.COMPLETE if plan else TrialState.FAIL,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pangusim.search.grid import Architecture
 from pangusim.search.loss import LAW_NAMES
 from pangusim.search.scoring import Score
-from pangusim.spec.space import Objective, Space
+from pangusim.search.space import Objective, SearchSpace
 
 Floats = NDArray[np.float64]
 
@@ -63,12 +63,12 @@ def pareto_front(trials: Sequence[Trial], objectives: Sequence[Objective]) -> li
     return [feasible[row] for row in non_dominated(costs)]
 
 
-def shortfall(architecture: Architecture, space: Space) -> float:
+def shortfall(architecture: Architecture, space: SearchSpace) -> float:
     """How far the loss proxy is beyond what the rule accepts. Without a loss objective it accepts all."""
     return max(architecture.loss_gap - space.loss.tolerance, 0) if "loss" in space.objectives else 0
 
 
-def ranked(trials: Sequence[Trial], space: Space) -> list[Trial]:
+def ranked(trials: Sequence[Trial], space: SearchSpace) -> list[Trial]:
     """In the rule's order: those that meet the loss bar, fastest first, then the rest, nearest first."""
     return sorted(
         (trial for trial in trials if trial.feasible),
@@ -76,7 +76,7 @@ def ranked(trials: Sequence[Trial], space: Space) -> list[Trial]:
     )
 
 
-def rule(space: Space) -> str:
+def rule(space: SearchSpace) -> str:
     """`ranked` in words."""
     best = "fastest architecture" if space.objectives[0] == "throughput" else "architecture of highest MFU"
     if "loss" not in space.objectives:

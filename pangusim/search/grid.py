@@ -9,10 +9,10 @@ from functools import lru_cache
 from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
 from pangusim.search.loss import Sizes, losses
+from pangusim.search.space import JOB_SECTIONS, SearchSpace
 from pangusim.spec.fields import validate
 from pangusim.spec.model import Model
 from pangusim.spec.scenario import Scenario
-from pangusim.spec.space import JOB_SECTIONS, Space
 
 Point = tuple[int, ...]
 """For each axis, the index of a value."""
@@ -51,7 +51,7 @@ def sizes_of(model: Model, seq_len: int) -> Sizes:
 
 
 class Grid:
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: SearchSpace) -> None:
         self.space = space
         self.shape = tuple(len(values) for values in space.axes.values())
         self.size = math.prod(self.shape)

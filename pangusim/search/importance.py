@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pangusim.search.front import Floats, Trial
-from pangusim.spec.space import Objective
+from pangusim.search.space import Objective
 
 TRIALS_PER_TERM = 4
 

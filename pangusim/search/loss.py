@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from pangusim.errors import InputError
-from pangusim.spec.space import Loss, Ludziejewski, Zhao
+from pangusim.search.space import Loss, Ludziejewski, Zhao
 
 LAW_NAMES = {"zhao": "Zhao", "ludziejewski": "Ludziejewski"}
 

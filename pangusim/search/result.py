@@ -8,7 +8,7 @@ import pandas as pd
 
 from pangusim.search.front import Trial, rule, shortfall
 from pangusim.search.grid import Architecture
-from pangusim.spec.space import Space
+from pangusim.search.space import SearchSpace
 from pangusim.step.ranges import too_close
 from pangusim.step.result import Estimate
 
@@ -31,7 +31,7 @@ class Landmark:
 
 @dataclass(frozen=True, kw_only=True)
 class SearchResult:
-    space: Space
+    space: SearchSpace
     sampler: str
     seed: int
     trials: tuple[Trial, ...]

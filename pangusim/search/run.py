@@ -18,10 +18,10 @@ from pangusim.search.grid import NOT_A_MODEL, Grid, Point, Values
 from pangusim.search.result import Finalist, Landmark, SearchResult
 from pangusim.search.samplers import MAX_MISSES, SAMPLERS, Random, batch_size
 from pangusim.search.scoring import Score, score
+from pangusim.search.space import SearchSpace
 from pangusim.search.store import RESULTS, Store, identity, open_store
 from pangusim.search.workers import Pool, open_pool
 from pangusim.spec.scenario import Scenario
-from pangusim.spec.space import Space
 from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
 
@@ -175,7 +175,7 @@ def _warnings(run: _Run, sampler: Random, trials: Sequence[Trial], best: Trial) 
 
 
 def search(
-    space: Space,
+    space: SearchSpace,
     folder: Path,
     *,
     trials: int | None = None,

@@ -15,9 +15,9 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 
 from pangusim.errors import InputError
-from pangusim.search.forecast import Forecast
 from pangusim.search.front import Trial, non_dominated
 from pangusim.search.grid import Grid, Point
+from pangusim.search.surrogate import Surrogate
 
 POPULATION = 16
 FIRST_BATCH, LARGEST_BATCH = 16, 512
@@ -27,7 +27,7 @@ MAX_MISSES = 20_000
 """In a larger grid, this many draws in a row that break a limit end the search."""
 MAX_EXHAUSTIVE = 2_000_000
 MUTATION_TRIES = 64
-BROOD = 8
+OFFSPRING = 8
 """Children bred for each one that is planned."""
 RULE_TURN = 4
 """One child in this many is picked for the recommendation, and the rest for the front."""
@@ -166,12 +166,12 @@ class Nsga2(_Guided):
         super().__init__(grid, seed)
         self._selection = _Selection(seed, self.distributions)
         self._history = self._study(self._selection)
-        self._forecast = Forecast(grid.space)
+        self._forecast = Surrogate(grid.space)
         self._generation = 0
         self._parents: list[Point] = []
 
     def _propose(self) -> Point | None:
-        brood = list(islice(self._open_near(self._crossed), BROOD)) if self._parents else []
+        brood = list(islice(self._open_near(self._crossed), OFFSPRING)) if self._parents else []
         if not brood:
             return self._draw()
         children = [self.grid.architecture(self.grid.values(point)) for point in brood]

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from pangusim import step
 from pangusim.errors import Infeasible, InputError
-from pangusim.planner.cells import OUT_OF_MEMORY
+from pangusim.planner.parallel_configs import OUT_OF_MEMORY
 from pangusim.planner.search import search_plans
 from pangusim.spec.fields import Spec
 from pangusim.spec.plan import Plan

@@ -16,11 +16,11 @@ from pydantic import ValidationError
 
 from pangusim import step
 from pangusim.errors import InputError
+from pangusim.io.files import read_bytes, write_file
 from pangusim.search.grid import Grid, Values
 from pangusim.search.scoring import Score
+from pangusim.search.space import SearchSpace
 from pangusim.spec.fields import Spec
-from pangusim.spec.files import read_bytes, write_file
-from pangusim.spec.space import Space
 from pangusim.step.estimate import estimate
 
 FORMAT = 1
@@ -48,7 +48,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def identity(space: Space, sampler: str, seed: int) -> dict[str, Any]:
+def identity(space: SearchSpace, sampler: str, seed: int) -> dict[str, Any]:
     """All that decides which architectures are proposed and what they score, by content and not by path."""
     base, loads = space.base, space.base.routing.loads
     job = base.model_dump(

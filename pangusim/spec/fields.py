@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from pangusim.errors import InputError, suggest
-from pangusim.spec import units
-from pangusim.spec.documents import Document, KeyPath
+from pangusim.io import units
+from pangusim.io.documents import Document, KeyPath
 
 MAX_DIMENSION = 2**24
 

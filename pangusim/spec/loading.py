@@ -8,15 +8,17 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field
 
 from pangusim.errors import InputError
-from pangusim.spec.documents import Document, parse_document, read_document, strict
+from pangusim.io.documents import Document, parse_document, read_document, strict
+from pangusim.io.files import is_file
 from pangusim.spec.fields import field_at, validate
-from pangusim.spec.files import is_file
 from pangusim.spec.model_sources import load_model, needs_own_keys
 from pangusim.spec.profiles import load_profile, profile_names
 from pangusim.spec.rules import given_key_problems, plan_problems
 from pangusim.spec.scenario import Job, Scenario
 
 T = TypeVar("T")
+Changes = dict[str, Any]
+"""Dotted scenario keys and their new values."""
 _PATH_KEYS = ("model", "cluster.hardware", "routing.loads")
 _ALTERNATIVES = {"routing.loads": "skew", "routing.skew": "loads"}
 """Setting one of these takes the place of the other."""

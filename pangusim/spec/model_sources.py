@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pangusim.errors import InputError, suggest
-from pangusim.spec.documents import Document, KeyPath, read_document, strict
+from pangusim.io.documents import Document, KeyPath, read_document, strict
+from pangusim.io.files import is_file, shipped
 from pangusim.spec.fields import validate
-from pangusim.spec.files import is_file, shipped
 from pangusim.spec.huggingface import from_config
 from pangusim.spec.model import Model
 

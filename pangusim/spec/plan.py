@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
+from pangusim.io.units import parse_size
 from pangusim.spec.fields import MAX_DIMENSION, Count, Size, Spec, choice, choices, pick_several
 from pangusim.spec.layout import check_syntax
-from pangusim.spec.units import parse_size
 
 Schedule = Literal["gpipe", "1f1b", "zb_h1", "zb_v", "dualpipe", "dualpipe_v"]
 Dispatcher = Literal["alltoall", "allgather", "hierarchical", "deepep"]

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pangusim.errors import InputError, suggest
-from pangusim.spec.documents import Document, KeyPath, read_document
+from pangusim.io.documents import Document, KeyPath, read_document
+from pangusim.io.files import is_file, shipped
 from pangusim.spec.fields import validate
-from pangusim.spec.files import is_file, shipped
 from pangusim.spec.hardware import Hardware, Provenance
 
 MAX_CHAIN = 16

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
+from pangusim.io.units import parse_number
 from pangusim.spec.fields import Count, Factor, NonNegative, Share, Size, Spec
-from pangusim.spec.units import parse_number
 
 MAX_ZIPF_EXPONENT = 10
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field
 
 from pangusim.errors import InputError, suggest
+from pangusim.io.units import parse_size
 from pangusim.spec.fields import Factor, Size, Spec, choice
 from pangusim.spec.hardware import FlowScheduler, Hardware, LoadBalancing, Precision
 from pangusim.spec.model import Model
 from pangusim.spec.plan import Plan
 from pangusim.spec.routing import Routing
-from pangusim.spec.units import parse_size
 
 MAX_DEVICES = 2**22
 FrameworkRules = Literal["any", "megatron", "mindspeed"]

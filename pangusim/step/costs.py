@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from pangusim.cost.ep_overlap import with_contention
+from pangusim.cost.memory_policies import PolicyCosts
+from pangusim.cost.model_states import StateCosts
 from pangusim.cost.ops import Column
-from pangusim.cost.overlap import with_contention
-from pangusim.cost.policies import PolicyCosts
 from pangusim.cost.pricing import Floats
-from pangusim.cost.state import StateCosts
 
-USES = 8
-STATIC, BUFFERS, SAVED, SAVED_IN_BURSTS, RESTORED, WORKING, HOST_STATIC, HOST_SAVED = range(USES)
+MEMORY_CATEGORIES = 8
+STATIC, BUFFERS, SAVED, SAVED_BY_IMBALANCE, RESTORED, WORKING, HOST_STATIC, HOST_SAVED = range(MEMORY_CATEGORIES)
 """The `use` axis of memory."""
 UPDATE, GATHER, REDUCE = range(4, 7)
 """After the four ways, the rest of the `kind` axis of terms."""
@@ -89,7 +89,7 @@ def combine(
     pick: tuple[Any, Any, Any],
     state: StateCosts,
     *,
-    burst_share: Column,
+    transient_load_share: Column,
     send_s: Floats,
     limit_bytes: Floats,
     dp_overlap: bool,
@@ -97,17 +97,17 @@ def combine(
 ) -> Costs:
     """`pick` is each plan's (recompute, swap, sharding) index into `policies`.
 
-    `burst_share` is the part of the busiest rank's load that is one layer's bad luck, and so
+    `transient_load_share` is the part of the busiest rank's load that is one layer's bad luck, and so
     averages out over the layers of a rank.
     """
     index = (..., *pick)
-    bursts = policies.routed_bytes[index] * burst_share
-    uses = {
+    bursts = policies.routed_bytes[index] * transient_load_share
+    categories = {
         STATIC: state.static_bytes,
         BUFFERS: state.buffer_bytes,
         SAVED: policies.saved_bytes[index] - bursts,
-        SAVED_IN_BURSTS: bursts,
-        RESTORED: policies.restored_bytes[index] * (1 - burst_share),
+        SAVED_BY_IMBALANCE: bursts,
+        RESTORED: policies.restored_bytes[index] * (1 - transient_load_share),
         WORKING: policies.working_bytes[index],
         HOST_STATIC: state.host_bytes,
         HOST_SAVED: policies.swapped_bytes[index],
@@ -120,10 +120,10 @@ def combine(
             contention if dp_overlap else 1.0,
             policies.port_s[..., pick[0], 0, pick[2]],
         ),
-        memory_bytes=np.stack(list(uses.values())),
+        memory_bytes=np.stack(list(categories.values())),
         update_s=state.update_s + state.placement_s,
         reduce_s=state.reduce_s,
         gather_s=state.gather_s,
         send_s=send_s,
-        limit_bytes=limit_bytes + state.settled_bytes.sum(axis=0),
+        limit_bytes=limit_bytes + state.unfragmented_bytes.sum(axis=0),
     )

@@ -7,39 +7,41 @@ import numpy as np
 from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
 from pangusim.experts.balance import skew_reaching, zipf_exponent
+from pangusim.io.units import GIB
 from pangusim.spec.frameworks import refusals
 from pangusim.spec.hardware import Framework
 from pangusim.spec.rules import PlanView
 from pangusim.spec.scenario import Scenario
-from pangusim.spec.units import GIB
 from pangusim.step import advice
 from pangusim.step.breakdown import Breakdown, break_down
-from pangusim.step.costs import BUFFERS, RESTORED, SAVED, SAVED_IN_BURSTS, STATIC, WORKING
-from pangusim.step.memory import ON_DEVICE, ON_HOST, fits, host_limit_bytes, moment_bytes
+from pangusim.step.costs import BUFFERS, RESTORED, SAVED, SAVED_BY_IMBALANCE, STATIC, WORKING
+from pangusim.step.memory import ON_DEVICE, ON_HOST, bytes_at_peak_candidates, fits, host_limit_bytes
 from pangusim.step.ranges import step_time_range_s
 from pangusim.step.result import Estimate, RoutingEffect, Stage
 from pangusim.step.simulation import AS_PLANNED, BALANCED, Simulation
-from pangusim.step.staging import VARIANTS
+from pangusim.step.stage_assignment import POLICY_VARIANTS
 
 
 def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
-    ranks, counts = sim.staging.peaks
-    on_device, on_host = (moment_bytes(sim.staging, sim.costs, at)[:, AS_PLANNED] for at in (ON_DEVICE, ON_HOST))
-    uses_gib = (counts * sim.costs.memory_bytes[..., AS_PLANNED]).sum(axis=2) / GIB
+    ranks, counts = sim.assignment.peak_candidates
+    on_device, on_host = (
+        bytes_at_peak_candidates(sim.assignment, sim.costs, at)[:, AS_PLANNED] for at in (ON_DEVICE, ON_HOST)
+    )
+    categories_gib = (counts * sim.costs.memory_bytes[..., AS_PLANNED]).sum(axis=2) / GIB
     state = sim.state
     static = np.tile(
         np.array([state.weight_bytes, state.gradient_bytes, state.optimizer_bytes])[..., AS_PLANNED],
-        len(VARIANTS),
+        len(POLICY_VARIANTS),
     )
     static_gib = counts[:, STATIC] @ static.T / GIB
     stages = []
-    for rank, slots in enumerate(sim.table.slot_stage.reshape(sim.plan.pp, -1)):
+    for rank, slots in enumerate(sim.schedule.chunk_stage.reshape(sim.plan.pp, -1)):
         chunks = [sim.stages[stage] for stage in slots]
         bodies = [chunk.count("t") + chunk.count("m") for chunk in chunks]
-        moments = np.flatnonzero(ranks == rank)
-        peak = moments[on_device[moments].argmax()] if len(moments) else 0
-        weights, gradients, optimizer = (static_gib[peak] * bool(len(moments))).tolist()
-        uses = (uses_gib[peak] * bool(len(moments))).tolist()
+        candidates = np.flatnonzero(ranks == rank)
+        peak = candidates[on_device[candidates].argmax()] if len(candidates) else 0
+        weights, gradients, optimizer = (static_gib[peak] * bool(len(candidates))).tolist()
+        categories = (categories_gib[peak] * bool(len(candidates))).tolist()
         stages.append(
             Stage(
                 rank=rank,
@@ -50,10 +52,10 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
                 weights_gib=weights,
                 gradients_gib=gradients,
                 optimizer_gib=optimizer,
-                activations_gib=uses[SAVED] + uses[SAVED_IN_BURSTS] + uses[RESTORED],
-                buffers_gib=uses[BUFFERS] + uses[WORKING],
-                peak_memory_gib=float(on_device[moments].max(initial=0)) / GIB,
-                host_memory_gib=float(on_host[moments].max(initial=0)) / GIB,
+                activations_gib=categories[SAVED] + categories[SAVED_BY_IMBALANCE] + categories[RESTORED],
+                buffers_gib=categories[BUFFERS] + categories[WORKING],
+                peak_memory_gib=float(on_device[candidates].max(initial=0)) / GIB,
+                host_memory_gib=float(on_host[candidates].max(initial=0)) / GIB,
             )
         )
     return tuple(stages)
@@ -61,17 +63,19 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
 
 def _filling_imbalance(sim: Simulation, imbalance: float) -> float | None:
     """Activations grow in proportion to the load, so extend that line until some rank is full."""
-    counts = sim.staging.peaks[1]
+    counts = sim.assignment.peak_candidates[1]
     routed = sim.policies.routed_bytes[:, :, 0, AS_PLANNED].T.ravel()
     running = (
-        np.tile([b.saved_bytes[[op.routed for op in b.ops], AS_PLANNED].sum() for b in sim.blocks], len(VARIANTS))
+        np.tile(
+            [b.saved_bytes[[op.routed for op in b.ops], AS_PLANNED].sum() for b in sim.blocks], len(POLICY_VARIANTS)
+        )
         - routed
     )
-    planned, balanced = moment_bytes(sim.staging, sim.costs, ON_DEVICE).T
+    planned, balanced = bytes_at_peak_candidates(sim.assignment, sim.costs, ON_DEVICE).T
     if imbalance > 1.001:
         slope = (planned - balanced) / (imbalance - 1)
     else:
-        slope = counts[:, SAVED_IN_BURSTS] @ routed + counts[:, WORKING] @ running
+        slope = counts[:, SAVED_BY_IMBALANCE] @ routed + counts[:, WORKING] @ running
     free = sim.costs.limit_bytes[AS_PLANNED] - planned
     if free.min() < 0 or slope.max() <= 0:
         return None
@@ -88,7 +92,7 @@ def _routing(sim: Simulation) -> RoutingEffect | None:
     imbalance = float(load.device[AS_PLANNED])
     step_time_s = balanced_s = sim.timeline.step_time_s
     if imbalance != 1:
-        balanced_s = sim.clock.timelines(sim.costs.take([BALANCED]))[0].step_time_s
+        balanced_s = sim.timer.timelines(sim.costs.take([BALANCED]))[0].step_time_s
     filling = _filling_imbalance(sim, imbalance) if sim.shard.dropless else None
     tokens, dynamic = int(sim.shard.own_tokens[AS_PLANNED]), plan.placement == "dynamic"
     return RoutingEffect(
@@ -134,7 +138,7 @@ def estimate(scenario: Scenario) -> Estimate:
         peak_memory_gib=max(stage.peak_memory_gib for stage in stages),
         memory_limit_gib=limit_gib,
         host_memory_limit_gib=host_limit_gib,
-        fits=all(bool(verdict[AS_PLANNED]) for verdict in fits(sim.staging, sim.costs, hardware)),
+        fits=all(bool(verdict[AS_PLANNED]) for verdict in fits(sim.assignment, sim.costs, hardware)),
         breakdown_s=breakdown.causes_s,
         hidden_s=breakdown.hidden_s,
         stages=stages,

@@ -10,8 +10,8 @@ import numpy as np
 from pangusim.cost.blocks import Block, blocks_of, operators
 from pangusim.cost.ops import Attention, Gemm
 from pangusim.cost.shard import Shard
+from pangusim.pipeline.compiled import Indices
 from pangusim.pipeline.schedules import SCHEDULES
-from pangusim.pipeline.table import Indices
 from pangusim.spec.model import Layer, Model
 from pangusim.spec.scenario import Scenario
 
@@ -70,8 +70,8 @@ def _balanced(
 ) -> tuple[str, ...]:
     """`pinned` bodies go to the last stage whatever its load."""
     held: dict[int, set[int]] = {}
-    for lane in SCHEDULES[schedule].lanes(pp, vpp):
-        for stage, (rank, _) in enumerate(lane):
+    for direction in SCHEDULES[schedule].directions(pp, vpp):
+        for stage, (rank, _) in enumerate(direction):
             held.setdefault(rank, set()).add(stage)
     groups = list(dict.fromkeys(tuple(sorted(held[rank], reverse=True)) for rank in range(pp)))
     counts = [0] * (sum(map(len, groups)) - 1) + [pinned]

@@ -5,7 +5,7 @@ import math
 from functools import cache
 from typing import Any
 
-from pangusim.spec.files import shipped
+from pangusim.io.files import shipped
 from pangusim.spec.measurements import set_of
 from pangusim.spec.scenario import Scenario
 
@@ -16,7 +16,7 @@ CLOSE_SHARE = 0.25
 
 @cache
 def fit_record() -> dict[str, Any]:
-    """What `pangusim refit` stored beside the shipped constants."""
+    """What `python -m tools.refit` stored beside the shipped constants."""
     record: dict[str, Any] = json.loads(shipped("fit.json").read_text(encoding="utf-8"))
     return record
 

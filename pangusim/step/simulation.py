@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from pangusim.cost.policies import Options, PolicyCosts, policy_costs
+from pangusim.cost.memory_policies import Options, PolicyCosts, policy_costs
+from pangusim.cost.model_states import ModelStates, StateCosts, send_time_s
 from pangusim.cost.pricing import Floats, price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, Shard, shard_for
-from pangusim.cost.state import Replicas, StateCosts, send_time_s
 from pangusim.errors import InputError
+from pangusim.pipeline.compiled import CompiledSchedule, compiled_schedule
 from pangusim.pipeline.schedules import Pipeline
-from pangusim.pipeline.table import Table, table_for
 from pangusim.spec.layout import format_layout, parse_layout
 from pangusim.spec.model import MAX_LAYERS
 from pangusim.spec.plan import Plan
 from pangusim.spec.rules import PlanView, plan_problems
 from pangusim.spec.scenario import Scenario
-from pangusim.step.clock import Clock, Timeline, straggler_factor
 from pangusim.step.costs import Costs, combine, join_variants, stack_blocks
 from pangusim.step.layouts import default_stages
-from pangusim.step.staging import VARIANTS, Staging, skeleton_of, stage_blocks
+from pangusim.step.stage_assignment import POLICY_VARIANTS, StageAssignment, assign_stages, layer_pattern
+from pangusim.step.timer import StepTimer, Timeline, straggler_factor
 
 AS_PLANNED, BALANCED = range(2)
 """The plan axis of a simulation: the second is the same plan under forced balance."""
@@ -37,9 +37,11 @@ def completed(scenario: Scenario) -> Scenario:
     return scenario.with_plan(plan.model_copy(update=dict(plan) | {"layout": layout}))
 
 
-def schedule_table(schedule: str, pp: int, vpp: int, micro_batches: int, overlap: Sequence[str]) -> Table:
+def schedule_for(schedule: str, pp: int, vpp: int, micro_batches: int, overlap: Sequence[str]) -> CompiledSchedule:
     one_f_one_b = schedule == "1f1b"  # the other schedules fix their own chunks and pairs
-    return table_for(Pipeline(schedule, pp, micro_batches, vpp if one_f_one_b else 1, one_f_one_b and "ep" in overlap))
+    return compiled_schedule(
+        Pipeline(schedule, pp, micro_batches, vpp if one_f_one_b else 1, one_f_one_b and "ep" in overlap)
+    )
 
 
 def layer_counts(plan: Plan, pp: int) -> list[list[int]]:
@@ -50,16 +52,19 @@ def layer_counts(plan: Plan, pp: int) -> list[list[int]]:
 
 def variant_picks(recompute: Any, swap: Any, row: Any) -> list[tuple[Any, Any, Any]]:
     """Each variant's index into policies whose last recomputation and last swap are none."""
-    return [(recompute if redone else -1, swap if swapped else -1, row) for redone, swapped in VARIANTS]
+    return [
+        (recompute if recompute_mask else -1, swap if swapped else -1, row)
+        for recompute_mask, swapped in POLICY_VARIANTS
+    ]
 
 
 def _by_variant(values: Floats) -> Floats:
     """From [..., recompute or none, swap or none, plan] to [..., variant, 1, plan]."""
     lead, plans = values.shape[:-3], values.shape[-1]
-    return np.broadcast_to(values, (*lead, 2, 2, plans)).reshape(*lead, len(VARIANTS), 1, plans)
+    return np.broadcast_to(values, (*lead, 2, 2, plans)).reshape(*lead, len(POLICY_VARIANTS), 1, plans)
 
 
-def burst_share(shard: Shard) -> np.ndarray:
+def transient_load_share(shard: Shard) -> np.ndarray:
     return np.broadcast_to(1 - shard.load.persistent / shard.load.device, shard.tp.shape)
 
 
@@ -79,14 +84,14 @@ class Simulation:
         self.shard = _with_balanced_twin(scenario)
         self.blocks = price_blocks(scenario, self.shard, plan.overlap)
         self._own_policies = self.priced([plan.recomputed], [plan.swap])
-        self.recomputes = [plan.recomputed if redone else () for redone, _ in VARIANTS]
+        self.recomputes = [plan.recomputed if recompute_mask else () for recompute_mask, _ in POLICY_VARIANTS]
         """By variant, like the `recompute` axis of `policies`."""
         self.policies = PolicyCosts(**{name: _by_variant(v) for name, v in vars(self._own_policies).items()})
-        self.replicas = Replicas(scenario, self.shard, self.blocks, np.arange(2), plan.pp)
+        self.replicas = ModelStates(scenario, self.shard, self.blocks, np.arange(2), plan.pp)
         self.state = self.replicas.costs(plan.zero, "optimizer" in plan.swap)
         self.send_s = send_time_s(scenario, plan.pp, self.shard.boundary_bytes)
-        self.table = schedule_table(plan.schedule, plan.pp, plan.vpp, self.micro_batches, plan.overlap)
-        self.skeleton = skeleton_of(scenario.model)
+        self.schedule = schedule_for(plan.schedule, plan.pp, plan.vpp, self.micro_batches, plan.overlap)
+        self.pattern = layer_pattern(scenario.model)
         self.stages = parse_layout(plan.layout or "")
         self.recompute_layers, self.swap_layers = layer_counts(plan, plan.pp)
 
@@ -106,7 +111,7 @@ class Simulation:
                     policies,
                     pick,
                     state,
-                    burst_share=burst_share(self.shard)[row],
+                    transient_load_share=transient_load_share(self.shard)[row],
                     send_s=self.send_s[row],
                     limit_bytes=self.replicas.limit_bytes[row],
                     dp_overlap="dp" in self.plan.overlap,
@@ -120,21 +125,21 @@ class Simulation:
     def costs(self) -> Costs:
         return self.policy_costs(self._own_policies, 0, 0, [AS_PLANNED, BALANCED])
 
-    def restaged(self, stages: Sequence[str], counts: Sequence[Sequence[int]]) -> Staging:
-        return stage_blocks(self.skeleton, stages, self.table, paired="ep" in self.plan.overlap, counts=counts)
+    def reassigned(self, stages: Sequence[str], counts: Sequence[Sequence[int]]) -> StageAssignment:
+        return assign_stages(self.pattern, stages, self.schedule, ep_overlap="ep" in self.plan.overlap, counts=counts)
 
     @cached_property
-    def staging(self) -> Staging:
-        return self.restaged(self.stages, [self.recompute_layers, self.swap_layers])
+    def assignment(self) -> StageAssignment:
+        return self.reassigned(self.stages, [self.recompute_layers, self.swap_layers])
 
-    def clock_for(self, staging: Staging) -> Clock:
+    def timer_for(self, assignment: StageAssignment) -> StepTimer:
         contention = self.scenario.hardware.stack.contention
-        return Clock(staging, self.plan.overlap, contention, straggler_factor(self.scenario))
+        return StepTimer(assignment, self.plan.overlap, contention, straggler_factor(self.scenario))
 
     @cached_property
-    def clock(self) -> Clock:
-        return self.clock_for(self.staging)
+    def timer(self) -> StepTimer:
+        return self.timer_for(self.assignment)
 
     @cached_property
     def timeline(self) -> Timeline:
-        return self.clock.timelines(self.costs.take([AS_PLANNED]))[0]
+        return self.timer.timelines(self.costs.take([AS_PLANNED]))[0]

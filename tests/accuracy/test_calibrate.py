@@ -13,7 +13,7 @@ JOB = {
     "cluster": {"hardware": BASE, "devices": 16},
     "training": {"seq_len": 4096, "global_batch": 16},
 }
-VARIANTS = [
+POLICY_VARIANTS = [
     {"plan.tp": 8},
     {"plan.tp": 2},
     {"plan.tp": 4, "training.seq_len": 16384},
@@ -48,7 +48,7 @@ def measure(tmp_path, profile, variants):
 
 def test_known_constants_are_recovered(cli, tmp_path, slower_cluster):
     out = tmp_path / "fitted.yaml"
-    runs = measure(tmp_path, slower_cluster, VARIANTS)
+    runs = measure(tmp_path, slower_cluster, POLICY_VARIANTS)
     answer = cli("calibrate", runs, "--hardware", BASE, "--out", out, "--json").json()
     assert answer["error_before"] > 0.15
     assert answer["error_after"] < 0.005
@@ -74,7 +74,7 @@ def test_one_run_helps_and_moves_only_what_it_exercises(cli, tmp_path, slower_cl
 
 
 def test_a_calibrated_profile_can_be_calibrated_again(cli, tmp_path, slower_cluster):
-    runs = measure(tmp_path, slower_cluster, VARIANTS[:1])
+    runs = measure(tmp_path, slower_cluster, POLICY_VARIANTS[:1])
     out = tmp_path / "fitted.yaml"
     first = cli("calibrate", runs, "--hardware", BASE, "--out", out, "--json").json()
     second = cli("calibrate", runs, "--hardware", out, "--out", tmp_path / "again.yaml", "--json").json()
@@ -100,7 +100,7 @@ def test_benchmark_output_moves_its_own_constants(cli, tmp_path, sample, hardwar
 
 
 def test_inputs_and_shipped_profiles_are_not_overwritten(cli, tmp_path, slower_cluster):
-    runs = measure(tmp_path, slower_cluster, VARIANTS[:1])
+    runs = measure(tmp_path, slower_cluster, POLICY_VARIANTS[:1])
     for out in (runs, slower_cluster, ROOT / "hardware" / "h100.yaml"):
         before = out.read_bytes()
         assert cli("calibrate", runs, "--hardware", slower_cluster, "--out", out).status == 2

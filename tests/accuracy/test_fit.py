@@ -2,21 +2,22 @@ import numpy as np
 import pytest
 from support import THIRD_PARTY, needs_third_party
 
-from pangusim.accuracy.evidence import Evidence
-from pangusim.accuracy.fit import Belief, Problem
-from pangusim.accuracy.knobs import Knob
-from pangusim.accuracy.refit import fit_timings, with_value
-from pangusim.accuracy.timings import timing_evidence
+from pangusim.accuracy.constants import FittedConstant
+from pangusim.accuracy.fit import GaussianPrior, Problem
+from pangusim.accuracy.observations import Observation
+from pangusim.errors import InputError
 from pangusim.spec.profiles import load_profile
 from pangusim.step.ranges import fit_record
+from tools.refit.fitting import fit_timings, with_value
+from tools.refit.timings import timing_observations
 
-GEMM, VECTOR = Knob("kernels.gemm_efficiency"), Knob("kernels.vector_efficiency")
+GEMM, VECTOR = FittedConstant("kernels.gemm_efficiency"), FittedConstant("kernels.vector_efficiency")
 
 
 def readings(*values_by_family):
     profile = load_profile("h100").hardware
-    evidence = [
-        Evidence(
+    observations = [
+        Observation(
             family,
             profile,
             np.array([value]),
@@ -26,7 +27,7 @@ def readings(*values_by_family):
         )
         for family, value in values_by_family
     ]
-    return Problem({GEMM: Belief(0.8, 0.3), VECTOR: Belief(0.7, 0.3)}, evidence)
+    return Problem({GEMM: GaussianPrior(0.8, 0.3), VECTOR: GaussianPrior(0.7, 0.3)}, observations)
 
 
 def test_an_outlier_does_not_dominate_and_an_unseen_constant_stays():
@@ -47,16 +48,15 @@ def test_a_value_is_stored_in_its_own_section():
     text = (
         "scale_up:\n  efficiency: {value: 0.1, kind: fitted}\n\nscale_out:\n  efficiency: {value: 0.2, kind: fitted}\n"
     )
-    assert with_value(text, Knob("scale_out.efficiency"), 0.98765) == text.replace("0.2", "0.988")
+    assert with_value(text, FittedConstant("scale_out.efficiency"), 0.98765) == text.replace("0.2", "0.988")
 
 
 @needs_third_party
 def test_the_timings_give_the_recorded_constants():
-    found = {knob.name: value for knob, value in fit_timings(timing_evidence(THIRD_PARTY)).items()}
+    found = {constant.name: value for constant, value in fit_timings(timing_observations(THIRD_PARTY)).items()}
     assert found == pytest.approx(fit_record()["from_timings"], rel=0.02)
 
 
-def test_refit_names_a_missing_table(cli, tmp_path):
-    result = cli("refit", "--timings", tmp_path)
-    assert result.status == 2
-    assert "gemm_a100-sxm-80g.csv" in result.err
+def test_refit_names_a_missing_table(tmp_path):
+    with pytest.raises(InputError, match=r"gemm_a100-sxm-80g\.csv"):
+        timing_observations(tmp_path)

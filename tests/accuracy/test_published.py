@@ -4,10 +4,10 @@ import pytest
 from support import ROOT, RUNS
 
 from pangusim import estimate, load_scenario
-from pangusim.accuracy.ablation import ablation_steps
-from pangusim.accuracy.knobs import PRIORS, shipped_knobs
+from pangusim.accuracy.constants import PRIORS, shipped_constants
 from pangusim.accuracy.validation import compare, left_out_constants, summarise
 from pangusim.cli.validate import read_runs
+from tools.refit.ablation import ablation_steps
 
 # Lower a ceiling when the error falls; never raise one to let a change through.
 FITTED_ERROR_CEILINGS = {"ascend-dense": 0.052, "ascend-moe": 0.061, "gpu-dense": 0.028, "gpu-moe": 0.057}
@@ -54,16 +54,16 @@ def test_the_docs_give_todays_errors(summary):
     total = summary["all"]
     row = f"| {total['runs']} | {total['left_out_error']:.1%} | {total['fitted_error']:.1%} |"
     for page in ("README.md", "docs/accuracy.md"):
-        assert row in (ROOT / page).read_text(encoding="utf-8"), "run `python reports/generate`"
+        assert row in (ROOT / page).read_text(encoding="utf-8"), "run `python -m tools.reports`"
 
 
 def test_few_constants_are_fitted_and_each_is_plausible():
-    knobs = shipped_knobs()
-    assert len(knobs) + FABRIC_CONSTANTS <= 45
-    assert all(0 < value <= PRIORS[knob.key].most for knob, value in knobs.items())
+    constants = shipped_constants()
+    assert len(constants) + FABRIC_CONSTANTS <= 45
+    assert all(0 < value <= PRIORS[constant.key].most for constant, value in constants.items())
     families = {run["family"] for run in RUNS.values() if run["scored"]}
     assert set(left_out_constants()) == families
-    assert all(set(values) == set(knobs) for values in left_out_constants().values())
+    assert all(set(values) == set(constants) for values in left_out_constants().values())
 
 
 def test_the_two_large_runs():

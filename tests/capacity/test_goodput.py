@@ -5,7 +5,7 @@ import pytest
 from support import RUNS
 
 from pangusim import estimate, load_scenario
-from pangusim.capacity.budget import Budget, Question, batch_warnings, useful_batch_tokens
+from pangusim.capacity.budget import Budget, CapacityRequest, batch_warnings, useful_batch_tokens
 from pangusim.capacity.goodput import Reliability, checkpoint_bytes, goodput, kept_share
 
 DEEPSEEK = load_scenario(RUNS["deepseek-v3-h800-001"]["scenario"])
@@ -82,7 +82,7 @@ def test_a_checkpoint_is_14_bytes_a_parameter():
 
 
 def test_deepseek_v3_takes_180k_device_hours_a_trillion_tokens():
-    budget = Budget(estimate(DEEPSEEK), Question(tokens="1T", failure_rate=0, price=2, pue=1.2))
+    budget = Budget(estimate(DEEPSEEK), CapacityRequest(tokens="1T", failure_rate=0, price=2, pue=1.2))
     assert budget.device_hours == pytest.approx(180e3, rel=0.1)
     assert budget.days == pytest.approx(3.7, rel=0.1)
     assert budget.days_range[0] < budget.days < budget.days_range[1]

@@ -1,7 +1,7 @@
 import pytest
 
 from pangusim import best_plans, load_scenario
-from pangusim.capacity.budget import Budget, Question
+from pangusim.capacity.budget import Budget, CapacityRequest
 from pangusim.capacity.sizes import possible_sizes, round_sizes
 from pangusim.capacity.sizing import size_cluster
 
@@ -18,12 +18,12 @@ def test_the_search_finds_what_planning_every_size_finds(job):
     changes = {"training.global_batch": 240, "cluster.scale.memory_capacity": 0.07}
     scenario = load_scenario(job(), changes)
     plans = every_size(scenario, 128)
-    budgets = [Budget(plan, Question(tokens="1T")) for plan in plans]
+    budgets = [Budget(plan, CapacityRequest(tokens="1T")) for plan in plans]
     assert budgets[0].devices > 8
     assert {budget.devices for budget in budgets} <= set(possible_sizes(scenario, 128))
     for target in (budgets[1], budgets[len(budgets) // 2]):
         days = target.days * 1.001
-        sizing = size_cluster(scenario, Question(tokens="1T", deadline=f"{days} d", max_devices=128))
+        sizing = size_cluster(scenario, CapacityRequest(tokens="1T", deadline=f"{days} d", max_devices=128))
         assert sizing.rows[0].devices == budgets[0].devices
         assert sizing.recommended.devices == min(b.devices for b in budgets if b.days <= days)
         safe = min((b.devices for b in budgets if b.days_range[1] <= days), default=None)
@@ -112,8 +112,8 @@ def test_an_oversized_cluster_is_brought_down_to_the_smallest_that_meets_the_dea
     changes = {"cluster.devices": 1024, "training.global_batch": 1024, "cluster.scale.memory_capacity": 0.07}
     scenario = load_scenario(job(), changes)
     plans = every_size(scenario, 32)
-    days = Budget(plans[-1], Question(tokens="1T")).days
-    sizing = size_cluster(scenario, Question(tokens="1T", deadline=f"{days * 1.001} d"))
+    days = Budget(plans[-1], CapacityRequest(tokens="1T")).days
+    sizing = size_cluster(scenario, CapacityRequest(tokens="1T", deadline=f"{days * 1.001} d"))
     assert sizing.recommended.devices == 32
-    sizing = size_cluster(scenario, Question(tokens="1T"))
+    sizing = size_cluster(scenario, CapacityRequest(tokens="1T"))
     assert sizing.rows[0].devices == plans[0].scenario.cluster.devices > 8

@@ -4,7 +4,7 @@ import pytest
 from scenarios import DENSE, scenario
 
 from pangusim.cost.blocks import operators
-from pangusim.cost.policies import policy_costs
+from pangusim.cost.memory_policies import policy_costs
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import Shard, shard_for
 from pangusim.spec.model import Layer, Model

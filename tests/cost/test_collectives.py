@@ -5,11 +5,11 @@ import pytest
 from scenarios import MOE, scenario
 
 from pangusim.cost.collectives import Links
-from pangusim.cost.dispatch import exchange_time_s
+from pangusim.cost.dispatch import dispatch_time_s
 from pangusim.cost.ops import Group
 from pangusim.cost.shard import shard_for
+from pangusim.io.units import GIB
 from pangusim.spec.profiles import load_profile, profile_names
-from pangusim.spec.units import GIB
 
 # GiB/s of whole buffer by group size: Ascend/MindSpeed 028de58c, mindspeed/core/memory/compress/utils.py.
 # Its A3 all-gather row is above the nominal link rate, so it is no target.
@@ -92,7 +92,7 @@ def dispatch_s(dispatcher, hardware, ep, model):
     """(scale-out, scale-up) seconds for a rank's tokens of 1 GB in all."""
     x = shard_for(scenario(model, "h100", ep, ep=ep, dispatcher=dispatcher))
     groups = (Links(hardware, ep, group) for group in (x.ep_group, x.etp_group))
-    return [float(np.sum(time_s)) for time_s in exchange_time_s(x, *groups, 1e9 / x.own_tokens)]
+    return [float(np.sum(time_s)) for time_s in dispatch_time_s(x, *groups, 1e9 / x.own_tokens)]
 
 
 @pytest.mark.parametrize("top_k", [4, 8])

@@ -4,22 +4,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pangusim.cost.axes import DGRAD, FWD, WGRAD
+from pangusim.cost.ep_overlap import ORDERS, Node, pair_time_s
 from pangusim.cost.ops import Segment
-from pangusim.cost.overlap import FORWARD, INPUT_GRAD, ORDERS, WEIGHT_GRAD, Node, pair_time_s
 
 # Microseconds in four layers of one DeepSeek-V3 pair, which spans 129.0 ms:
 # https://github.com/deepseek-ai/profile-data (44960242), train.json.
 DEEPSEEK_US = {
-    Node(INPUT_GRAD, Segment.COMBINE_OUT): (4380, 5224, 6207, 7266),
-    Node(FORWARD, Segment.ATTENTION): (4311, 4263, 4438, 4467),
-    Node(INPUT_GRAD, Segment.EXPERTS): (5693, 5408, 5407, 4716),
-    Node(FORWARD, Segment.DISPATCH_OUT): (6059, 5706, 7077, 7919),
-    Node(INPUT_GRAD, Segment.DISPATCH_OUT): (7302, 7909, 7271, 7465),
-    Node(WEIGHT_GRAD, Segment.EXPERTS): (5325, 5050, 5249, 4627),
-    Node(FORWARD, Segment.EXPERTS): (4250, 4384, 5175, 4606),
-    Node(INPUT_GRAD, Segment.ATTENTION): (9018, 9368, 9452, 9525),
-    Node(WEIGHT_GRAD, Segment.ATTENTION): (2375, 2382, 2392, 2405),
-    Node(FORWARD, Segment.COMBINE_OUT): (7325, 8260, 9521, 9630),
+    Node(DGRAD, Segment.COMBINE_OUT): (4380, 5224, 6207, 7266),
+    Node(FWD, Segment.ATTENTION): (4311, 4263, 4438, 4467),
+    Node(DGRAD, Segment.EXPERTS): (5693, 5408, 5407, 4716),
+    Node(FWD, Segment.DISPATCH_OUT): (6059, 5706, 7077, 7919),
+    Node(DGRAD, Segment.DISPATCH_OUT): (7302, 7909, 7271, 7465),
+    Node(WGRAD, Segment.EXPERTS): (5325, 5050, 5249, 4627),
+    Node(FWD, Segment.EXPERTS): (4250, 4384, 5175, 4606),
+    Node(DGRAD, Segment.ATTENTION): (9018, 9368, 9452, 9525),
+    Node(WGRAD, Segment.ATTENTION): (2375, 2382, 2392, 2405),
+    Node(FWD, Segment.COMBINE_OUT): (7325, 8260, 9521, 9630),
 }
 IDLE = dict.fromkeys(ORDERS[0], 0.0)
 durations = st.fixed_dictionaries({node: st.integers(0, 100) for node in IDLE})
@@ -35,15 +36,15 @@ def test_every_order_runs_every_node_once():
 
 
 def test_the_two_phases_of_different_exchanges_run_side_by_side():
-    outside, inside = Node(FORWARD, Segment.DISPATCH_OUT), Node(INPUT_GRAD, Segment.COMBINE_UP)
+    outside, inside = Node(FWD, Segment.DISPATCH_OUT), Node(DGRAD, Segment.COMBINE_UP)
     assert pair_time_s(IDLE | {outside: 5, inside: 3}) == 5
-    assert pair_time_s(IDLE | {outside: 5, Node(FORWARD, Segment.DISPATCH_UP): 3}) == 8
+    assert pair_time_s(IDLE | {outside: 5, Node(FWD, Segment.DISPATCH_UP): 3}) == 8
 
 
 @given(durations, st.sampled_from(list(IDLE)))
 def test_a_pair_lies_between_its_busiest_stream_and_its_sum_and_is_monotone(times, slower):
     streams = {node.stream for node in times}
     busiest = max(sum(time for node, time in times.items() if node.stream == stream) for stream in streams)
-    forward = sum(t for node, t in times.items() if node.work == FORWARD and node.segment != Segment.SHARED)
+    forward = sum(t for node, t in times.items() if node.work == FWD and node.segment != Segment.SHARED)
     assert max(busiest, forward) <= pair_time_s(times) <= sum(times.values())
     assert 0 <= pair_time_s(times | {slower: times[slower] + 7}) - pair_time_s(times) <= 7

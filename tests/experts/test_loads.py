@@ -11,7 +11,7 @@ from support import THIRD_PARTY, needs_third_party
 
 from pangusim.errors import InputError
 from pangusim.experts.loads import read_loads
-from pangusim.spec.tables import parse_table
+from pangusim.io.tables import parse_table
 
 COUNTS = [[1200, 5, 7], [4, 0, 2]]
 WIDE = "layer,e0,e1,e2\n0,1200,5,7\n1,4,0,2\n"

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from support import RUNS
 
 import pangusim
-from pangusim.formats.exporting import export_launch
-from pangusim.formats.launch_script import read_launch_script
-from pangusim.formats.layer_patterns import layout_of
+from pangusim.formats.launch.exporting import export_launch
+from pangusim.formats.launch.layer_patterns import layout_of
+from pangusim.formats.launch.script import read_launch_script
 from pangusim.spec.frameworks import FRAMEWORK_RULES, common_recompute_layers, refusals, usable_overlap
 from pangusim.spec.layout import parse_layout
 from pangusim.spec.plan import stage_count

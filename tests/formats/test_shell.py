@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pangusim.errors import InputError
-from pangusim.formats.layer_patterns import format_pattern, parse_pattern
-from pangusim.formats.shell import Script
-from pangusim.formats.shell_words import origins, without_unset
+from pangusim.formats.launch.layer_patterns import format_pattern, parse_pattern
+from pangusim.formats.launch.shell import Script
+from pangusim.formats.launch.shell_words import origins, without_unset
 
 SCRIPTS = [
     'X=1; export Y=2  # \u6ce8\u91ca\nshow $X ${Y} ${Z:-3} ${Z:-"4"} ${X:-5} $(($X*$Y)) $((X + Y)) $[Y*4]',

@@ -7,7 +7,7 @@ import pytest
 from support import read_lines
 
 from pangusim.cost.blocks import operators
-from pangusim.cost.ops import Exchange, Transfer
+from pangusim.cost.ops import Collective, Exchange
 from pangusim.cost.shard import Shard
 from pangusim.spec.model_sources import load_model
 
@@ -29,7 +29,7 @@ def test_tp_and_cp_share_a_layers_flops_evenly(family):
 def test_a_recurrent_layer_exchanges_heads_and_passes_no_ring():
     model = load_model("qwen3-next-80b-a3b")
     works = [op.work for op in operators(model.layers[0], Shard(model, 16384, cp=4))]
-    context = [work for work in works if isinstance(work, Transfer) and work.dimension == "cp"]
+    context = [work for work in works if isinstance(work, Collective) and work.dimension == "cp"]
     assert {(work.collective, work.group.size) for work in context} == {("all_to_all", 4)}
 
 

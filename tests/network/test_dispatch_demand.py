@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support import ROOT
 
-from pangusim.cost.exchange import dispatch_demand, simulate_dispatch
 from pangusim.errors import InputError
+from pangusim.fabric.dispatch import dispatch_demand, simulate_dispatch
 from pangusim.spec.loading import load_scenario
 
 EVEN = {"routing.skew": "none"}

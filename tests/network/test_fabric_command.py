@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from pangusim.errors import InputError
-from pangusim.network.case import Case, load_case, read_case_document
-from pangusim.spec.documents import Document, to_yaml
+from pangusim.fabric.case import Case, load_case, read_case_document
+from pangusim.io.documents import Document, to_yaml
 
 EXAMPLES = ROOT / "examples"
 CASE = {"hosts_per_leaf": 1, "spines": 2, "link_gbps": 400, "demand_packets": [[0, 1000], [500, 0]]}

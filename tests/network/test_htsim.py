@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from support import DATA, read_lines
 
-from pangusim.network.case import load_case
+from pangusim.fabric.case import load_case
+from pangusim.io.documents import Document
 from pangusim.network.fabric import Flows, draw_flows, route
 from pangusim.network.sharing import max_min_time_s
-from pangusim.spec.documents import Document
 
 ROWS = {row["id"]: row for row in read_lines(DATA / "fabric_cases.jsonl")}
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from support import DATA, read_lines
 
+from pangusim.pipeline.compiled import NO_CHUNK_ID, compile_orders, compiled_schedule
 from pangusim.pipeline.schedules import NO_CHUNK, SCHEDULES, Action, Pipeline
-from pangusim.pipeline.table import NO_SLOT, compile_orders, table_for
 from pangusim.pipeline.timing import action_ends
 
 CASES = read_lines(DATA / "schedule_cases.jsonl")
@@ -17,9 +17,9 @@ HEURISTIC = {"zb1p_auto": "zb_h1", "zb_v_auto": "zb_v"}
 """Their orders depend on the costs, so they test the timing alone. The value has the same placement."""
 
 
-def parsed_order(text, rank, lane):
+def parsed_order(text, rank, direction):
     def action(word):
-        parts = {kind: lane[int(stage)] for kind, stage in re.findall(r"([FBIW])(\d+)", word)}
+        parts = {kind: direction[int(stage)] for kind, stage in re.findall(r"([FBIW])(\d+)", word)}
         assert {place[0] for place in parts.values()} == {rank}
         forward = parts.pop("F", (rank, NO_CHUNK))[1]
         return next((Action(forward, chunk, part) for part, (_, chunk) in parts.items()), Action(forward))
@@ -30,11 +30,13 @@ def parsed_order(text, rank, lane):
 def table_of(case):
     name, pp, vpp = case["schedule"], case["pp"], case["chunks_per_rank"]
     if name in HEURISTIC:
-        lanes = SCHEDULES[HEURISTIC[name]].lanes(pp, vpp)
-        return compile_orders([parsed_order(t, rank, lanes[0]) for rank, t in enumerate(case["order"])], lanes)
+        directions = SCHEDULES[HEURISTIC[name]].directions(pp, vpp)
+        return compile_orders(
+            [parsed_order(t, rank, directions[0]) for rank, t in enumerate(case["order"])], directions
+        )
     if name.endswith("1f1b"):
-        return table_for(Pipeline("1f1b", pp, case["microbatches"], vpp, "overlap" in name, case["group_size"]))
-    return table_for(Pipeline(name, pp, case["microbatches"]))
+        return compiled_schedule(Pipeline("1f1b", pp, case["microbatches"], vpp, "overlap" in name, case["group_size"]))
+    return compiled_schedule(Pipeline(name, pp, case["microbatches"]))
 
 
 def by_rank(table, by_action):
@@ -45,20 +47,20 @@ def written_orders(table):
     """Each rank's actions as `<kind><stage>.<micro-batch>`."""
     started, put_off = Counter(), defaultdict(deque)
 
-    def word(kind, slot):
+    def word(kind, chunk_id):
         if kind == "W":
-            batch = put_off[slot].popleft()
+            batch = put_off[chunk_id].popleft()
         else:
-            lane = int(np.argwhere(table.lanes == slot)[0, 0])
-            batch = lane * table.lane_batches + started[kind == "F", slot]
-            started[kind == "F", slot] += 1
-            put_off[slot] += [batch] * (kind == "I")
-        return f"{kind}{table.slot_stage[slot]}.{batch}"
+            direction = int(np.argwhere(table.directions == chunk_id)[0, 0])
+            batch = direction * table.micro_batches_per_direction + started[kind == "F", chunk_id]
+            started[kind == "F", chunk_id] += 1
+            put_off[chunk_id] += [batch] * (kind == "I")
+        return f"{kind}{table.chunk_stage[chunk_id]}.{batch}"
 
     def action(move):
-        f, i, w = table.forward_slot[move], table.input_slot[move], table.weight_slot[move]
-        words = [word("F", f)] if f != NO_SLOT else []
-        if parts := "I" * int(i != NO_SLOT) + "W" * int(w != NO_SLOT):
+        f, i, w = table.forward_chunk[move], table.dgrad_chunk[move], table.wgrad_chunk[move]
+        words = [word("F", f)] if f != NO_CHUNK_ID else []
+        if parts := "I" * int(i != NO_CHUNK_ID) + "W" * int(w != NO_CHUNK_ID):
             words.append(word("B" if parts == "IW" else parts, max(i, w)))
         return "+".join(words)
 
@@ -67,15 +69,15 @@ def written_orders(table):
 
 def durations(table, f, i, w, saving=0):
     """Costs are by stage, or one for all."""
-    total = -saving * ((table.forward_slot != NO_SLOT) & (table.input_slot != NO_SLOT))
-    for cost, slots in ((f, table.forward_slot), (i, table.input_slot), (w, table.weight_slot)):
-        by_slot = np.broadcast_to(cost, table.lanes.shape[1])[table.slot_stage]
-        total = total + np.where(slots == NO_SLOT, 0, by_slot[slots])
+    total = -saving * ((table.forward_chunk != NO_CHUNK_ID) & (table.dgrad_chunk != NO_CHUNK_ID))
+    for cost, slots in ((f, table.forward_chunk), (i, table.dgrad_chunk), (w, table.wgrad_chunk)):
+        by_chunk = np.broadcast_to(cost, table.directions.shape[1])[table.chunk_stage]
+        total = total + np.where(slots == NO_CHUNK_ID, 0, by_chunk[slots])
     return total
 
 
 def makespan(pipe, f, i, w, saving=0, latency=0):
-    table = table_for(pipe)
+    table = compiled_schedule(pipe)
     return action_ends(table, durations(table, f, i, w, saving), latency, np.zeros(table.slots)).max()
 
 
@@ -92,10 +94,10 @@ def test_a_case_has_its_generators_order_times_and_peaks(case):
     ends = action_ends(table, by_move, case["p2p_latency"], np.zeros(table.slots))
     assert ends.max() == case["makespan"]
     assert [own[-1] for own in by_rank(table, ends)] == case["rank_end"]
-    assert (table.move_counts @ by_move).tolist() == case["rank_busy"]
+    assert (table.type_counts @ by_move).tolist() == case["rank_busy"]
 
     # The cases count a pair's forward before its backward frees anything.
-    pairs = by_rank(table, ((table.forward_slot != NO_SLOT) & (table.weight_slot != NO_SLOT))[table.moves])
+    pairs = by_rank(table, ((table.forward_chunk != NO_CHUNK_ID) & (table.wgrad_chunk != NO_CHUNK_ID))[table.moves])
     live = [table.live_chunks(rank).sum(axis=1) for rank in range(table.pp)]
     assert [(held + pair).max() for held, pair in zip(live, pairs, strict=True)] == case["peak_in_flight"]
 
@@ -143,7 +145,7 @@ def test_interleaving_can_have_a_smaller_bubble_than_dualpipe(pipe, share):
 
 def test_interleaved_ranks_take_stages_in_turn():
     """https://github.com/NVIDIA/Megatron-LM/issues/513"""
-    assert table_for(Pipeline("1f1b", 2, 4, 2)).slot_stage.reshape(2, 2).tolist() == [[0, 2], [1, 3]]
+    assert compiled_schedule(Pipeline("1f1b", 2, 4, 2)).chunk_stage.reshape(2, 2).tolist() == [[0, 2], [1, 3]]
 
 
 @pytest.mark.parametrize("p", [2, 3, 4, 6])
@@ -153,14 +155,14 @@ def test_no_accepted_micro_batch_count_deadlocks_or_loses_work(p):
     pipes += [Pipeline("dualpipe_v", p, m) for m in range(2 * p, 4 * p)]
     pipes += [Pipeline("dualpipe", 2 * p, m) for m in range(4 * p, 6 * p, 2)]
     for pipe in pipes:
-        table = table_for(pipe)
-        work = 9 * pipe.micro_batches * table.lanes.shape[1] / pipe.pp
-        assert (table.move_counts @ durations(table, 3, 4, 2) == work).all(), pipe
+        table = compiled_schedule(pipe)
+        work = 9 * pipe.micro_batches * table.directions.shape[1] / pipe.pp
+        assert (table.type_counts @ durations(table, 3, 4, 2) == work).all(), pipe
         assert makespan(pipe, 3, 4, 2) > work
 
 
 def test_an_order_that_waits_for_itself_is_reported():
     orders = [[Action(0), Action(NO_CHUNK, 0, "B")], [Action(0, 0, "B")]]
-    table = compile_orders([orders[0][::-1], orders[1]], SCHEDULES["1f1b"].lanes(2, 1))
+    table = compile_orders([orders[0][::-1], orders[1]], SCHEDULES["1f1b"].directions(2, 1))
     with pytest.raises(RuntimeError, match="deadlock"):
         action_ends(table, durations(table, 1, 1, 1), 0, np.zeros(2))

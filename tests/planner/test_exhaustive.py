@@ -9,23 +9,23 @@ from scenarios import DENSE, MLA, MOE, scenario, scenarios
 
 import pangusim
 from pangusim.planner.search import search_plans
-from pangusim.planner.space import Space
+from pangusim.planner.space import PlanSpace
 from pangusim.step.simulation import completed
 
 
 def every_plan(space):
     rows = zip(*(column.tolist() for column in space.shardings.values()), strict=True)
-    shapes = [shape for pp in space.pps for shape in space.shapes(pp)]
+    pipelines = [pipeline for pp in space.pps for pipeline in space.pipelines(pp)]
     options = (space.zeros, space.recomputes, space.swaps, space.optimizer_swaps)
-    for row, shape, zero, recompute, swap, optimizer in product(rows, shapes, *options):
-        keys = dict(zip(space.shardings, row, strict=True)) | shape._asdict()
+    for row, pipeline, zero, recompute, swap, optimizer in product(rows, pipelines, *options):
+        keys = dict(zip(space.shardings, row, strict=True)) | pipeline._asdict()
         keys |= {"zero": zero, "recompute": recompute, "swap": swap + ("optimizer",) * optimizer}
         yield type(space.scenario.plan)(**keys | space.given)
 
 
 def alternatives_s(job):
     """The best time of each sharding and pipeline that fits, sorted, and how many plans there are."""
-    plans, best_s = list(every_plan(Space(job))), {}
+    plans, best_s = list(every_plan(PlanSpace(job))), {}
     for plan in plans:
         try:
             result = pangusim.estimate(job.with_plan(plan))

@@ -7,7 +7,7 @@ from scenarios import DENSE, MLA, MOE, scenario, scenarios
 from support import RUNS
 
 import pangusim
-from pangusim.planner.cells import OUT_OF_MEMORY
+from pangusim.planner.parallel_configs import OUT_OF_MEMORY
 from pangusim.planner.search import best_launchable, search_plans
 from pangusim.spec.frameworks import refusals
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan

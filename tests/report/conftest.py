@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
-from pangusim.report.charts import Activity, Bars, Limit, Line, Lines, Points, Scatter, Series, Span, Timeline
-from pangusim.report.document import Code, Column, Headline, Report, Section, Table
+from pangusim.report.content.charts import Activity, Bars, Limit, Line, Lines, Points, Scatter, Series, Span, Timeline
+from pangusim.report.content.document import Code, Column, Headline, Report, Section, Table
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from pangusim import InputError, __version__
-from pangusim.report.document import Column, Report, Section, Table, command_line
+from pangusim.report.content.document import Column, Report, Section, Table, command_line
+from pangusim.report.content.palette import CAUSE_COLOURS
 from pangusim.report.output import write_report
-from pangusim.report.palette import CAUSE_COLOURS
-from pangusim.report.tables import shown, to_csv
+from pangusim.report.render.tables import shown, to_csv
 from pangusim.step.breakdown import CAUSES
 
 

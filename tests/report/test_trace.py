@@ -6,7 +6,7 @@ import pytest
 from support import ROOT
 
 from pangusim import InputError, estimate, load_scenario
-from pangusim.report import trace
+from pangusim.formats import chrome_trace
 from pangusim.step.simulation import Simulation
 
 SMALL = ROOT / "examples" / "small-moe.yaml"
@@ -29,7 +29,7 @@ class Trace:
 
     def __init__(self, scenario):
         self.estimate = estimate(scenario)
-        self.text = trace.chrome_trace(Simulation(scenario))
+        self.text = chrome_trace.chrome_trace(Simulation(scenario))
         events = json.loads(self.text)["traceEvents"]
         process = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
         thread = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
@@ -95,7 +95,7 @@ def test_one_f_one_b_has_its_published_order_and_its_traffic():
 
 def test_the_operators_of_a_pair_overlap_and_fill_one_layer_of_it():
     step = traced("paired alone")
-    detail = [e for track in trace.STREAMS for e in step.slices[step.detail, track]]
+    detail = [e for track in chrome_trace.STREAMS for e in step.slices[step.detail, track]]
     length_us = max(e["ts"] + e["dur"] for e in detail) - min(e["ts"] for e in detail)
     assert sum(e["dur"] for e in detail) > 1.05 * length_us
     assert {e["name"].split()[0] for e in detail} >= {"F", "I", "W", "redo"}
@@ -111,6 +111,6 @@ def test_16_stages_and_120_micro_batches_stay_under_10_mb():
 
 
 def test_an_endless_step_is_refused(monkeypatch):
-    monkeypatch.setattr(trace, "MAX_ACTIONS", 10)
+    monkeypatch.setattr(chrome_trace, "MAX_ACTIONS", 10)
     with pytest.raises(InputError, match="global_batch"):
         traced("gpipe")

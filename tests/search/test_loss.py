@@ -8,8 +8,8 @@ import pytest
 from pangusim.errors import InputError
 from pangusim.search.grid import sizes_of
 from pangusim.search.loss import losses, ludziejewski, zhao
+from pangusim.search.space import Loss, Ludziejewski, Zhao
 from pangusim.spec.model_sources import load_model
-from pangusim.spec.space import Loss, Ludziejewski, Zhao
 
 BOTH = Loss(laws=("zhao", "ludziejewski"))
 

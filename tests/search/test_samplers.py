@@ -9,7 +9,7 @@ from pangusim.search import samplers
 from pangusim.search.front import non_dominated
 from pangusim.search.grid import Grid
 from pangusim.search.importance import importance
-from pangusim.spec.space import load_space
+from pangusim.search.space import load_space
 
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "sampler.py"))
 

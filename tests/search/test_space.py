@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from pangusim.errors import InputError
+from pangusim.io.documents import read_document
 from pangusim.search.grid import NOT_A_MODEL, Grid, sizes_of
-from pangusim.spec.documents import read_document
+from pangusim.search.space import load_space, space_names
 from pangusim.spec.loading import load_scenario
-from pangusim.spec.space import load_space, space_names
 
 TINY_DATA = read_document(ROOT / "tests" / "search" / "data" / "tiny.yaml").data
 # arXiv 2505.04519: layers, hidden size and experts of the best eight, with totals worked out from them.

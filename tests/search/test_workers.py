@@ -13,9 +13,9 @@ import pytest
 
 from pangusim.errors import InputError
 from pangusim.search.scoring import score
+from pangusim.search.space import load_space
 from pangusim.search.store import read_results
 from pangusim.search.workers import open_pool
-from pangusim.spec.space import load_space
 from pangusim.step import COST_MODEL_VERSION
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")

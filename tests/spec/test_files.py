@@ -13,8 +13,8 @@ from support import DATA, ROOT
 
 import pangusim
 from pangusim import Infeasible, InputError, load_scenario
-from pangusim.spec.documents import parse_document, to_yaml
-from pangusim.spec.files import write_file
+from pangusim.io.documents import parse_document, to_yaml
+from pangusim.io.files import write_file
 from pangusim.spec.profiles import read_profile
 
 EXAMPLE = ROOT / "examples" / "pangu-ultra-moe.yaml"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pangusim.spec import units
+from pangusim.io import units
 
 PARSERS = [getattr(units, name) for name in dir(units) if name.startswith("parse_")]
 

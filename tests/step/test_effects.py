@@ -4,7 +4,7 @@ import pytest
 from scenarios import DENSE, MOE, rerun, run, scenario
 
 import pangusim
-from pangusim.spec.units import GIB
+from pangusim.io.units import GIB
 
 TRAFFIC = ("tp", "cp", "ep", "pp", "dp")
 GRAPH = {"software.host": "graph"}

@@ -4,7 +4,7 @@ import pytest
 from scenarios import DENSE, MOE, run
 
 from pangusim.cost.counts import count_model
-from pangusim.spec.units import GIB
+from pangusim.io.units import GIB
 
 LLAMA_3_70B = DENSE | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 MIXTRAL_8X7B = DENSE | {

@@ -11,7 +11,7 @@ from scenarios import MODULES, rerun, scenarios, shardings
 
 import pangusim
 from pangusim.cost.counts import count_model
-from pangusim.cost.policies import policy_costs
+from pangusim.cost.memory_policies import policy_costs
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, shard_for
 from pangusim.spec.options import unusable_options
@@ -99,5 +99,5 @@ def test_more_recomputation_never_needs_more_memory(scenario, data):
     modules = data.draw(st.permutations([m for m in MODULES if m not in unusable_options(scenario)]))
     cut = data.draw(st.integers(1, len(modules)))
     ladder = [rerun(scenario, {"plan.recompute": recompute}) for recompute in ("none", modules[:cut], modules, "full")]
-    peaks = np.array([[(s.peak_memory_gib, s.host_memory_gib) for s in result.stages] for result in ladder])
-    assert (peaks[1:] <= peaks[:-1] * ROUNDING).all()
+    peak_candidates = np.array([[(s.peak_memory_gib, s.host_memory_gib) for s in result.stages] for result in ladder])
+    assert (peak_candidates[1:] <= peak_candidates[:-1] * ROUNDING).all()

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from pangusim.cost.blocks.attention import MIXERS
-from pangusim.cost.blocks.ends import embedding, embedding_copy, head, mtp_projection
-from pangusim.cost.blocks.hyper import mix_streams
+from pangusim.cost.blocks.embedding_head import embedding, embedding_copy, head, mtp_projection
+from pangusim.cost.blocks.hyper_connections import mix_streams
+from pangusim.cost.blocks.layers import norm, residual
 from pangusim.cost.blocks.mlp import dense_mlp
 from pangusim.cost.blocks.moe import moe
-from pangusim.cost.blocks.parts import norm, residual
 from pangusim.cost.ops import Op, Segment
 from pangusim.cost.shard import Shard
 from pangusim.spec.model import Layer, Model
@@ -38,17 +38,17 @@ def block_copies(model: Model) -> dict[Block, int]:
     return block_counts(model) | {"head": 1}
 
 
-def _sublayer(x: Shard, name: str, body: list[Op], last: Segment) -> list[Op]:
-    after = [norm(x, f"post_{name}_norm", feeds_linear=False, segment=last)] * x.model.sandwich_norm
-    return [norm(x, f"{name}_norm"), *body, *after, *mix_streams(x, name, last), residual(x, name, last)]
+def _sublayer(shard: Shard, name: str, body: list[Op], last: Segment) -> list[Op]:
+    after = [norm(shard, f"post_{name}_norm", feeds_linear=False, segment=last)] * shard.model.sandwich_norm
+    return [norm(shard, f"{name}_norm"), *body, *after, *mix_streams(shard, name, last), residual(shard, name, last)]
 
 
-def operators(block: Block, x: Shard) -> list[Op]:
+def operators(block: Block, shard: Shard) -> list[Op]:
     if isinstance(block, str):
-        return _ENDS[block](x)
+        return _ENDS[block](shard)
     ops: list[Op] = []
     if block.mixer != "none":
-        ops += _sublayer(x, "attention", MIXERS[block.mixer](x), Segment.ATTENTION)
+        ops += _sublayer(shard, "attention", MIXERS[block.mixer](shard), Segment.ATTENTION)
     if block.feed_forward != "none":
-        ops += _sublayer(x, "mlp", FEED_FORWARDS[block.feed_forward](x), Segment.OUTPUT)
+        ops += _sublayer(shard, "mlp", FEED_FORWARDS[block.feed_forward](shard), Segment.OUTPUT)
     return ops

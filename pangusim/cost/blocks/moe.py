@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from pangusim.cost.blocks.layers import activation, linear
 from pangusim.cost.blocks.mlp import mlp
-from pangusim.cost.blocks.parts import activation, linear
-from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Exchange, Gemm, Op, Segment, Vector
+from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Gemm, Op, Segment, TokenDispatch, Vector
 from pangusim.cost.shard import Shard
 
 # Kernel counts are assumed, from reading Megatron's router and dispatchers.
@@ -19,63 +19,63 @@ _MOE = ("moe",)
 _PERMUTE = ("moe", "permute")
 
 
-def _permute(x: Shard, rows: Column) -> Vector:
+def _permute(shard: Shard, rows: Column) -> Vector:
     """Moves `rows` hidden vectors, counting reads and writes."""
-    size = rows * x.model.expert_input_size * BF16_BYTES
-    kernels = FUSED_PERMUTE_KERNELS if x.software.fused_permute else UNFUSED_PERMUTE_KERNELS
+    size = rows * shard.model.expert_input_size * BF16_BYTES
+    kernels = FUSED_PERMUTE_KERNELS if shard.software.fused_permute else UNFUSED_PERMUTE_KERNELS
     return Vector(size, size, kernels=kernels * np.sign(rows), scattered=True)
 
 
-def _permuted_rows(x: Shard) -> tuple[Column, Column]:
+def _permuted_rows(shard: Shard) -> tuple[Column, Column]:
     """Rows read and written on the sender's side of the exchange, and on the experts' side."""
-    tokens, received = x.own_tokens, x.assignments * x.etp
-    expanded = tokens * (1 + x.model.num_experts_per_tok)
-    regrouped = np.where(x.local_experts > 1, 2 * received, 0)
-    gathered, deduplicated = x.dispatcher == "allgather", x.dispatcher == "deepep"
+    tokens, received = shard.own_tokens, shard.assignments * shard.etp
+    expanded = tokens * (1 + shard.model.num_experts_per_tok)
+    regrouped = np.where(shard.local_experts > 1, 2 * received, 0)
+    gathered, deduplicated = shard.dispatcher == "allgather", shard.dispatcher == "deepep"
     # An all-gather leaves the whole group's tokens on each rank, and its combine fills such a buffer.
-    picked = 2 * received + tokens * x.ep * x.etp
+    picked = 2 * received + tokens * shard.ep * shard.etp
     return (
         np.where(gathered | deduplicated, 0, expanded),
         np.where(gathered, picked, np.where(deduplicated, 2 * received, regrouped)),
     )
 
 
-def _router(x: Shard) -> list[Op]:
-    hidden, experts = x.model.hidden_size, x.model.n_routed_experts
-    scores = x.own_tokens * experts * FP32_BYTES
-    masked = (x.dispatcher == "allgather") & (not x.software.fused_permute)
+def _router(shard: Shard) -> list[Op]:
+    hidden, experts = shard.model.hidden_size, shard.model.n_routed_experts
+    scores = shard.own_tokens * experts * FP32_BYTES
+    masked = (shard.dispatcher == "allgather") & (not shard.software.fused_permute)
     return [
-        Op("router", Gemm(x.own_tokens, hidden, experts), "router", hidden * experts, recomputed_by=_MOE),
+        Op("router", Gemm(shard.own_tokens, hidden, experts), "router", hidden * experts, recomputed_by=_MOE),
         Op(
             "top_k",
             Vector(10 * scores, 6 * scores, kernels=ROUTER_KERNELS),
-            params=experts * x.model.router_bias,
+            params=experts * shard.model.router_bias,
             saved_bytes=2 * scores,
             recomputed_by=_MOE,
-            host_syncs=(np.where(masked, UNFUSED_GATHER_SYNCS, x.dropless), masked * UNFUSED_GATHER_SYNCS),
+            host_syncs=(np.where(masked, UNFUSED_GATHER_SYNCS, shard.dropless), masked * UNFUSED_GATHER_SYNCS),
         ),
     ]
 
 
-def _experts(x: Shard) -> list[Op]:
-    hidden, groups = x.model.expert_input_size, x.local_experts
-    rows = x.assignments * x.etp
-    width = (x.model.moe_intermediate_size or 0) / x.etp
-    fc1_width = width * (1 + x.model.gated_mlp)
-    looped = not x.software.grouped_gemm
+def _experts(shard: Shard) -> list[Op]:
+    hidden, groups = shard.model.expert_input_size, shard.local_experts
+    rows = shard.assignments * shard.etp
+    width = (shard.model.moe_intermediate_size or 0) / shard.etp
+    fc1_width = width * (1 + shard.model.gated_mlp)
+    looped = not shard.software.grouped_gemm
     common: dict[str, Any] = {"routed": True, "segment": Segment.EXPERTS}
 
     def grouped(name: str, inputs: Column, outputs: Column, **rest: Any) -> Op:
-        work = Gemm(rows / groups, inputs, outputs, groups, x.eight_bit, looped, of_experts=True)
-        params = groups * (inputs + x.model.expert_bias) * outputs
+        work = Gemm(rows / groups, inputs, outputs, groups, shard.eight_bit, looped, of_experts=True)
+        params = groups * (inputs + shard.model.expert_bias) * outputs
         return Op(name, work, "routed_experts", params, recomputed_by=_MOE, **common, **rest)
 
     return [
         grouped("experts_fc1", hidden, fc1_width, saved_bytes=rows * fc1_width * BF16_BYTES),
         Op(
             "experts_activation",
-            activation(x, rows * width, groups if looped else 1),
-            saved_bytes=rows * width * x.linear_input_bytes,
+            activation(shard, rows * width, groups if looped else 1),
+            saved_bytes=rows * width * shard.linear_input_bytes,
             recomputed_by=("moe", "moe_act"),
             **common,
         ),
@@ -83,84 +83,84 @@ def _experts(x: Shard) -> list[Op]:
     ]
 
 
-def _shared_experts(x: Shard) -> list[Op]:
-    model, recomputed_by = x.model, ("moe", "shared_experts")
+def _shared_experts(shard: Shard) -> list[Op]:
+    model, recomputed_by = shard.model, ("moe", "shared_experts")
     if not model.shared_width:
         return []
     gate = Op(
         "shared_expert_gate",
-        Gemm(x.own_tokens, model.hidden_size, 1),
+        Gemm(shard.own_tokens, model.hidden_size, 1),
         "shared_expert_gate",
         model.hidden_size,
-        saved_bytes=x.hidden_bytes,
+        saved_bytes=shard.hidden_bytes,
         recomputed_by=recomputed_by,
         segment=Segment.SHARED,
     )
-    ops = mlp(x, "shared_experts", model.shared_width, recomputed_by, Segment.SHARED)
+    ops = mlp(shard, "shared_experts", model.shared_width, recomputed_by, Segment.SHARED)
     return ops + [gate] * model.shared_expert_gate
 
 
-def _latent(x: Shard, name: str, inputs: int, outputs: int, **rest: Any) -> list[Op]:
+def _latent(shard: Shard, name: str, inputs: int, outputs: int, **rest: Any) -> list[Op]:
     """Into or out of the narrower width that latent experts work in."""
-    op = linear(x, name, x.own_tokens, inputs, outputs, part="moe_latent", recomputed_by=_MOE, **rest)
-    return [op] if x.model.moe_latent_size else []
+    op = linear(shard, name, shard.own_tokens, inputs, outputs, part="moe_latent", recomputed_by=_MOE, **rest)
+    return [op] if shard.model.moe_latent_size else []
 
 
-def moe(x: Shard) -> list[Op]:
-    hidden = x.model.expert_input_size
-    own_bytes = x.own_tokens * hidden * BF16_BYTES
-    at_sender, at_experts = _permuted_rows(x)
-    received = x.assignments * x.etp * hidden
-    returned = x.own_tokens * x.model.num_experts_per_tok * (hidden if x.keeps_expert_output else 2)
-    gathered = np.where(x.dispatcher == "allgather", own_bytes * x.ep * x.etp, 0)
+def moe(shard: Shard) -> list[Op]:
+    hidden = shard.model.expert_input_size
+    own_bytes = shard.own_tokens * hidden * BF16_BYTES
+    at_sender, at_experts = _permuted_rows(shard)
+    received = shard.assignments * shard.etp * hidden
+    returned = shard.own_tokens * shard.model.num_experts_per_tok * (hidden if shard.keeps_expert_output else 2)
+    gathered = np.where(shard.dispatcher == "allgather", own_bytes * shard.ep * shard.etp, 0)
     return [
-        *_router(x),
-        *_latent(x, "latent_down", x.model.hidden_size, hidden),
-        Op("permute", _permute(x, at_sender), recomputed_by=_PERMUTE),
+        *_router(shard),
+        *_latent(shard, "latent_down", shard.model.hidden_size, hidden),
+        Op("permute", _permute(shard, at_sender), recomputed_by=_PERMUTE),
         Op(
             "dispatch_out",
-            Exchange("dispatch", "scale_out", hidden),
+            TokenDispatch("dispatch", "scale_out", hidden),
             recomputed_by=_PERMUTE,
             segment=Segment.DISPATCH_OUT,
         ),
         Op(
             "dispatch_up",
-            Exchange("dispatch", "scale_up", hidden),
+            TokenDispatch("dispatch", "scale_up", hidden),
             recomputed_by=_PERMUTE,
             segment=Segment.DISPATCH_UP,
         ),
         Op(
             "sort_by_expert",
-            _permute(x, at_experts),
-            saved_bytes=received * x.linear_input_bytes,
+            _permute(shard, at_experts),
+            saved_bytes=received * shard.linear_input_bytes,
             recomputed_by=_PERMUTE,
             swapped_by="expert_input",
             scratch_bytes=2 * received * BF16_BYTES + gathered,
             routed=True,
             segment=Segment.EXPERTS,
         ),
-        *_experts(x),
-        Op("sort_by_sender", _permute(x, at_experts), recomputed_by=_MOE, segment=Segment.EXPERTS),
+        *_experts(shard),
+        Op("sort_by_sender", _permute(shard, at_experts), recomputed_by=_MOE, segment=Segment.EXPERTS),
         Op(
             "combine_up",
-            Exchange("combine", "scale_up", hidden),
+            TokenDispatch("combine", "scale_up", hidden),
             recomputed_by=_MOE,
             segment=Segment.COMBINE_UP,
         ),
         Op(
             "combine_out",
-            Exchange("combine", "scale_out", hidden),
+            TokenDispatch("combine", "scale_out", hidden),
             recomputed_by=_MOE,
             segment=Segment.COMBINE_OUT,
         ),
-        *_shared_experts(x),
+        *_shared_experts(shard),
         Op(
             "unpermute",
-            _permute(x, at_sender),
+            _permute(shard, at_sender),
             saved_bytes=returned * BF16_BYTES,  # for the gradient of the routing weights
             recomputed_by=_MOE,
             swapped_by="probs",
             segment=Segment.OUTPUT,
         ),
-        *_latent(x, "latent_up", hidden, x.model.hidden_size, saved_bytes=own_bytes, segment=Segment.OUTPUT),
+        *_latent(shard, "latent_up", hidden, shard.model.hidden_size, saved_bytes=own_bytes, segment=Segment.OUTPUT),
     ]

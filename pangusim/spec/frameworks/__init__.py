@@ -17,14 +17,14 @@ TITLES = {"megatron": "Megatron", "mindspeed": "MindSpeed"}
 FRAMEWORK_RULES: dict[str, tuple[Rule, ...]] = {"megatron": MEGATRON_RULES, "mindspeed": MINDSPEED_RULES}
 
 
-def usable_overlap(scenario: Scenario, framework: str, *, schedule: str, vpp: int, paired: bool) -> tuple[str, ...]:
-    """Those of tp, cp, dp and pp that the framework really overlaps. `paired` is `ep` overlap."""
+def usable_overlap(scenario: Scenario, framework: str, *, schedule: str, vpp: int, ep_overlap: bool) -> tuple[str, ...]:
+    """Those of tp, cp, dp and pp that the framework really overlaps. `ep_overlap` is `ep` overlap."""
     mindspeed, dualpipe_v = framework == "mindspeed", schedule == "dualpipe_v"
     usable = {
         # MC2 excludes experts with grouped GEMM, and CoC is not known to work with them.
         "tp": not (mindspeed and scenario.model.is_moe and scenario.software.grouped_gemm),
         "cp": True,
-        "dp": not (mindspeed and (paired or dualpipe_v)),
+        "dp": not (mindspeed and (ep_overlap or dualpipe_v)),
         "pp": vpp > 1 or dualpipe_v,  # plain 1F1B starts, but its sends block
     }
     return tuple(name for name, allowed in usable.items() if allowed)

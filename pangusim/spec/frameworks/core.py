@@ -23,7 +23,7 @@ def lacks(title: str, key: str, option: str, remedy: str) -> Rule:
     )
 
 
-def paired(v: PlanView) -> Any:
+def ep_overlap(v: PlanView) -> Any:
     return ("ep" in v.overlap) & (v.ep > 1)
 
 

@@ -1,6 +1,6 @@
 """Megatron's own rules."""
 
-from pangusim.spec.frameworks.core import dispatches, lacks, megatron_core_rules, paired, simple_rule
+from pangusim.spec.frameworks.core import dispatches, ep_overlap, lacks, megatron_core_rules, simple_rule
 from pangusim.spec.rules import Rule
 
 MEGATRON_RULES = (
@@ -61,21 +61,21 @@ MEGATRON_RULES = (
         "plan.overlap",
         "ep overlap dispatcher",
         "Megatron's ep overlap needs an all-to-all",
-        lambda v: paired(v) & (v.dispatcher == "allgather"),
+        lambda v: ep_overlap(v) & (v.dispatcher == "allgather"),
         "use plan.dispatcher alltoall or deepep, or remove ep",
     ),
     simple_rule(
         "plan.overlap",
         "ep overlap recompute",
         "Megatron's ep overlap excludes recomputing full or moe",
-        lambda v: paired(v) & (v.recomputes("full") | v.recomputes("moe")),
+        lambda v: ep_overlap(v) & (v.recomputes("full") | v.recomputes("moe")),
         "recompute smaller modules, or remove ep",
     ),
     simple_rule(
         "plan.overlap",
         "ep overlap",
         "Megatron's ep overlap takes one MTP layer at most",
-        lambda v: paired(v) & (v.scenario.model.num_nextn_predict_layers > 1),
+        lambda v: ep_overlap(v) & (v.scenario.model.num_nextn_predict_layers > 1),
         "remove ep",
     ),
     simple_rule(  # megatron-core 0.16.1, optimizer_config.py

@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy import logical_not
 
-from pangusim.spec.frameworks.core import dispatches, interleaved, lacks, megatron_core_rules, paired, simple_rule
+from pangusim.spec.frameworks.core import dispatches, ep_overlap, interleaved, lacks, megatron_core_rules, simple_rule
 from pangusim.spec.rules import PlanView, Rule
 
 
@@ -42,7 +42,7 @@ MINDSPEED_RULES = (
         "plan.dispatcher",
         "dispatcher ep overlap",
         "MindSpeed does not combine hierarchical all-to-all with forward-backward overlap",
-        lambda v: dispatches(v, "hierarchical") & paired(v),
+        lambda v: dispatches(v, "hierarchical") & ep_overlap(v),
         "use alltoall, or remove ep from plan.overlap",
     ),
     simple_rule(
@@ -76,21 +76,23 @@ MINDSPEED_RULES = (
         "plan.overlap",
         "dispatcher ep etp overlap",
         "MindSpeed's forward-backward overlap needs alltoall, etp 1 and grouped GEMM",
-        lambda v: paired(v) & ((v.dispatcher == "allgather") | (v.etp > 1) | (not v.scenario.software.grouped_gemm)),
+        lambda v: (
+            ep_overlap(v) & ((v.dispatcher == "allgather") | (v.etp > 1) | (not v.scenario.software.grouped_gemm))
+        ),
         "use those, or remove ep",
     ),
     Rule(
         "training.global_batch",
         "tp cp pp vpp ep micro_batch schedule overlap",
         "MindSpeed's interleaved forward-backward overlap needs 2 x pp micro-batches",
-        lambda v: paired(v) & interleaved(v) & (v.micro_batches < 2 * v.pp),
+        lambda v: ep_overlap(v) & interleaved(v) & (v.micro_batches < 2 * v.pp),
         lambda v: f"use {2 * v.pp * v.dp * v.micro_batch} sequences, or remove ep from plan.overlap",
     ),
     simple_rule(
         "plan.overlap",
         "tp pp ep schedule overlap",
         "MindSpeed has no dp overlap under DualPipeV or forward-backward overlap",
-        lambda v: ("dp" in v.overlap) & (v.devices > v.tp * v.pp) & (paired(v) | _dualpipe_v(v)),
+        lambda v: ("dp" in v.overlap) & (v.devices > v.tp * v.pp) & (ep_overlap(v) | _dualpipe_v(v)),
         "remove dp",
     ),
     simple_rule(
@@ -111,7 +113,7 @@ MINDSPEED_RULES = (
         "plan.swap",
         "swap ep schedule overlap",
         "MindSpeed does not swap attention under DualPipeV or forward-backward overlap",
-        lambda v: v.swaps("attention") & (paired(v) | _dualpipe_v(v)),
+        lambda v: v.swaps("attention") & (ep_overlap(v) | _dualpipe_v(v)),
         "remove attention",
     ),
     simple_rule(
@@ -154,7 +156,9 @@ MINDSPEED_RULES = (
         "plan.placement",
         "placement ep overlap",
         "MindSpeed copies hot experts only under forward-backward overlap",
-        lambda v: (v.placement == "dynamic") & (v.scenario.routing.rebalance.spare_slots > 0) & logical_not(paired(v)),
+        lambda v: (
+            (v.placement == "dynamic") & (v.scenario.routing.rebalance.spare_slots > 0) & logical_not(ep_overlap(v))
+        ),
         "add ep to plan.overlap, or set routing.rebalance.spare_slots to 0",
     ),
 )

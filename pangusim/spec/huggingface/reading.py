@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pangusim.errors import InputError
-from pangusim.spec.documents import Document, KeyPath
+from pangusim.io.documents import Document, KeyPath
 from pangusim.spec.fields import validate
 from pangusim.spec.huggingface.families import FAMILIES, OWN_TYPE, PLAIN, UNSUPPORTED, Family
 from pangusim.spec.huggingface.patterns import Pattern, PatternError, layers_of

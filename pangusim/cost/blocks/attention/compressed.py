@@ -3,7 +3,7 @@
 from pangusim.cost.blocks.attention.core import attention_core
 from pangusim.cost.blocks.attention.softmax import sinks
 from pangusim.cost.blocks.attention.sparse import choose_keys
-from pangusim.cost.blocks.parts import elementwise, linear, tp_gather, tp_reduce
+from pangusim.cost.blocks.layers import elementwise, linear, tp_gather, tp_reduce
 from pangusim.cost.ops import BF16_BYTES, Attention, Column, Gemm, Op
 from pangusim.cost.shard import Shard
 
@@ -14,67 +14,69 @@ HEAVY_RATIO = 128
 _PART = "attention_projections"
 
 
-def _project(x: Shard, name: str, rows: Column, inputs: Column, outputs: Column, part: str = _PART) -> Op:
-    return linear(x, name, rows, inputs, outputs, part=part, saved_bytes=rows * outputs * BF16_BYTES)
+def _project(shard: Shard, name: str, rows: Column, inputs: Column, outputs: Column, part: str = _PART) -> Op:
+    return linear(shard, name, rows, inputs, outputs, part=part, saved_bytes=rows * outputs * BF16_BYTES)
 
 
-def _pool(x: Shard, name: str, dim: int, ratio: int, part: str = _PART) -> list[Op]:
+def _pool(shard: Shard, name: str, dim: int, ratio: int, part: str = _PART) -> list[Op]:
     """A gated sum over each block of tokens, then a norm. Short blocks overlap, so they have two series."""
     width = dim * (2 if ratio == SPARSE_RATIO else 1)
-    pooling = elementwise(x.own_tokens * width, 4, 6, kernels=4)
+    pooling = elementwise(shard.own_tokens * width, 4, 6, kernels=4)
     return [
-        _project(x, f"{name}_proj", x.own_tokens, x.model.hidden_size, 2 * width, part),
+        _project(shard, f"{name}_proj", shard.own_tokens, shard.model.hidden_size, 2 * width, part),
         Op(f"{name}_pool", pooling, params=ratio * width + dim),
     ]
 
 
-def _pooled_attention(x: Shard, ratio: int, most: int | None) -> Op:
-    blocks, dim = x.seq_len / ratio, x.model.head_size
+def _pooled_attention(shard: Shard, ratio: int, most: int | None) -> Op:
+    blocks, dim = shard.seq_len / ratio, shard.model.head_size
     reach = min(most or blocks, blocks)
-    queries = x.tokens * x.model.num_attention_heads / x.tp
+    queries = shard.tokens * shard.model.num_attention_heads / shard.tp
     work = Attention(queries, reach - reach**2 / (2 * blocks), reach, dim, dim)
     return Op("pooled_attention", work, "attention_core", recomputed_by=("core_attn",))
 
 
-def _layer(x: Shard, long_range: list[Op]) -> list[Op]:
-    model, tokens = x.model, x.tokens
-    dim, width = model.head_size, model.num_attention_heads / x.tp * model.head_size
-    q_rank, o_rank, groups = model.q_lora_rank or 0, model.o_lora_rank or 0, (model.o_groups or 1) / x.tp
+def _layer(shard: Shard, long_range: list[Op]) -> list[Op]:
+    model, tokens = shard.model, shard.tokens
+    dim, width = model.head_size, model.num_attention_heads / shard.tp * model.head_size
+    q_rank, o_rank, groups = model.q_lora_rank or 0, model.o_lora_rank or 0, (model.o_groups or 1) / shard.tp
     return [
-        _project(x, "qkv_down", x.own_tokens, model.hidden_size, q_rank + dim),
-        Op("latent_norms", elementwise(x.own_tokens * (q_rank + dim), 2, 3, kernels=2), params=q_rank + dim),
-        tp_gather(x, q_rank + dim, "q_up"),
-        _project(x, "q_up", tokens, q_rank, width),
+        _project(shard, "qkv_down", shard.own_tokens, model.hidden_size, q_rank + dim),
+        Op("latent_norms", elementwise(shard.own_tokens * (q_rank + dim), 2, 3, kernels=2), params=q_rank + dim),
+        tp_gather(shard, q_rank + dim, "q_up"),
+        _project(shard, "q_up", tokens, q_rank, width),
         Op("q_rope", elementwise(tokens * width, 4, 5, kernels=4), saved_bytes=tokens * width * BF16_BYTES),
         *long_range,
-        *attention_core(x, 1, dim, dim, model.sliding_window),
-        *sinks(x, in_window=True),
+        *attention_core(shard, 1, dim, dim, model.sliding_window),
+        *sinks(shard, in_window=True),
         Op(
             "o_down",
-            Gemm(tokens, width / groups, o_rank, groups, x.eight_bit),
+            Gemm(tokens, width / groups, o_rank, groups, shard.eight_bit),
             _PART,
             params=width * o_rank,
             saved_bytes=tokens * (width + groups * o_rank) * BF16_BYTES,
             swapped_by="attention",
         ),
-        linear(x, "o_proj", tokens, groups * o_rank, model.hidden_size, part=_PART),
-        tp_reduce(x, "o_proj"),
+        linear(shard, "o_proj", tokens, groups * o_rank, model.hidden_size, part=_PART),
+        tp_reduce(shard, "o_proj"),
     ]
 
 
-def uncompressed(x: Shard) -> list[Op]:
-    return _layer(x, [])
+def uncompressed(shard: Shard) -> list[Op]:
+    return _layer(shard, [])
 
 
-def heavily_compressed(x: Shard) -> list[Op]:
-    return _layer(x, [*_pool(x, "kv", x.model.head_size, HEAVY_RATIO), _pooled_attention(x, HEAVY_RATIO, None)])
+def heavily_compressed(shard: Shard) -> list[Op]:
+    return _layer(
+        shard, [*_pool(shard, "kv", shard.model.head_size, HEAVY_RATIO), _pooled_attention(shard, HEAVY_RATIO, None)]
+    )
 
 
-def compressed_sparse(x: Shard) -> list[Op]:
+def compressed_sparse(shard: Shard) -> list[Op]:
     long_range = [
-        *_pool(x, "kv", x.model.head_size, SPARSE_RATIO),
-        *_pool(x, "index_k", x.model.index_head_dim or 0, SPARSE_RATIO, "indexer"),
-        *choose_keys(x, x.seq_len / SPARSE_RATIO),
-        _pooled_attention(x, SPARSE_RATIO, x.model.index_topk),
+        *_pool(shard, "kv", shard.model.head_size, SPARSE_RATIO),
+        *_pool(shard, "index_k", shard.model.index_head_dim or 0, SPARSE_RATIO, "indexer"),
+        *choose_keys(shard, shard.seq_len / SPARSE_RATIO),
+        _pooled_attention(shard, SPARSE_RATIO, shard.model.index_topk),
     ]
-    return _layer(x, long_range)
+    return _layer(shard, long_range)

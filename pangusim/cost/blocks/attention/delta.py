@@ -2,40 +2,40 @@
 
 from pangusim.cost.blocks.attention.core import output_projection
 from pangusim.cost.blocks.attention.recurrent import gated_norm, input_projection, scan, short_convolution
-from pangusim.cost.blocks.parts import linear
+from pangusim.cost.blocks.layers import linear
 from pangusim.cost.ops import BF16_BYTES, Op
 from pangusim.cost.shard import Shard
 
 STATE_PRODUCTS = 4  # as Megatron counts: decay the state, read it by the key, write it, read it by the query
 
 
-def gated_delta(x: Shard) -> list[Op]:
-    model = x.model
+def gated_delta(shard: Shard) -> list[Op]:
+    model = shard.model
     key_dim, value_dim = model.linear_key_head_dim or 0, model.linear_value_head_dim or 0
-    heads = (model.linear_num_value_heads or 0) / x.tp
-    keys, values = (model.linear_num_key_heads or 0) / x.tp * key_dim, heads * value_dim
+    heads = (model.linear_num_value_heads or 0) / shard.tp
+    keys, values = (model.linear_num_key_heads or 0) / shard.tp * key_dim, heads * value_dim
     return [
-        *input_projection(x, 2 * keys + 2 * values + 2 * heads),  # q, k; v, gate; decay, write strength
-        short_convolution(x, 2 * keys + values),
-        *scan(x, heads, key_dim, value_dim, products=STATE_PRODUCTS, params=2 * heads),
-        gated_norm(x, values, value_dim),
-        *output_projection(x, values),
+        *input_projection(shard, 2 * keys + 2 * values + 2 * heads),  # q, k; v, gate; decay, write strength
+        short_convolution(shard, 2 * keys + values),
+        *scan(shard, heads, key_dim, value_dim, products=STATE_PRODUCTS, params=2 * heads),
+        gated_norm(shard, values, value_dim),
+        *output_projection(shard, values),
     ]
 
 
-def kimi_delta(x: Shard) -> list[Op]:
+def kimi_delta(shard: Shard) -> list[Op]:
     """The decay is by channel, not by head. It and the output gate come through one head's width."""
-    dim, heads = x.model.linear_value_head_dim or 0, (x.model.linear_num_value_heads or 0) / x.tp
+    dim, heads = shard.model.linear_value_head_dim or 0, (shard.model.linear_num_value_heads or 0) / shard.tp
     width = heads * dim
-    gate_bytes = x.tokens * width * BF16_BYTES
+    gate_bytes = shard.tokens * width * BF16_BYTES
     return [
-        *input_projection(x, 3 * width + heads + 2 * dim),
+        *input_projection(shard, 3 * width + heads + 2 * dim),
         *(
-            linear(x, name, x.tokens, dim, width, part="attention_projections", saved_bytes=gate_bytes)
+            linear(shard, name, shard.tokens, dim, width, part="attention_projections", saved_bytes=gate_bytes)
             for name in ("decay_up", "gate_up")
         ),
-        short_convolution(x, 3 * width),
-        *scan(x, heads, dim, dim, products=STATE_PRODUCTS, params=heads + width),
-        gated_norm(x, width, dim),
-        *output_projection(x, width),
+        short_convolution(shard, 3 * width),
+        *scan(shard, heads, dim, dim, products=STATE_PRODUCTS, params=heads + width),
+        gated_norm(shard, width, dim),
+        *output_projection(shard, width),
     ]

@@ -3,18 +3,18 @@
 import numpy as np
 
 from pangusim.cost.blocks.attention.core import attention_core, output_projection, repeated_kv_heads
-from pangusim.cost.blocks.parts import elementwise, linear, tp_gather
+from pangusim.cost.blocks.layers import elementwise, linear, tp_gather
 from pangusim.cost.ops import BF16_BYTES, Op
 from pangusim.cost.shard import Shard
 
 
-def gqa(x: Shard, window: int | None) -> list[Op]:
-    model, tokens = x.model, x.tokens
-    dim, heads = model.head_size, model.num_attention_heads / x.tp
-    kv_heads, v_dim = np.maximum(model.kv_heads / x.tp, 1), model.v_head_dim or dim
+def gqa(shard: Shard, window: int | None) -> list[Op]:
+    model, tokens = shard.model, shard.tokens
+    dim, heads = model.head_size, model.num_attention_heads / shard.tp
+    kv_heads, v_dim = np.maximum(model.kv_heads / shard.tp, 1), model.v_head_dim or dim
     gate_width = heads * v_dim * model.attention_output_gate
     qk_elements = tokens * (heads + kv_heads) * dim
-    qkv_elements = tokens * (heads * dim + repeated_kv_heads(x, model.kv_heads) * (dim + v_dim))
+    qkv_elements = tokens * (heads * dim + repeated_kv_heads(shard, model.kv_heads) * (dim + v_dim))
     qk_norm = Op(
         "qk_norm",
         elementwise(qk_elements, 2, 3, kernels=2),
@@ -29,9 +29,9 @@ def gqa(x: Shard, window: int | None) -> list[Op]:
         swapped_by="attention",
     )
     return [
-        tp_gather(x, model.hidden_size, "qkv_proj"),
+        tp_gather(shard, model.hidden_size, "qkv_proj"),
         linear(
-            x,
+            shard,
             "qkv_proj",
             tokens,
             model.hidden_size,
@@ -46,7 +46,7 @@ def gqa(x: Shard, window: int | None) -> list[Op]:
             saved_bytes=qkv_elements * BF16_BYTES,
             swapped_by="attention",
         ),
-        *attention_core(x, model.kv_heads, dim, v_dim, window),
+        *attention_core(shard, model.kv_heads, dim, v_dim, window),
         *[gate] * model.attention_output_gate,
-        *output_projection(x, heads * v_dim),
+        *output_projection(shard, heads * v_dim),
     ]

@@ -6,17 +6,17 @@ from pangusim.cost.ops import Op
 from pangusim.cost.shard import Shard
 
 
-def mamba(x: Shard) -> list[Op]:
-    model = x.model
+def mamba(shard: Shard) -> list[Op]:
+    model = shard.model
     state_size, dim = model.linear_key_head_dim or 0, model.linear_value_head_dim or 0
-    heads, groups = (model.linear_num_value_heads or 0) / x.tp, (model.linear_num_key_heads or 0) / x.tp
+    heads, groups = (model.linear_num_value_heads or 0) / shard.tp, (model.linear_num_key_heads or 0) / shard.tp
     width = heads * dim
     channels = width + 2 * groups * state_size
     small_params = 3 * heads + channels  # step bias, A and D; the convolution's bias
     return [
-        *input_projection(x, channels + width + heads),  # x, B, C; the gate; the step
-        short_convolution(x, channels),
-        *scan(x, heads, state_size, dim, products=2, params=small_params),
-        gated_norm(x, width, width),
-        *output_projection(x, width),
+        *input_projection(shard, channels + width + heads),  # x, B, C; the gate; the step
+        short_convolution(shard, channels),
+        *scan(shard, heads, state_size, dim, products=2, params=small_params),
+        gated_norm(shard, width, width),
+        *output_projection(shard, width),
     ]

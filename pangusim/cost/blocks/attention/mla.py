@@ -3,25 +3,25 @@
 from typing import Any
 
 from pangusim.cost.blocks.attention.core import attention_core, output_projection
-from pangusim.cost.blocks.parts import elementwise, linear, tp_gather
+from pangusim.cost.blocks.layers import elementwise, linear, tp_gather
 from pangusim.cost.ops import BF16_BYTES, Op
 from pangusim.cost.shard import Shard
 
 _PART = "attention_projections"
 
 
-def _compress(x: Shard, name: str, rank: int, rope_dim: int) -> list[Op]:
+def _compress(shard: Shard, name: str, rank: int, rope_dim: int) -> list[Op]:
     """Down-projections are not split: each TP rank takes its own tokens, and only latents travel."""
-    tokens = x.own_tokens
+    tokens = shard.own_tokens
     latent_bytes = tokens * (rank + rope_dim) * BF16_BYTES
     return [
         linear(
-            x,
+            shard,
             f"{name}_down",
             tokens,
-            x.model.hidden_size,
+            shard.model.hidden_size,
             rank + rope_dim,
-            bias=x.model.qkv_bias,
+            bias=shard.model.qkv_bias,
             part=_PART,
             saved_bytes=latent_bytes,
         ),
@@ -30,17 +30,17 @@ def _compress(x: Shard, name: str, rank: int, rope_dim: int) -> list[Op]:
             elementwise(tokens * rank, 2, 3),
             "latent_norms",
             params=rank,
-            saved_bytes=tokens * rank * x.linear_input_bytes,
+            saved_bytes=tokens * rank * shard.linear_input_bytes,
         ),
     ]
 
 
-def _expand(x: Shard, name: str, inputs: int, outputs: Any, assembled: Any, options: tuple[str, ...]) -> list[Op]:
+def _expand(shard: Shard, name: str, inputs: int, outputs: Any, assembled: Any, options: tuple[str, ...]) -> list[Op]:
     """Up-project, then apply RoPE and join its part to the rest, giving `assembled` values a token."""
-    elements = x.tokens * assembled
+    elements = shard.tokens * assembled
     return [
-        tp_gather(x, inputs, f"{name}_up", recomputed_by=options),
-        linear(x, f"{name}_up", x.tokens, inputs, outputs, part=_PART, recomputed_by=options),
+        tp_gather(shard, inputs, f"{name}_up", recomputed_by=options),
+        linear(shard, f"{name}_up", shard.tokens, inputs, outputs, part=_PART, recomputed_by=options),
         Op(
             f"{name}_rope",
             elementwise(elements, 2, 2, kernels=4),
@@ -51,16 +51,16 @@ def _expand(x: Shard, name: str, inputs: int, outputs: Any, assembled: Any, opti
     ]
 
 
-def mla(x: Shard, window: int | None) -> list[Op]:
-    model = x.model
-    heads = model.num_attention_heads / x.tp
+def mla(shard: Shard, window: int | None) -> list[Op]:
+    model = shard.model
+    heads = model.num_attention_heads / shard.tp
     nope, rope, v_dim = model.qk_nope_head_dim or 0, model.qk_rope_head_dim or 0, model.v_head_dim or 0
     q_rank, kv_rank, q_width = model.q_lora_rank, model.kv_lora_rank or 0, heads * (nope + rope)
     return [
-        *(_compress(x, "q", q_rank, 0) if q_rank else []),
-        *_compress(x, "kv", kv_rank, rope),
-        *_expand(x, "q", q_rank or model.hidden_size, q_width, q_width, ("mla_up_proj",)),
-        *_expand(x, "kv", kv_rank, heads * (nope + v_dim), q_width + heads * v_dim, ("mla_up_proj", "mla_kv")),
-        *attention_core(x, model.num_attention_heads, nope + rope, v_dim, window),
-        *output_projection(x, heads * v_dim),
+        *(_compress(shard, "q", q_rank, 0) if q_rank else []),
+        *_compress(shard, "kv", kv_rank, rope),
+        *_expand(shard, "q", q_rank or model.hidden_size, q_width, q_width, ("mla_up_proj",)),
+        *_expand(shard, "kv", kv_rank, heads * (nope + v_dim), q_width + heads * v_dim, ("mla_up_proj", "mla_kv")),
+        *attention_core(shard, model.num_attention_heads, nope + rope, v_dim, window),
+        *output_projection(shard, heads * v_dim),
     ]

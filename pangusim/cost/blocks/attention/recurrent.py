@@ -2,68 +2,68 @@
 
 from typing import Any
 
-from pangusim.cost.blocks.parts import elementwise, linear, tp_gather
-from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Gemm, Group, Op, Transfer, Vector
+from pangusim.cost.blocks.layers import elementwise, linear, tp_gather
+from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Collective, Column, Gemm, Group, Op, Vector
 from pangusim.cost.shard import Shard
 
 CHUNK_TOKENS = 64  # the default of github.com/fla-org/flash-linear-attention
 SCAN_KERNELS = 4  # assumed: decay sums, the in-chunk solve, the pass over chunks and the output
 
 
-def input_projection(x: Shard, width: Column) -> list[Op]:
+def input_projection(shard: Shard, width: Column) -> list[Op]:
     """`width` is this rank's share of every input of the mixer, gates included."""
-    hidden = x.model.hidden_size
-    saved: dict[str, Any] = {"saved_bytes": x.tokens * width * BF16_BYTES, "swapped_by": "attention"}
+    hidden = shard.model.hidden_size
+    saved: dict[str, Any] = {"saved_bytes": shard.tokens * width * BF16_BYTES, "swapped_by": "attention"}
     return [
-        tp_gather(x, hidden, "in_proj"),
-        linear(x, "in_proj", x.tokens, hidden, width, part="attention_projections", **saved),
+        tp_gather(shard, hidden, "in_proj"),
+        linear(shard, "in_proj", shard.tokens, hidden, width, part="attention_projections", **saved),
     ]
 
 
-def short_convolution(x: Shard, channels: Column) -> Op:
+def short_convolution(shard: Shard, channels: Column) -> Op:
     """Causal, over a few tokens of each channel, and fused with its SiLU."""
     return Op(
         "convolution",
-        elementwise(x.tokens * channels, 2, 3),
+        elementwise(shard.tokens * channels, 2, 3),
         "attention_projections",
-        params=channels * (x.model.linear_conv_kernel_dim or 0),
-        saved_bytes=x.tokens * channels * BF16_BYTES,
+        params=channels * (shard.model.linear_conv_kernel_dim or 0),
+        saved_bytes=shard.tokens * channels * BF16_BYTES,
         swapped_by="attention",
     )
 
 
-def scan(x: Shard, heads: Column, key_dim: int, value_dim: int, *, products: int, params: Column) -> list[Op]:
+def scan(shard: Shard, heads: Column, key_dim: int, value_dim: int, *, products: int, params: Column) -> list[Op]:
     """The recurrence, in which a token meets its head's state in `products` matrix-vector products.
 
     Only those count as model FLOPs. The chunked kernel also forms scores inside each chunk, and writes
     each chunk's state. Context parallelism trades heads for the whole sequence, as in Megatron.
     """
-    head_tokens = x.tokens * heads
+    head_tokens = shard.tokens * heads
     chunks = head_tokens / CHUNK_TOKENS
     state_bytes = chunks * key_dim * value_dim * FP32_BYTES
     out_bytes = head_tokens * value_dim * BF16_BYTES
     in_bytes = out_bytes + 2 * head_tokens * key_dim * BF16_BYTES
     moved_bytes = in_bytes + out_bytes + state_bytes
-    group = Group(x.cp, x.tp)
-    redo: dict[str, Any] = {"recomputed_by": ("core_attn",)}
+    group = Group(shard.cp, shard.tp)
+    recomputed: dict[str, Any] = {"recomputed_by": ("core_attn",)}
     scores = Gemm(CHUNK_TOKENS, key_dim + value_dim, CHUNK_TOKENS, chunks, has_weights=False)
     state = Gemm(CHUNK_TOKENS, key_dim, value_dim, chunks * products, has_weights=False)
     # The backward makes the states again instead of saving them.
     decay = Vector(moved_bytes, 3 * moved_bytes, kernels=SCAN_KERNELS)
     return [
-        Op("scan_scatter", Transfer("cp", "all_to_all", group, in_bytes, in_bytes), **redo),
-        Op("scan_scores", scores, saved_bytes=head_tokens * CHUNK_TOKENS * BF16_BYTES, **redo),
-        Op("scan_decay", decay, params=params, scratch_bytes=state_bytes, **redo),
-        Op("scan_state", state, "attention_core", **redo),
-        Op("scan_gather", Transfer("cp", "all_to_all", group, out_bytes, out_bytes), **redo),
+        Op("scan_scatter", Collective("cp", "all_to_all", group, in_bytes, in_bytes), **recomputed),
+        Op("scan_scores", scores, saved_bytes=head_tokens * CHUNK_TOKENS * BF16_BYTES, **recomputed),
+        Op("scan_decay", decay, params=params, scratch_bytes=state_bytes, **recomputed),
+        Op("scan_state", state, "attention_core", **recomputed),
+        Op("scan_gather", Collective("cp", "all_to_all", group, out_bytes, out_bytes), **recomputed),
     ]
 
 
-def gated_norm(x: Shard, width: Column, params: Column) -> Op:
+def gated_norm(shard: Shard, width: Column, params: Column) -> Op:
     return Op(
         "gated_norm",
-        elementwise(x.tokens * width, 3, 5),
+        elementwise(shard.tokens * width, 3, 5),
         params=params,
-        saved_bytes=x.tokens * width * BF16_BYTES,
+        saved_bytes=shard.tokens * width * BF16_BYTES,
         swapped_by="attention",
     )

@@ -1,0 +1,90 @@
+"""Measurements of any kind, each beside the part of the cost model that predicts it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pangusim.accuracy.constants import FittedConstant, sources_of
+from pangusim.cost.collectives import Links
+from pangusim.cost.kernels import matmul_time_s, memory_time_s
+from pangusim.cost.ops import Group
+from pangusim.cost.pricing import Floats
+from pangusim.spec.hardware import Hardware
+from pangusim.spec.measurements import CollectiveTiming, GemmTiming, MeasuredRun, VectorTiming
+from pangusim.spec.profiles import load_profile, profile_names
+from pangusim.spec.scenario import Scenario
+from pangusim.step.simulation import AS_PLANNED, Simulation
+
+Predictor = Callable[[Hardware], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    name: str
+    profile: Hardware
+    measured: Floats
+    predict: Predictor
+    noise: float
+    """The standard deviation of one measurement's logarithm."""
+    family: str = ""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """For a shipped profile, the file behind each fitted constant."""
+
+    def moved_by(self, constant: FittedConstant) -> bool:
+        return not constant.file or self.sources.get(constant.key) == constant.file
+
+    def predicted(self, values: Mapping[FittedConstant, float]) -> Floats:
+        own: dict[str, object] = {constant.key: value for constant, value in values.items() if self.moved_by(constant)}
+        return np.atleast_1d(np.asarray(self.predict(self.profile.replaced(own)), dtype=float))
+
+    def log_errors(self, values: Mapping[FittedConstant, float]) -> Floats:
+        return np.log(self.predicted(values) / self.measured)
+
+
+def step_time_s(scenario: Scenario, profile: Hardware, *, compiled: bool = True) -> float:
+    sim = Simulation(scenario.model_copy(update={"hardware": scenario.cluster.adjust(profile)}))
+    return sim.timer.timelines(sim.costs.take([AS_PLANNED]), compiled=compiled)[0].step_time_s
+
+
+def on_profile(
+    name: str, profile_name: str, measured: Any, predict: Predictor, noise: float, family: str = ""
+) -> Observation:
+    sources = sources_of(profile_name) if profile_name in profile_names() else {}
+    hardware = load_profile(profile_name).hardware
+    return Observation(
+        name, hardware, np.atleast_1d(np.asarray(measured, dtype=float)), predict, noise, family, sources
+    )
+
+
+def run_observation(run: MeasuredRun, noise: float, *, compiled: bool = True) -> Observation:
+    def predict(profile: Hardware) -> float:
+        return step_time_s(run.scenario, profile, compiled=compiled)
+
+    return on_profile(run.id, run.scenario.cluster.hardware, run.step_time_s, predict, noise, run.family)
+
+
+def gemm_predictor(timings: Sequence[GemmTiming]) -> Predictor:
+    m, n, k = np.array([(timing.m, timing.n, timing.k) for timing in timings], dtype=float).T
+    return lambda hardware: matmul_time_s(hardware, m, n, k)
+
+
+def vector_predictor(timings: Sequence[VectorTiming]) -> Predictor:
+    moved_bytes = np.array([timing.moved_bytes for timing in timings])
+    return lambda hardware: memory_time_s(hardware, moved_bytes) + hardware.kernels.latency_s
+
+
+def collective_time_s(hardware: Hardware, timing: CollectiveTiming) -> float:
+    """Ranks fill whole nodes, unless the timing says that they were spread over more."""
+    spread = hardware.scale_up.devices_per_node * (timing.nodes or 1) // timing.ranks
+    stride = max(spread, 1) if (timing.nodes or 1) > 1 else 1
+    links = Links(hardware, timing.ranks * stride, Group(np.array([float(timing.ranks)]), stride))
+    if timing.collective == "send_recv":
+        return float(links.send_s(timing.size_bytes)[0])
+    collective = "all_gather" if timing.collective == "reduce_scatter" else timing.collective
+    return float(links.time_s(collective, timing.size_bytes)[0])
+
+
+def collective_predictor(timings: Sequence[CollectiveTiming]) -> Predictor:
+    return lambda hardware: [collective_time_s(hardware, timing) for timing in timings]

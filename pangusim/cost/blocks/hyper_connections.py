@@ -1,0 +1,31 @@
+"""Hyper-connections (arXiv 2512.24880): several residual streams, mixed by weights made for each token."""
+
+from pangusim.cost.blocks.layers import elementwise
+from pangusim.cost.ops import Gemm, Op, Segment
+from pangusim.cost.shard import Shard
+
+MIXING_KERNELS = 4  # assumed: fused, with all Sinkhorn iterations in one
+
+
+def _mixing(shard: Shard, name: str, weights: int, scales: int, segment: Segment) -> list[Op]:
+    streams = shard.model.hc_mult
+    if streams == 1:
+        return []
+    width = streams * shard.model.hidden_size
+    mix = elementwise(shard.own_tokens * width, 3, 5, MIXING_KERNELS)
+    saved_bytes = (streams - 1) * shard.hidden_bytes  # the residual's own operator saves one stream
+    work = Gemm(shard.own_tokens, width, weights)
+    return [
+        Op(f"{name}_stream_weights", work, "hyper_connections", width * weights, segment=segment),
+        Op(f"{name}_stream_mix", mix, params=weights + scales, saved_bytes=saved_bytes, segment=segment),
+    ]
+
+
+def mix_streams(shard: Shard, name: str, segment: Segment) -> list[Op]:
+    """Around a sublayer: weights for its input, for its output, and from stream to stream."""
+    return _mixing(shard, name, shard.model.hc_mult * (2 + shard.model.hc_mult), 3, segment)
+
+
+def merge_streams(shard: Shard) -> list[Op]:
+    """Before the head."""
+    return _mixing(shard, "head", shard.model.hc_mult, 1, Segment.ATTENTION)

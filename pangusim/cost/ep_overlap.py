@@ -1,0 +1,89 @@
+"""Adaptive Pipe Overlap: one layer's forward and another micro-batch's backward on three streams.
+
+Each stream runs its segments in a fixed order, and a segment also waits for its inputs. Only max
+and + are used, so that a faster operator never makes a pair slower.
+"""
+
+from collections.abc import Mapping
+from functools import reduce
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from pangusim.cost.axes import DGRAD, FWD, PASSES, WGRAD
+from pangusim.cost.ops import Column, Segment
+
+RECOMPUTE = len(PASSES)
+
+
+class Node(NamedTuple):
+    work: int
+    """FORWARD belongs to one micro-batch, and the rest to the other."""
+    segment: Segment
+
+    @property
+    def stream(self) -> str:
+        if self.segment in (Segment.DISPATCH_OUT, Segment.COMBINE_OUT):
+            return "inter-node"
+        return "intra-node" if self.segment in (Segment.DISPATCH_UP, Segment.COMBINE_UP) else "compute"
+
+
+def _nodes(work: int, *segments: Segment) -> list[Node]:
+    return [Node(work, segment) for segment in segments]
+
+
+_PATH = [segment for segment in Segment if segment != Segment.SHARED]
+_FORWARD, _BACKWARD = _nodes(FWD, *_PATH), _nodes(DGRAD, *reversed(_PATH))
+_REDISPATCH = _nodes(RECOMPUTE, Segment.DISPATCH_OUT, Segment.DISPATCH_UP)
+_F_SHARED, _B_SHARED = Node(FWD, Segment.SHARED), Node(DGRAD, Segment.SHARED)
+_W_EXPERTS = Node(WGRAD, Segment.EXPERTS)
+_W_REST = _nodes(WGRAD, Segment.SHARED, Segment.OUTPUT, Segment.ATTENTION)
+
+_F_ATTENTION, _F_DISPATCH, _F_EXPERTS, _F_COMBINE, _F_OUTPUT = (
+    _FORWARD[:1], _FORWARD[1:3], _FORWARD[3:4], _FORWARD[4:6], _FORWARD[6:]
+)  # fmt: skip
+_B_OUTPUT, _B_COMBINE, _B_EXPERTS, _B_DISPATCH, _B_ATTENTION = (
+    _BACKWARD[:1], _BACKWARD[1:3], _BACKWARD[3:4], _BACKWARD[4:6], _BACKWARD[6:]
+)  # fmt: skip
+
+# What a segment needs from another stream. On one stream, the order is enough.
+_INPUTS = {
+    **{later: earlier for chain in (_FORWARD, _BACKWARD, _REDISPATCH) for earlier, later in pairwise(chain)},
+    _W_EXPERTS: _REDISPATCH[-1],
+}
+
+_OPENING = [*_B_OUTPUT, *_B_COMBINE, *_F_ATTENTION, *_F_DISPATCH, _B_SHARED]
+ORDERS = (
+    # Megatron's: the experts' weight gradients cover the backward dispatch.
+    [
+        *_OPENING, *_REDISPATCH, *_B_EXPERTS, *_B_DISPATCH, _F_SHARED, _W_EXPERTS,
+        *_F_EXPERTS, *_F_COMBINE, *_B_ATTENTION, *_W_REST, *_F_OUTPUT,
+    ],
+    # Pangu's: they wait for the repeated dispatch, and cover the forward combine.
+    [
+        *_OPENING, *_B_EXPERTS, *_B_DISPATCH, *_REDISPATCH, _F_SHARED, *_F_EXPERTS,
+        *_F_COMBINE, *_B_ATTENTION, *_W_REST, _W_EXPERTS, *_F_OUTPUT,
+    ],
+)  # fmt: skip
+
+
+def node_ends_s(order: list[Node], durations_s: Mapping[Node, Column]) -> dict[Node, Column]:
+    ends: dict[Node, Column] = {}
+    free: dict[str, Column] = {}
+    for node in order:
+        start = free.get(node.stream, 0.0)
+        if node in _INPUTS:
+            start = np.maximum(start, ends[_INPUTS[node]])
+        ends[node] = free[node.stream] = start + durations_s[node]
+    return ends
+
+
+def pair_time_s(durations_s: Mapping[Node, Column]) -> Column:
+    """The shorter of the orders. Both end on the compute stream."""
+    return reduce(np.minimum, (node_ends_s(order, durations_s)[order[-1]] for order in ORDERS))
+
+
+def with_contention(overlapped_s: Column, serial_s: Column, contention: float) -> Column:
+    """Work that runs side by side shares cores and memory, so each hidden second costs `contention`."""
+    return overlapped_s + contention * (serial_s - overlapped_s)

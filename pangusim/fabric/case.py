@@ -1,0 +1,206 @@
+"""A case file: one fabric and one demand matrix, in packets."""
+
+import dataclasses
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from pangusim.errors import InputError
+from pangusim.io import units
+from pangusim.io.documents import MAX_DOCUMENT_BYTES, Document, read_document
+from pangusim.io.files import read_text
+from pangusim.network.fabric import CongestionControl, Fabric, Flows, Ints, Overflow
+from pangusim.network.hashing import Floats
+from pangusim.network.ports import HEADER_BYTES, PAYLOAD_BYTES
+from pangusim.network.simulation import MAX_FLOWS, MAX_HOSTS, Exchange, simulate, simulate_demand
+from pangusim.spec.fields import Count, Factor, NonNegative, Size, Spec, choice, validate
+from pangusim.spec.hardware import FlowScheduler, LoadBalancing
+
+MAX_CASE_BYTES = 64 * 2**20
+MAX_PACKETS = 1e12
+SPRAY_IMBALANCE = 0.5
+"""The share of a blind hash's imbalance that is left once senders avoid congested paths (fitted to htsim)."""
+
+
+def _table(value: object, columns: int | None, example: str) -> Floats:
+    """Rows of whole numbers. With no `columns`, a square."""
+    if not isinstance(value, list) or not all(isinstance(row, list) for row in value):
+        raise ValueError(f"must be a list of rows, such as {example}")
+    width = columns or len(value)
+    for index, row in enumerate(value):
+        if len(row) != width:
+            raise ValueError(f"row {index} has {len(row)} values; give each row {width}, as in {example}")
+        if not set(map(type, row)) <= {int, float} or not max(map(abs, row)) <= MAX_PACKETS:
+            raise ValueError(f"row {index} holds a value that is not a number up to 1e12; write plain numbers")
+    table = np.array(value, dtype=np.float64).reshape(len(value), width)
+    if len(broken := np.argwhere(table != np.floor(table))):
+        raise ValueError(f"row {broken[0, 0]} holds {table[tuple(broken[0])]:g}; use whole numbers")
+    return table
+
+
+def _demand(value: object) -> Floats:
+    if isinstance(value, list) and not 2 <= len(value) <= MAX_HOSTS:
+        raise ValueError(f"has {len(value):,} rows; give one for each host, from 2 to {MAX_HOSTS:,}")
+    demand = _table(value, None, "[[0, 16], [16, 0]]")
+    if len(negative := np.argwhere(demand < 0)):
+        raise ValueError(f"row {negative[0, 0]} holds a negative count; use 0 for no traffic")
+    np.fill_diagonal(demand, 0)
+    return demand
+
+
+def _flows(value: object) -> Floats | None:
+    return None if value is None else _table(value, 4, "[[source, destination, packets, spine]]")
+
+
+def _buffer(value: object) -> float:
+    """Bytes, with or without a unit."""
+    has_unit = isinstance(value, str) and value.strip()[-1:].isalpha()
+    return units.parse_bytes(value) if has_unit else units.parse_number(value)
+
+
+Gbps = Annotated[Factor, Field(ge=0.001)]
+
+
+class Case(Spec):
+    hosts_per_leaf: Size = Field(examples=[8])
+    spines: Annotated[Size, Field(le=256)] = Field(examples=[8])
+    link_gbps: Gbps = Field(examples=[400])
+    host_gbps: tuple[Gbps, ...] | None = None
+    """The rate of each host's port, where they differ from `link_gbps`."""
+    hop_latency_us: NonNegative = 1.0
+    payload_bytes: Size = PAYLOAD_BYTES
+    header_bytes: Count = HEADER_BYTES
+    buffer_bytes: Annotated[float, BeforeValidator(_buffer), Field(ge=0)] | None = None
+    on_overflow: Annotated[Overflow, choice(Overflow)] = "trim"
+    congestion_control: Annotated[CongestionControl, choice(CongestionControl)] = "nscc"
+    scheduler: Annotated[FlowScheduler, choice(FlowScheduler)] = "round_robin"
+    load_balancing: Annotated[LoadBalancing, choice(LoadBalancing)] = "spray"
+    qps: Annotated[Size, Field(le=4096)] = 1
+    demand_packets: Annotated[Floats, PlainValidator(_demand)] = Field(examples=["[[0, 16], [16, 0]]"])
+    flows: Annotated[Floats | None, PlainValidator(_flows)] = None
+
+    @property
+    def hosts(self) -> int:
+        return len(self.demand_packets)
+
+    @property
+    def fabric(self) -> Fabric:
+        rate = self.link_gbps * 1e9 / 8
+        hop_s, packet_s = self.hop_latency_us * 1e-6, (self.payload_bytes + self.header_bytes) / rate
+        return Fabric(
+            port_rates=np.array(self.host_gbps or [self.link_gbps] * self.hosts) * 1e9 / 8,
+            leaves=np.arange(self.hosts) // self.hosts_per_leaf,
+            spines=self.spines,
+            uplink_rate=rate,
+            # Each switch takes in a whole packet before it sends it on.
+            latency_s=4 * hop_s + 3 * packet_s,
+            leaf_latency_s=2 * hop_s + packet_s,
+            buffer_bytes=math.inf if self.buffer_bytes is None else self.buffer_bytes,
+            load_balancing=self.load_balancing,
+            spray_imbalance=SPRAY_IMBALANCE,
+            scheduler=self.scheduler,
+            congestion_control=self.congestion_control,
+            on_overflow=self.on_overflow,
+            payload_bytes=self.payload_bytes,
+            header_bytes=self.header_bytes,
+        )
+
+    @property
+    def queue_pairs(self) -> Ints:
+        """Of each connection: no more than it has packets."""
+        return np.minimum(self.demand_packets, self.qps if self.load_balancing == "ecmp" else 1).astype(np.intp)
+
+    def simulate(self) -> Exchange:
+        if self.flows is None:
+            return simulate_demand(self.fabric, self.demand_packets * self.payload_bytes, self.queue_pairs)
+        sent = self.flows[(self.flows[:, 2] > 0) & (self.flows[:, 0] != self.flows[:, 1])]
+        source, destination, _, spine = sent.T.astype(np.intp)
+        return simulate(self.fabric, Flows(source, destination, sent[:, 2] * self.payload_bytes, spine))
+
+    def warnings(self) -> Iterator[str]:
+        if self.flows is None:
+            return
+        source, destination, packets, _ = self.flows.T.astype(np.intp)
+        pair, packets = source * self.hosts + destination, packets * (source != destination)
+        if np.any(np.bincount(pair, packets, self.hosts**2) != self.demand_packets.ravel()):
+            yield "flows do not add up to demand_packets; the flows are what was simulated"
+        if self.load_balancing == "spray":
+            yield "the spines in flows are ignored under spray; set load_balancing: ecmp to use them"
+        elif np.any(np.bincount(pair, packets > 0, self.hosts**2) != self.queue_pairs.ravel()):
+            yield "flows fix the queue pairs, so qps has no effect; remove flows to have them drawn"
+
+
+def _problems(case: Case) -> Iterator[tuple[tuple[str | int, ...], str]]:
+    """What is wrong between keys."""
+    if case.host_gbps is not None and len(case.host_gbps) != case.hosts:
+        yield ("host_gbps",), f"has {len(case.host_gbps)} rates; give one for each of the {case.hosts} hosts"
+    count = case.queue_pairs.sum() if case.flows is None else len(case.flows)
+    if count > MAX_FLOWS:
+        key = "qps" if case.flows is None else "flows"
+        yield (
+            (key,),
+            f"makes {count:,} flows, over the limit of {MAX_FLOWS:,}; use fewer queue pairs or hosts",
+        )
+    if case.flows is None:
+        return
+    ends, packets, spine = case.flows[:, :2], case.flows[:, 2], case.flows[:, 3]
+    crosses = np.ptp(ends // case.hosts_per_leaf, axis=1) > 0
+    for wrong, text in [
+        (((ends < 0) | (ends >= case.hosts)).any(axis=1), f"names no host; use 0 to {case.hosts - 1}"),
+        (packets < 0, "has a negative count of packets; use 0 or more"),
+        (
+            (case.load_balancing == "ecmp") & crosses & ((spine < 0) | (spine >= case.spines)),
+            f"leaves its leaf but names no spine; use 0 to {case.spines - 1}",
+        ),
+    ]:
+        if wrong.any():
+            yield ("flows", int(np.argmax(wrong))), text
+
+
+def load_case(document: Document) -> Case:
+    """Raises InputError with every problem found."""
+    try:
+        case = validate(Case, document.data, document)
+    except InputError as error:
+        raise InputError(*document.problems, *error.problems) from None
+    if problems := [*document.problems, *(document.where(key) + text for key, text in _problems(case))]:
+        raise InputError(*problems)
+    return case
+
+
+def _read_json(path: Path) -> Document | None:
+    """A large demand matrix is far beyond what the YAML reader takes, in size and in time."""
+    repeated: list[str] = []
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        repeated.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+        return dict(pairs)
+
+    text = read_text(path, MAX_CASE_BYTES)
+    try:
+        data = json.loads(text, object_pairs_hook=mapping)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data" and text[error.pos] == "{":
+            raise InputError(f"{path}:{error.lineno}: a second case starts here; keep one a file") from None
+        if len(text) > MAX_DOCUMENT_BYTES // 4 and text.lstrip().startswith("{"):
+            raise InputError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); check the brackets") from None
+        return None
+    except (ValueError, RecursionError):
+        return None
+    problems = tuple(f"{path}: {key}: is repeated; keep one of them" for key in repeated)
+    return Document(data, str(path), path.parent, problems=problems) if isinstance(data, dict) else None
+
+
+def read_case_document(path: Path) -> Document | None:
+    """The case in a YAML or JSON file, bare or under the key `case`. None if the file is a scenario."""
+    document = _read_json(path) or read_document(path)
+    if isinstance(case := document.data.get("case"), dict):
+        lines = {key[1:]: line for key, line in document.lines.items() if key[:1] == ("case",)}
+        return dataclasses.replace(document, data=case, lines=lines)
+    return None if {"model", "cluster", "training"} & document.data.keys() else document

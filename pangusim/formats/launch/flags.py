@@ -1,0 +1,161 @@
+"""The flags of a Megatron or MindSpeed command, and which of them have been read."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from pangusim.formats.launch.draft import Unknown
+from pangusim.formats.launch.shell_words import known_part, origins, without_unset
+from pangusim.io.units import parse_number
+from pangusim.spec.fields import MAX_DIMENSION
+
+ALIASES = {
+    "multi-head-latent-attention": "multi-latent-attention",
+    "qk-nope-head-dim": "qk-head-dim",
+    "qk-rope-head-dim": "qk-pos-emb-head-dim",
+    "moe-intermediate-size": "moe-ffn-hidden-size",
+    "shared-expert-gate": "moe-shared-expert-gate",
+    "num-nextn-predict-layers": "mtp-num-layers",
+    "encoder-num-layers": "num-layers",
+    "n-group": "moe-router-num-groups",
+    "topk-group": "moe-router-group-topk",
+    "index-n-heads": "dsa-indexer-n-heads",
+    "index-head-dim": "dsa-indexer-head-dim",
+    "index-topk": "dsa-indexer-topk",
+    "use-mc2": "use-ascend-mc2",
+    "use-custom-fsdp": "use-megatron-fsdp",
+    "fix-router": "moe-router-force-load-balancing",
+}
+"""MindSpeed's and older spellings, with the one that is read."""
+
+_MINDSPEED_ONLY = re.compile(
+    r"use-(fused-(rmsnorm|swiglu|rotary|moe)|ascend|mc2|cp-send)|context-parallel-algo|noop-layers|o2-|swap-"
+    r"|num-layer-list|schedules-method|reuse-fp32|first-k-dense|n-shared-experts|tokenizer-name-or-path|mla-"
+    r"|moe-(tp-extend|fb-|zero-mem|permutation-async|alltoall-|hierarchical)|recompute-(norm|activation-f)"
+)
+
+_NO_EFFECT = re.compile(
+    # Learning rate, initialisation and losses.
+    r"(^|-)(lr|seed|init|initialization|decay|eps|epsilon|coeff|loss-scale|scaling-factor|hysteresis)($|-)"
+    r"|^(adam|clip|yarn|rotary|rope-(scal|type|theta)|beta|mscale|seq-aux|norm-topk|router-gating|no-shared)"
+    r"|-freq-factor$|position-embedding|^use-rotary|softmax|amax|layernorm-1p|-offset$|mtp-loss|scalar$"
+    # Data, checkpoints, evaluation and logs.
+    r"|(^|-)(data|dataset|tokenizer|tokens?-(id|per)|ckpt|load|save|eval|log|logging|tensorboard|wandb)($|-)"
+    r"|^(train-|split$|vocab-|merge-|num-workers|dataloader|mock|exit|finetune|stage$|prompt|is-instr|eod)"
+    r"|^(tiktoken|calculate-per-token|timing|profile|no-mmap|no-check|check-|rerun|auto-detect|dist-|trust|override|no-create|no-one)"
+    # Settings that every run has.
+    r"|^(distributed-(backend|timeout)|use-mcore|transformer-impl|model-type|enable-experimental|use-glm)"
+    r"|^moe-router-(score|enable-expert-bias|bias|dtype)|^moe-(token-drop|input-jitter|per-layer)"
+    r"|^(make-vocab-size|moe-flex-dispatcher|moe-enable-deepep|kv-head-repeat|attention-mask-type|cp-attention-mask)"
+    # Fused kernels, which every estimate assumes.
+    r"|^use-fused-|^(moe-router|cross-entropy-loss|gemm-gradient-accumulation)-fusion|^cross-entropy-fusion"
+    r"|^(no-bias-(gelu|dropout)-fusion|mla-fa-without-pad|moe-permutation-async-comm|no-async-tensor|delay-wgrad)"
+)
+_MOE_ONLY = re.compile(r"moe|expert|first-k-dense")
+
+
+class Flag(NamedTuple):
+    values: tuple[str, ...]
+    doubt: str = ""
+    """Why it is not known whether the flag is passed."""
+    line: int = 0
+
+
+def canonical(flag: str) -> str:
+    name = known_part(flag).removeprefix("--").replace("_", "-").lower()
+    return ALIASES.get(name, name)
+
+
+def names_mindspeed(names: Iterable[str]) -> bool:
+    return any(_MINDSPEED_ONLY.match(name) for name in names)
+
+
+class Flags:
+    """Each reader raises Unknown where the file does not settle the value."""
+
+    def __init__(self, flags: Mapping[str, Flag], file: str = "") -> None:
+        self.flags = dict(flags)
+        self._file = file
+        self._read: set[str] = set()
+
+    @classmethod
+    def parse(cls, words: Iterable[str], file: str = "", lines: Mapping[str, int] | None = None) -> "Flags":
+        """As argparse would: a flag takes the words up to the next flag, and the last repeat wins."""
+        flags: dict[str, Flag] = {}
+        name = ""
+        for word in words:
+            if found := re.fullmatch(r"(--[A-Za-z][^=\s]*)([=\s]?)(.*)", without_unset(word), re.DOTALL):
+                flag, equals = found[1], found[2]
+                value = word.partition("=")[2] if equals == "=" else found[3]
+                name, doubt = canonical(flag), ", ".join(origins(flag))
+                flags[name] = Flag((value,) if equals else (), doubt, (lines or {}).get(name, 0))
+            elif name and word.strip("\\ "):
+                flags[name] = flags[name]._replace(values=(*flags[name].values, word))
+        return cls(flags, file)
+
+    def fault(self, name: str, cause: str) -> Unknown:
+        line = self.flags[name].line if name in self.flags else 0
+        return Unknown(f"{self._file}:{line}: " * bool(line) + f"--{name} {cause}")
+
+    def on(self, *names: str) -> bool:
+        """Whether any of these flags is passed."""
+        self._read.update(names)
+        passed = [name for name in names if name in self.flags]
+        if passed and all(self.flags[name].doubt for name in passed):
+            raise self.fault(passed[0], f"depends on {self.flags[passed[0]].doubt}")
+        return bool(passed)
+
+    def text(self, name: str, default: str = "", *, whole: bool = False) -> str:
+        """The first value or, if `whole`, all of them, without the quotes that survived the shell."""
+        if not self.on(name):
+            return default
+        values = self.flags[name].values
+        more = [word for word in values[1:] if without_unset(word) and origins(word) != ["$@"]]
+        value = " ".join([*values[:1], *(more if whole else ())])
+        if sources := origins(value):
+            raise self.fault(name, f"depends on {sources[0]}, which cannot be known without running the script")
+        if not (plain := re.sub(r"""['"\\]""", "", value).strip()):
+            raise self.fault(name, "has no value")
+        return plain
+
+    def choice(self, name: str, meanings: Mapping[str, str], default: str) -> str:
+        value = (self.words(name) or [default])[0].lower()
+        if value not in meanings:
+            raise self.fault(name, f"{value[:40]} is not modelled (known: {', '.join(meanings)})")
+        return meanings[value]
+
+    def words(self, name: str) -> list[str]:
+        """A list, whether it is written `a b`, `a,b` or `['a', 'b']`."""
+        return re.findall(r"[^\s,\[\](){}]+", self.text(name, whole=True))
+
+    def integers(self, name: str) -> list[int]:
+        return [self._integer(name, word, 0) for word in self.words(name)]
+
+    def count(self, name: str, least: int = 0) -> int | None:
+        return self._integer(name, self.text(name), least) if self.on(name) else None
+
+    def size(self, name: str, default: int | None = None) -> int:
+        """Without a default, the flag is required."""
+        value = self.count(name, 1) or default
+        if value is None:
+            raise self.fault(name, "is not in the file")
+        return value
+
+    def number(self, name: str) -> float | None:
+        try:
+            return parse_number(self.text(name)) if self.on(name) else None
+        except ValueError as error:
+            raise self.fault(name, str(error).partition(";")[0]) from None
+
+    def _integer(self, name: str, text: str, least: int) -> int:
+        if not re.fullmatch(r"[-+]?\d{1,9}", text, re.ASCII) or not least <= int(text) <= MAX_DIMENSION:
+            raise self.fault(name, f"is {text[:40]!r}, not a whole number from {least} to {MAX_DIMENSION:,}")
+        return int(text)
+
+    def unread(self, moe: bool) -> list[str]:
+        """Flags that were never looked at and are not known to leave speed and memory alone."""
+        return [
+            name
+            for name in self.flags
+            if name not in self._read and not _NO_EFFECT.search(name) and (moe or not _MOE_ONLY.search(name))
+        ]

@@ -1,0 +1,108 @@
+"""Megatron's log: the argument dump as a scenario, and the iteration lines as a measurement."""
+
+import re
+import statistics
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pangusim.formats.launch.draft import Draft, Unknown
+from pangusim.formats.launch.flags import Flag, Flags, canonical
+from pangusim.formats.launch.read_flags import read_flags
+from pangusim.formats.launch.shell_words import RESERVED
+
+WARM_UP_SHARE = 0.1
+
+# Launchers may prefix a line, and a name of 48 or more characters has no dots.
+_ARGUMENT = re.compile(r"(?:^|\s)(?:([a-z]\w*)[ \t]\.+[ \t]|([a-z]\w{47,})[ \t]+)(.*)", re.ASCII)
+_STEP_TIME = re.compile(r"elapsed time per iteration \(ms\):\s*(\d{1,9}(?:\.\d+)?)\s*\|")
+_BATCH = re.compile(r"global batch size:\s*(\d{1,9})\s*\|")
+_PEAK_MEMORY = re.compile(r"max allocated:\s*(\d{1,9}(?:\.\d+)?)")
+_PADDED_VOCABULARY = re.compile(r"padded vocab \(size: \d+\) with \d+ dummy tokens \(new size: (\d+)\)")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_STORED_AS = {
+    "fp8": "fp8-format",
+    "virtual-pipeline-model-parallel-size": "num-virtual-stages-per-pipeline-rank",
+}
+_NEGATED = {"add-bias-linear": "disable-bias-linear", "overlap-p2p-comm": "no-overlap-p2p-communication"}
+_MINDSPEED_NAMES = {"use-fused-rmsnorm", "context-parallel-algo", "noop-layers", "reuse-fp32-param"}
+# A dump lists every default too, so only switches that are on and sound costly are reported.
+_COSTLY = re.compile(r"overlap|recompute|offload|swap|fsdp|zero-memory|tp-2d|mc2|defer|delay|fp4|quant|lora")
+_ON_BY_DEFAULT = re.compile(r"tp-comm-|cpu-offloading-|overlap-p2p-comm|torch-fsdp2-")
+
+
+class LoggedTiming(NamedTuple):
+    step_time_s: float
+    """The median, after the warm-up lines."""
+    lines: int
+    peak_memory_gib: float | None
+
+
+def _arguments(text: str) -> dict[str, tuple[str, int]]:
+    """Each stored name, with its value and its line."""
+    found = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if (" ." in line or "\t." in line or "_" in line) and (match := _ARGUMENT.search(line[:4096])):
+            found[(match[1] or match[2]).replace("_", "-")] = (
+                _COLOUR.sub("", RESERVED.sub("", match[3])).strip(),
+                number,
+            )
+    return found
+
+
+def is_megatron_log(text: str) -> bool:
+    return bool(_STEP_TIME.search(text) or re.search(r"(hidden_size|num_layers)[ \t]\.{9,48}[ \t]", text))
+
+
+def _flags(arguments: Mapping[str, tuple[str, int]]) -> dict[str, Flag]:
+    flags = {}
+    for name, (value, line) in arguments.items():
+        word = value.lower()
+        if word == "false" and name in _NEGATED:
+            flags[_NEGATED[name]] = Flag((), line=line)
+        elif word not in ("false", "none", "", "[]", "set()"):
+            plain = re.sub(r"^[A-Za-z]+\.(?=[a-z])", "", value)  # torch.bfloat16, AttnBackend.auto
+            flags[_STORED_AS.get(name, canonical(name))] = Flag(() if word == "true" else (plain,), line=line)
+    return flags
+
+
+def _devices(flags: Flags) -> int:
+    if flags.on("world-size"):
+        return flags.size("world-size")
+    raise Unknown("world_size is not in the log")
+
+
+def logged_timing(text: str) -> LoggedTiming | None:
+    """Only lines at the final batch size count, as the batch may ramp up."""
+    steps = [
+        (float(time[1]) / 1e3, batch[1] if (batch := _BATCH.search(line)) else "")
+        for line in text.split("\n")
+        if (time := _STEP_TIME.search(line)) and float(time[1]) > 0
+    ]
+    if not steps:
+        return None
+    final = next((batch for _, batch in reversed(steps) if batch), "")
+    times = [time for time, batch in steps if batch == final]
+    times = times[max(1, int(len(times) * WARM_UP_SHARE)) :] or times
+    peak_mib = max(map(float, _PEAK_MEMORY.findall(text)), default=0)
+    return LoggedTiming(statistics.median(times), len(times), peak_mib / 1024 or None)
+
+
+def read_megatron_log(text: str, name: str, changes: Mapping[str, Any]) -> Draft:
+    draft, arguments = Draft(name, changes), _arguments(text)
+    given = _flags(arguments)
+    for flag, pattern in (("padded-vocab-size", _PADDED_VOCABULARY), ("global-batch-size", _BATCH)):
+        if values := pattern.findall(text):
+            given[flag] = Flag((values[-1],))
+    if "tensor-model-parallel-size" not in arguments:
+        draft.note("the log holds only part of the arguments; the others take Megatron's defaults")
+    flags = Flags(given, name)
+    framework = "mindspeed" if _MINDSPEED_NAMES & set(arguments) else "megatron"
+    draft.assume_hardware(framework)
+    draft.put("cluster.devices", lambda: _devices(flags))
+    unread = read_flags(flags, draft, framework)
+    draft.not_understood += [
+        f"--{flag}"
+        for flag in unread
+        if not given[flag].values and _COSTLY.search(flag) and not _ON_BY_DEFAULT.match(flag)
+    ]
+    return draft

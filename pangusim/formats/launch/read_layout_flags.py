@@ -1,0 +1,84 @@
+"""The pipeline's stages, from any of the flags that cut a model."""
+
+from itertools import accumulate, pairwise
+
+from pangusim.formats.launch.draft import Draft, Unknown
+from pangusim.formats.launch.flags import Flags
+from pangusim.formats.launch.layer_patterns import layout_of, split_evenly
+from pangusim.formats.launch.read_model_flags import noop_layers
+from pangusim.spec.layout import parse_layout
+from pangusim.spec.model import MAX_LAYERS
+from pangusim.spec.plan import stage_count
+
+LAYOUT = "pipeline-model-parallel-layout"
+PER_CHUNK = "num-layers-per-virtual-pipeline-stage"
+ENDS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")
+_ACCOUNTS = ("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split")
+_TABLE = "pipeline-num-transformer-layers"
+
+
+def _given_stages(flags: Flags) -> tuple[str, ...]:
+    try:
+        return parse_layout(flags.text(LAYOUT)) if flags.on(LAYOUT) else ()
+    except ValueError as error:
+        raise flags.fault(LAYOUT, str(error)) from None
+
+
+def _slots(flags: Flags, draft: Draft) -> int:
+    """Layers and no-op layers, with the embedding and the loss where they take a layer's place."""
+    layers = draft.size("model.num_hidden_layers", most=MAX_LAYERS)
+    return layers + len(noop_layers(flags)) + sum(map(flags.on, _ACCOUNTS))
+
+
+def _pp(draft: Draft) -> int:
+    return draft.size("plan.pp", most=1024)
+
+
+def read_vpp(flags: Flags, draft: Draft) -> int:
+    per_chunk, chunks = flags.count(PER_CHUNK), flags.count("num-virtual-stages-per-pipeline-rank")
+    listed, pp = len(_given_stages(flags)) or len(flags.integers(_TABLE)), _pp(draft)
+    if pp == 1 or draft.get("plan.schedule") != "1f1b":
+        return 1
+    if listed or chunks or not per_chunk:
+        return listed // pp or chunks or 1
+    vpp, rest = divmod(slots := _slots(flags, draft), pp * per_chunk)
+    if rest:
+        raise flags.fault(PER_CHUNK, f"{per_chunk} does not divide {slots} layers over {pp} ranks")
+    return vpp
+
+
+def _rank_slots(flags: Flags, slots: int, pp: int) -> list[int]:
+    listed, ends = flags.integers("num-layer-list"), [flags.count(name) for name in ENDS]
+    if pp == 1:
+        return [slots]
+    if listed and not noop_layers(flags):
+        if len(listed) != pp or sum(listed) != slots:
+            raise flags.fault("num-layer-list", f"must split {slots} layers over {pp} ranks")
+        return listed
+    first, last = ([] if count is None else [count] for count in ends)
+    middle = pp - len(first + last)
+    return first + (split_evenly(slots - sum(first + last), middle) if middle else []) + last
+
+
+def _stage_slots(flags: Flags, draft: Draft) -> list[int]:
+    pp, slots, schedule = _pp(draft), _slots(flags, draft), str(draft.get("plan.schedule")).lower()
+    chunks = stage_count(schedule, pp, draft.size("plan.vpp", most=256)) // pp
+    if table := flags.integers(_TABLE):  # [rank][chunk]
+        if len(table) != pp * chunks:
+            raise flags.fault(_TABLE, f"needs {pp} lists of {chunks}")
+        return [count for chunk in range(chunks) for count in table[chunk::chunks]]
+    ranks = _rank_slots(flags, slots, pp)
+    if any(count % chunks for count in ranks):
+        raise Unknown(f"{slots} layers do not split evenly over {pp} ranks of {chunks} chunks")
+    return [count // chunks for count in ranks] * chunks
+
+
+def read_layout(flags: Flags, draft: Draft) -> str:
+    if _given_stages(flags):
+        return flags.text(LAYOUT)
+    slots, empty = _stage_slots(flags, draft), noop_layers(flags)
+    slots[0] -= flags.on(_ACCOUNTS[0])
+    slots[-1] -= flags.on(_ACCOUNTS[1])
+    edges = pairwise(accumulate(slots, initial=0))
+    counts = [end - start - sum(start <= slot < end for slot in empty) for start, end in edges]
+    return layout_of(counts, draft.size("model.num_nextn_predict_layers", 0, most=16))

@@ -1,0 +1,1 @@
+"""Measured runs, collective benchmarks and profiler output."""

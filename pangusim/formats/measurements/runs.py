@@ -1,0 +1,188 @@
+"""Measured runs: JSON lines as in the shipped `runs.jsonl`, or a CSV of scenario files and step times."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from pangusim.errors import InputError, suggest
+from pangusim.io.documents import Document
+from pangusim.io.files import is_file
+from pangusim.io.tables import Row, Table, refuse
+from pangusim.io.units import parse_number, parse_seconds
+from pangusim.spec.fields import Factor, Spec, validate
+from pangusim.spec.loading import load_scenario
+from pangusim.spec.measurements import MeasuredRun, set_of
+
+MAX_RUNS = 10_000
+_SKIPPED = re.compile(r"\s*(#|//|```|$)")
+_STEP_TIME_COLUMNS = {
+    "step_time_s": 1.0,
+    "step_time": 1.0,
+    "measured_s": 1.0,
+    "seconds": 1.0,
+    "step_time_ms": 1e-3,
+}
+_COLUMNS = {
+    "scenario": ("scenario", "scenario_file", "file", "path"),
+    "step_time_s": tuple(_STEP_TIME_COLUMNS),
+    **{key: (key,) for key in ("peak_memory_gib", "id", "set", "family", "scored", "source", "note")},
+}
+
+
+def _seconds(value: object) -> float:
+    """Seconds, unless a unit is written."""
+    return parse_seconds(value) if str(value).strip()[-1:].isalpha() else parse_number(value)
+
+
+Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else str(value))]
+
+
+class _Measured(Spec):
+    step_time_s: Annotated[float, BeforeValidator(_seconds), Field(ge=1e-6, le=1e6)] = Field(examples=[17.2])
+    peak_memory_gib: Factor | None = None
+
+
+class _Peer(_Measured):
+    name: Text = ""
+
+
+class _Run(Spec):
+    scenario: Any = Field(examples=["my-run.yaml"])
+    measured: _Measured = Field(examples=["{step_time_s: 17.2}"])
+    id: Text = ""
+    set: Text = ""
+    family: Text = ""
+    scored: bool = True
+    source: Text = ""
+    note: Text = ""
+    peer: _Peer | None = None
+    model_name: Text = ""
+    framework: Text = ""
+    assumed: Any = None
+
+
+def _anchored(section: Any, folder: Path) -> Any:
+    """An inline scenario, with the files that it names found beside the runs file."""
+    if not isinstance(section, dict):
+        return section
+
+    def anchor(key: str, value: Any) -> Any:
+        if key in ("model", "hardware", "loads") and isinstance(value, str):
+            path = folder / value
+            return str(path) if is_file(path) or is_file(path / "config.json") else value
+        return _anchored(value, folder) if key in ("cluster", "routing") else value
+
+    return {key: anchor(key, value) for key, value in section.items()}
+
+
+def build_run(data: object, path: Path, line: int, changes: Mapping[str, Any]) -> MeasuredRun:
+    """The run that this line of the file holds."""
+    run = validate(_Run, data, Document(data, f"{path}:{line}"))
+    in_file = isinstance(run.scenario, str)
+    source = path.parent / run.scenario if in_file else _anchored(run.scenario, path.parent)
+    try:
+        scenario = load_scenario(source, changes)
+    except InputError as error:
+        raise InputError(*(f"{path}:{line}: scenario: {problem}" for problem in error.problems)) from None
+    name = run.id or f"{Path(run.scenario).stem if in_file else path.stem}-{line}"
+    return MeasuredRun(
+        id=name,
+        scenario=scenario,
+        step_time_s=run.measured.step_time_s,
+        peak_memory_gib=run.measured.peak_memory_gib,
+        set=run.set or set_of(scenario),
+        family=run.family or name,
+        scored=run.scored,
+        source=run.source or str(path),
+        note=run.note,
+        peer_name=run.peer.name if run.peer else None,
+        peer_step_time_s=run.peer.step_time_s if run.peer else None,
+    )
+
+
+def gather_runs(path: Path, readers: Iterable[Callable[[], MeasuredRun]]) -> list[MeasuredRun]:
+    """Every run, or the problems of all of them."""
+    pending = list(readers)
+    if not 0 < len(pending) <= MAX_RUNS:
+        raise InputError(f"{path}: holds {len(pending):,} runs; give from 1 to {MAX_RUNS:,}")
+    runs, problems = [], list[str]()
+    for read in pending:
+        try:
+            runs.append(read())
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*problems)
+    return runs
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    seen: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in seen:
+            raise ValueError(f"{key} is repeated")
+        seen[key] = value
+    return seen
+
+
+def _decode(text: str, place: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise InputError(f"{place}: not valid JSON ({cause}); write one whole run on each line") from None
+
+
+def read_runs(text: str, path: Path, changes: Mapping[str, Any]) -> list[MeasuredRun]:
+    """JSON lines; or one JSON run or list of runs, whose messages count runs in place of lines."""
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if not _SKIPPED.match(line)]
+    if lines and (lines[0][1].strip() == "{" or lines[0][1].lstrip().startswith("[")):
+        whole = _decode(text, str(path))
+        runs = enumerate(whole if isinstance(whole, list) else [whole], 1)
+        return gather_runs(path, (partial(build_run, run, path, n, changes) for n, run in runs))
+
+    def read(number: int, line: str) -> MeasuredRun:
+        return build_run(_decode(line, f"{path}:{number}"), path, number, changes)
+
+    return gather_runs(path, (partial(read, *line) for line in lines))
+
+
+def is_run_table(table: Table) -> bool:
+    return any(name in _COLUMNS["scenario"] or name in _STEP_TIME_COLUMNS for name in table.names)
+
+
+def _table_columns(table: Table) -> dict[str, int]:
+    found = {key: index for key, names in _COLUMNS.items() if (index := table.column(*names)) is not None}
+    where, known = table.where(table.header), [name for names in _COLUMNS.values() for name in names]
+    refuse(
+        [f"{where}has no column {key}; add it" for key in ("scenario", "step_time_s") if key not in found]
+        + [
+            f"{where}unknown column {name!r}; {suggest(name, _COLUMNS)}"
+            for name in table.names
+            if name and name not in known
+        ]
+    )
+    return found
+
+
+def read_run_table(table: Table, changes: Mapping[str, Any]) -> list[MeasuredRun]:
+    """Scenario files, found beside the table, with their step times."""
+    columns, path = _table_columns(table), Path(table.path)
+    unit_s = _STEP_TIME_COLUMNS[table.names[columns["step_time_s"]]]
+
+    def read(row: Row) -> MeasuredRun:
+        run: dict[str, Any] = {key: row.cells[index] for key, index in columns.items() if row.cells[index]}
+        time = run.pop("step_time_s", "")
+        measured = {"step_time_s": time if time[-1:].isalpha() else table.number(row, columns["step_time_s"]) * unit_s}
+        if run.pop("peak_memory_gib", None):
+            measured["peak_memory_gib"] = table.number(row, columns["peak_memory_gib"])
+        if "scenario" in run:
+            run["scenario"] = run["scenario"].replace("\\", "/")
+        return build_run(run | {"measured": measured}, path, row.line, changes)
+
+    return gather_runs(path, (partial(read, row) for row in table.rows))

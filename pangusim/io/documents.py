@@ -1,0 +1,160 @@
+"""YAML and JSON as plain data that remembers its line numbers."""
+
+import io
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+
+from pangusim.errors import InputError
+from pangusim.io.files import read_text
+
+MAX_NODES = 100_000  # with aliases expanded
+MAX_DEPTH = 40
+MAX_DOCUMENT_BYTES = 2**20
+
+KeyPath = tuple[str | int, ...]
+_TAG = "tag:yaml.org,2002:"
+_TOO_LARGE = f"over the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels"
+
+
+@dataclass(frozen=True)
+class Document:
+    data: Any
+    name: str = ""
+    folder: Path = Path()
+    """Relative paths in the document start here."""
+    lines: Mapping[KeyPath, int] = field(default_factory=dict)
+    problems: tuple[str, ...] = ()
+    """Faults that did not stop the parse (repeated keys), to report with the rest."""
+
+    def where(self, path: KeyPath) -> str:
+        """The `file:line: key: ` that opens a message about this key."""
+        key = ".".join(str(part) for part in path)
+        line = next((self.lines[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self.lines), 0)
+        place = f"{self.name}:{line}" if line else self.name
+        return "".join(f"{part}: " for part in (place, key) if part)
+
+
+def _scalar(node: ScalarNode) -> Any:
+    kind, text = str(node.tag).removeprefix(_TAG), node.value
+    if kind == "null":
+        return None
+    if kind == "bool":
+        return text.lower() == "true"
+    try:
+        return {"int": int, "float": float}.get(kind, str)(text)
+    except ValueError:
+        return text
+
+
+class _Builder:
+    """Walks the node graph itself, so that no tag is ever constructed and aliases are counted."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.nodes = 0
+        self.lines: dict[KeyPath, int] = {}
+        self.problems: list[str] = []
+
+    def build(self, node: Node, path: KeyPath) -> Any:
+        self.nodes += 1
+        place = f"{self.name}:{node.start_mark.line + 1}"
+        if self.nodes > MAX_NODES or len(path) > MAX_DEPTH:
+            raise InputError(f"{place}: {_TOO_LARGE}, with aliases expanded; remove nested aliases")
+        if str(node.tag).removeprefix(_TAG).startswith(("!", "python")):
+            raise InputError(f"{place}: the tag {node.tag} is not read; write a plain value")
+        self.lines.setdefault(path, node.start_mark.line + 1)
+        if isinstance(node, ScalarNode):
+            return _scalar(node)
+        if isinstance(node, MappingNode):
+            return self._mapping(node, path)
+        return [self.build(item, (*path, i)) for i, item in enumerate(node.value)]
+
+    def _mapping(self, node: MappingNode, path: KeyPath) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key, line = key_node.value, key_node.start_mark.line + 1
+            if not isinstance(key, str):
+                raise InputError(f"{self.name}:{line}: a key must be a plain name; check the brackets")
+            if key in own:
+                first = self.lines[(*path, key)]
+                self.problems.append(f"{self.name}:{line}: {key}: repeats line {first}; keep one of them")
+                continue
+            self.lines[(*path, key)] = line
+            value = self.build(value_node, (*path, key))
+            parts = value if isinstance(value, list) else [value]
+            if key == "<<" and all(isinstance(part, dict) for part in parts):
+                for part in parts:
+                    merged = part | merged
+            else:
+                own[key] = value
+        return merged | own
+
+
+def _syntax_remedy(text: str) -> str:
+    if re.search(r"(?m)^ *\t", text) and re.search(r"(?m)^ +\S", text):
+        return "the file indents with both tabs and spaces, so use spaces throughout"
+    if re.search(r"(?m)^[^#\n]*\uff1a", text):
+        return "replace each full-width colon by ': '"
+    return "check the indentation, brackets and quotes"
+
+
+def parse_document(text: str, name: str, folder: Path = Path()) -> Document:
+    """Parse YAML or JSON. Repeated keys come back in `problems`; `strict` raises on them."""
+    spaced = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text).replace("\t", " ")
+    # The parser is slow, so what is plainly too large is refused before it starts.
+    if len(re.findall(r",|[:-] ", text)) > MAX_NODES or re.search(rf"(?:[\[{{]\s*){{{MAX_DEPTH + 1}}}", text):
+        raise InputError(f"{name}: {_TOO_LARGE}; is this the right file?")
+    builder = _Builder(name)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            root = YAML(typ="safe", pure=True).compose(spaced)
+    except (YAMLError, RecursionError, ValueError, OverflowError, AssertionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{name}:{mark.line + 1}" if mark else name
+        cause = getattr(error, "problem", None) or str(error).split("\n")[0]
+        raise InputError(f"{place}: not valid YAML or JSON ({cause}); {_syntax_remedy(text)}") from None
+    data = None if root is None else builder.build(root, ())
+    return Document(data, name, folder, builder.lines, tuple(builder.problems))
+
+
+def read_document(path: str | Path) -> Document:
+    """A YAML or JSON file that holds a mapping."""
+    document = parse_document(read_text(path, MAX_DOCUMENT_BYTES), str(path), Path(path).parent)
+    if not isinstance(document.data, dict):
+        found = "nothing" if document.data is None else "no keys"
+        raise InputError(f"{path}:1: holds {found}; expected lines of the form 'key: value'")
+    return document
+
+
+def strict(document: Document) -> Any:
+    """The data, for readers that do not gather problems of their own."""
+    if document.problems:
+        raise InputError(*document.problems)
+    return document.data
+
+
+def to_yaml(data: Mapping[str, Any]) -> str:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 4096
+    yaml.representer.add_representer(
+        list,
+        lambda representer, items: representer.represent_sequence(
+            f"{_TAG}seq", items, flow_style=not any(isinstance(item, dict) for item in items)
+        ),
+    )
+    stream = io.StringIO()
+    yaml.dump(json.loads(json.dumps(data)), stream)  # through JSON: tuples become lists, and no aliases
+    return stream.getvalue()

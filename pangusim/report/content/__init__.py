@@ -1,0 +1,1 @@
+"""What reports say: the document model, chart descriptions, and shared sections and sentences."""

@@ -1,0 +1,44 @@
+"""A report as one HTML file that needs no network."""
+
+import base64
+import re
+
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+from plotly.offline import get_plotlyjs
+
+from pangusim import __version__
+from pangusim.report.content.charts import legend
+from pangusim.report.content.document import Report
+from pangusim.report.render.plotly_charts import figure
+from pangusim.report.render.tables import MISSING, csv_file, shown
+
+
+def _prose(text: str) -> Markup:
+    text = re.sub(r"(?<=\d) (?=(s|GiB)\b)", "\u00a0", text)  # a figure stays with its unit
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def _download(frame: pd.DataFrame) -> str:
+    return "data:text/csv;base64," + base64.b64encode(csv_file(frame)).decode()
+
+
+def to_html(report: Report) -> str:
+    templates = Environment(
+        loader=PackageLoader("pangusim.report.render"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"prose": _prose, "download": _download, "kind": lambda block: type(block).__name__}
+    return templates.get_template("report.html").render(
+        report=report,
+        version=__version__,
+        plotly=Markup(get_plotlyjs()),
+        figure=figure,
+        legend=legend,
+        shown=shown,
+        missing=MISSING,
+    )

@@ -1,0 +1,315 @@
+"""A search space: a base scenario, the keys that vary over it, and the limits on the result."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from pangusim.errors import InputError, suggest
+from pangusim.io.documents import Document, KeyPath, read_document
+from pangusim.io.files import is_file, shipped
+from pangusim.io.units import parse_number, parse_size
+from pangusim.spec.fields import (
+    MAX_DIMENSION,
+    Amount,
+    Count,
+    NonNegative,
+    Share,
+    Size,
+    Spec,
+    choices,
+    validate,
+)
+from pangusim.spec.loading import apply_changes, resolve_scenario
+from pangusim.spec.model import MAX_EXPERTS, MAX_LAYERS, Model
+from pangusim.spec.model_sources import load_model
+from pangusim.spec.rules import given_key_problems
+from pangusim.spec.scenario import MAX_DEVICES, Job, Scenario
+
+FORMAT = 1
+MAX_VALUES = 1024
+MAX_LANDMARKS = 16
+JOB_SECTIONS = {"devices": "cluster", "global_batch": "training"}
+"""Where the varied keys that are not the model's sit in a scenario."""
+
+Objective = Literal["throughput", "mfu", "loss"]
+Law = Literal["zhao", "ludziejewski"]
+Coefficient = Annotated[float, BeforeValidator(parse_number), Field(ge=-1e9, le=1e9)]
+Exponent = Annotated[float, BeforeValidator(parse_number), Field(ge=-2, le=2)]
+T = TypeVar("T")
+
+
+def _stepped(ends: Mapping[str, Any]) -> range:
+    if not {"min", "max"} <= set(ends) <= {"min", "max", "step"}:
+        raise ValueError("a range has the keys min, max and step, such as {min: 6144, max: 8192, step: 256}")
+    low, high, step = (parse_size(ends.get(key, 1)) for key in ("min", "max", "step"))
+    if step < 1 or low > high:
+        raise ValueError("the range is empty; use a min no greater than max, and a step of 1 or more")
+    if (high - low) % step:
+        raise ValueError(f"steps of {step} from {low} miss {high}; use max: {high - (high - low) % step}")
+    return range(low, min(high + 1, low + step * (MAX_VALUES + 1)), step)
+
+
+def _values(least: int = 1, most: int = MAX_DIMENSION) -> BeforeValidator:
+    def parse(given: object) -> tuple[int, ...]:
+        if isinstance(given, Mapping):
+            values = list(_stepped(given))
+        else:
+            values = [parse_size(item) for item in (given if isinstance(given, list | tuple) else [given])]
+        if not 1 <= len(values) <= MAX_VALUES:
+            raise ValueError(f"needs from 1 to {MAX_VALUES:,} values; use a list, or a range with a wider step")
+        if min(values) < least or max(values) > most:
+            raise ValueError(f"use values from {least} to {most:,}")
+        return tuple(sorted(set(values)))
+
+    return BeforeValidator(parse)
+
+
+Values = Annotated[tuple[int, ...], _values()]
+
+
+class Vary(Spec):
+    num_hidden_layers: Annotated[tuple[int, ...], _values(most=MAX_LAYERS)] = ()
+    hidden_size: Values = ()
+    intermediate_size: Values = ()
+    num_attention_heads: Values = ()
+    num_key_value_heads: Values = ()
+    q_lora_rank: Values = ()
+    kv_lora_rank: Values = ()
+    n_routed_experts: Annotated[tuple[int, ...], _values(most=MAX_EXPERTS)] = ()
+    moe_intermediate_size: Values = ()
+    num_experts_per_tok: Values = ()
+    n_shared_experts: Annotated[tuple[int, ...], _values(least=0)] = ()
+    devices: Annotated[tuple[int, ...], _values(most=MAX_DEVICES)] = ()
+    global_batch: Values = ()
+
+
+class Bounds(Spec, Generic[T]):
+    min: T | None = None
+    max: T | None = None
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        low, high = vars(self).values()
+        if low is not None and high is not None and low > high:
+            raise ValueError("min is above max; swap them")
+        return self
+
+
+class Limits(Spec):
+    total_params: Bounds[Amount] | None = None
+    active_params: Bounds[Amount] | None = None
+    active_share: Bounds[Share] | None = None
+    """Active over total parameters."""
+    hidden_per_layer: Bounds[NonNegative] | None = None
+    granularity: Bounds[NonNegative] | None = None
+    """Twice the hidden size over the expert width."""
+    attention_share: Bounds[Share] | None = None
+    """Of the FLOPs of a token, projections included."""
+
+
+class Zhao(Spec):
+    """Fitted by Zhao et al. 2025 (arXiv 2509.23678), as two secondary sources quote them."""
+
+    e: Coefficient = 0.1577
+    f: Coefficient = 7.2446
+    m: Coefficient = 5.1395
+    n: Coefficient = -3.2363
+    k: Coefficient = 0.0013
+    h: Coefficient = 0.0450
+    a: Coefficient = 38.0510
+    alpha: Exponent = 0.2383
+    b: Coefficient = 27129.0488
+    beta: Exponent = 0.4694
+    c: Coefficient = 31.0958
+    eps: Coefficient = 1.8182
+
+
+class Ludziejewski(Spec):
+    """Fitted by Ludziejewski et al. 2025 (arXiv 2502.05172)."""
+
+    a: Coefficient = 35.91
+    alpha: Exponent = -0.1889
+    delta: Exponent = -0.2285
+    gamma: Exponent = 0.0098
+    b: Coefficient = 35.98
+    beta: Exponent = -0.1775
+    omega: Exponent = 0.5529
+    zeta: Exponent = -0.0259
+    e_start: Annotated[Coefficient, Field(ge=1, le=16)] = 2.0732
+    e_max: Annotated[Coefficient, Field(ge=17, le=1e4)] = 290.4521
+    c: Coefficient = 1.3637
+
+
+class Loss(Spec):
+    tokens: Annotated[Amount, Field(ge=1e6, le=1e18)] = 15e12
+    laws: Annotated[tuple[Law, ...], choices(Law)] = ()
+    """Both unless given, or Ludziejewski's alone where a model is dense."""
+    tolerance: Share = 0.0
+    """How much worse than the reference the recommendation may rank."""
+    zhao: Zhao = Zhao()
+    ludziejewski: Ludziejewski = Ludziejewski()
+
+
+def _with_a_speed(objectives: tuple[Objective, ...]) -> tuple[Objective, ...]:
+    if not set(objectives) - {"loss"}:
+        raise ValueError("must include throughput or mfu, such as [throughput, loss]")
+    return objectives
+
+
+def _readable(version: int) -> int:
+    if version != FORMAT:
+        raise ValueError(f"this version of pangusim reads format {FORMAT}; upgrade it, or write format: 1")
+    return version
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+class _SearchSections(Spec):
+    format: Annotated[Count, AfterValidator(_readable)] = FORMAT
+    vary: Vary = Field(examples=["{num_hidden_layers: {min: 56, max: 64}}"])
+    limits: Limits = Limits()
+    objectives: Annotated[tuple[Objective, ...], choices(Objective), AfterValidator(_with_a_speed)] = (
+        "throughput",
+        "loss",
+    )
+    loss: Loss = Loss()
+    reference: Any = None
+    landmarks: Annotated[tuple[Any, ...], BeforeValidator(_listed), Field(max_length=MAX_LANDMARKS)] = ()
+    trials: Size = 300
+
+
+class _SpaceFile(_SearchSections, Job):
+    model: Any = Field(examples=["deepseek-v3"])
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    name: str
+    base: Scenario
+    axes: Mapping[str, tuple[int, ...]]
+    """The varied keys, each with its values in rising order."""
+    limits: Limits
+    objectives: tuple[Objective, ...]
+    loss: Loss
+    reference: Model
+    landmarks: tuple[Model, ...]
+    """Named models to plan beside the result. The reference is the first."""
+    trials: int
+
+
+def space_names() -> list[str]:
+    return sorted(path.stem for path in shipped("search_spaces").glob("*.yaml"))
+
+
+def _find(source: str | Path) -> Path:
+    if is_file(Path(source)):
+        return Path(source)
+    if (name := str(source).strip().lower()) in space_names():
+        return shipped("search_spaces") / f"{name}.yaml"
+    raise InputError(f"{str(source)[:200]!r} is not a file or a shipped space; {suggest(name, space_names())}")
+
+
+def _with_base_values(document: Document) -> Document:
+    """A varied key need not be given a second time in the base."""
+    try:
+        vary = validate(Vary, document.data.get("vary"))
+    except InputError:
+        return document  # reported with the rest
+    data = dict(document.data)
+    for key, values in vary:
+        section = JOB_SECTIONS.get(key, "model")
+        if values and isinstance(given := data.get(section), Mapping) and "model_type" not in given:
+            data[section] = {key: values[0], **given}
+    return dataclasses.replace(document, data=data)
+
+
+def _axis_problem(key: str, model: Model) -> str | None:
+    if key in ("q_lora_rank", "kv_lora_rank") and not model.is_mla:
+        return "needs a base model with MLA; remove it, or use model: deepseek-v3"
+    if key == "num_key_value_heads" and model.is_mla:
+        return "has no effect under MLA; vary kv_lora_rank instead"
+    if ("expert" in key or "moe" in key) and not model.is_moe:
+        return "needs a base model with experts; remove it, or use model: deepseek-v3"
+    if key == "intermediate_size" and all(layer.feed_forward != "dense" for layer in model.layers):
+        return "has no effect without dense layers; vary moe_intermediate_size instead"
+    if key == "num_hidden_layers" and (model.layer_types or model.feed_forward_types):
+        return "cannot vary, as the base model lists the type of each layer; remove it"
+    return None
+
+
+def _conflicts(space: SearchSpace, changes: Mapping[str, Any], where: Callable[[KeyPath], str]) -> list[str]:
+    model, problems = space.base.model, []
+    if not space.axes:
+        problems.append(f"{where(('vary',))}is empty; add a key, such as num_hidden_layers: [56, 61]")
+    for key in space.axes:
+        if problem := _axis_problem(key, model):
+            problems.append(where(("vary", key)) + problem)
+        if (fixed := f"{JOB_SECTIONS.get(key, 'model')}.{key}") in changes:
+            problems.append(f"--set {fixed}: the space varies this key; set vary.{key} instead")
+    if space.limits.granularity and not model.is_moe:
+        problems.append(f"{where(('limits', 'granularity'))}needs a base model with experts; remove it")
+    if "zhao" in space.loss.laws and not (model.is_moe and space.reference.is_moe):
+        problems.append(f"{where(('loss', 'laws'))}zhao does not hold for dense models; use [ludziejewski]")
+    return problems
+
+
+def _named(model: Model, name: str) -> Model:
+    return model if model.name else model.model_copy(update={"name": name})
+
+
+def _resolve(document: Document, name: str) -> SearchSpace:
+    problems: list[str] = []
+
+    def attempt(read: Callable[..., T], *arguments: Any) -> T | None:
+        try:
+            return read(*arguments)
+        except InputError as error:
+            problems.extend(error.problems)
+            return None
+
+    file = attempt(validate, _SpaceFile, document.data, document)
+    job = {key: value for key, value in document.data.items() if key == "model" or key in Job.model_fields}
+    base = attempt(resolve_scenario, dataclasses.replace(document, data=job), given_key_problems)
+    if file is None or base is None:
+        raise InputError(*dict.fromkeys(problems))
+
+    sources: dict[KeyPath, Any] = {("reference",): file.reference or base.model}
+    sources |= {("landmarks", index): source for index, source in enumerate(file.landmarks)}
+    models = [attempt(load_model, source, document, at) for at, source in sources.items()]
+    if problems:
+        raise InputError(*problems)
+    named = [
+        _named(model, f"landmark {index}" if index else "the reference")
+        for index, model in enumerate(dict.fromkeys(filter(None, models)))
+    ]
+    laws = ("zhao", "ludziejewski") if base.model.is_moe and named[0].is_moe else ("ludziejewski",)
+    return SearchSpace(
+        name=name,
+        base=base,
+        axes={key: values for key, values in file.vary if values},
+        limits=file.limits,
+        objectives=file.objectives,
+        loss=file.loss.model_copy(update={"laws": file.loss.laws or laws}),
+        reference=named[0],
+        landmarks=tuple(named),
+        trials=file.trials,
+    )
+
+
+def load_space(source: str | Path | Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> SearchSpace:
+    """Read a shipped space by name, a file or a mapping, and set the dotted keys in `changes`."""
+    changes = dict(changes or {})
+    if isinstance(reference := changes.get("reference"), str) and is_file(Path(reference)):
+        changes["reference"] = str(Path(reference).resolve())
+    document = Document(source) if isinstance(source, Mapping) else read_document(_find(source))
+    document = _with_base_values(apply_changes(document, changes))
+    space = _resolve(document, Path(document.name).stem or "space")
+    if problems := _conflicts(space, changes, document.where):
+        raise InputError(*problems)
+    return space
