@@ -1,17 +1,45 @@
-"""Predict and plan the training of MoE models. The public names are listed in docs/api.md."""
+"""Predict and plan the training of MoE models. docs/api.md describes the public names."""
 
-from pangusim.errors import Infeasible, InputError
-from pangusim.spec.loading import load_scenario
-from pangusim.spec.scenario import Scenario
-from pangusim.step.estimate import estimate
-from pangusim.step.result import Estimate
+from importlib import import_module
+from typing import Any
 
 __version__ = "0.1.0"
-__all__ = ["Estimate", "Infeasible", "InputError", "Scenario", "best_plans", "estimate", "load_scenario"]
+
+# A name is imported when it is first used, so that one estimate does not wait for Optuna or pandas.
+_MODULE_OF = {
+    "Cancelled": "errors",
+    "Infeasible": "errors",
+    "InputError": "errors",
+    "Problem": "errors",
+    "Result": "result",
+    "Plan": "spec.plan",
+    "Scenario": "spec.scenario",
+    "load_scenario": "spec.loading",
+    "Estimate": "step.result",
+    "estimate": "step.estimate",
+    "best_plans": "planner.search",
+    "search_plans": "planner.search",
+    "search_architectures": "search.run",
+    "open_search": "search.stored",
+    "what_if": "whatif.table",
+    "plan_capacity": "capacity.sizing",
+    "describe_model": "describe.model",
+    "describe_hardware": "describe.hardware",
+    "import_scenario": "formats.launch.importing",
+    "export_launch": "formats.launch.exporting",
+    "place_experts": "experts.placement",
+    "simulate_fabric": "fabric.simulate",
+    "validate": "accuracy.validation",
+    "calibrate": "accuracy.calibration",
+}
+__all__ = list(_MODULE_OF)
 
 
-def best_plans(scenario: Scenario, top: int = 10) -> list[Estimate]:
-    """The best plans that fit, best first. Empty if none does."""
-    from pangusim.planner import search  # a single estimate starts faster without it
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'pangusim' has no attribute {name!r}")
+    return getattr(import_module(f"pangusim.{_MODULE_OF[name]}"), name)
 
-    return search.best_plans(scenario, top)
+
+def __dir__() -> list[str]:
+    return __all__

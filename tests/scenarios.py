@@ -3,9 +3,10 @@
 from hypothesis import strategies as st
 
 import pangusim
+from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.spec.options import unusable_options
 from pangusim.spec.profiles import load_profile, profile_names
-from pangusim.spec.rules import divisors, fewest_micro_batches
+from pangusim.spec.rules import divisors
 
 DENSE = {
     "num_hidden_layers": 8,
@@ -128,7 +129,9 @@ def scenarios(draw):
     stage_devices = draw(st.sampled_from([16, 1, 2, 8, 12, 48, 256]))
     plan = draw(shardings(model, stage_devices, profile.stack.dispatchers))
     plan |= {"schedule": schedule, "pp": pp, "vpp": vpp, "zero": draw(st.integers(0, 3))}
-    micro_batches = fewest_micro_batches(schedule, pp, vpp) + draw(st.integers(0, 4)) * (1 + (schedule == "dualpipe"))
+    micro_batches = SCHEDULES[schedule].min_micro_batches(pp, vpp) + draw(st.integers(0, 4)) * (
+        1 + (schedule == "dualpipe")
+    )
     dp = stage_devices // (plan["tp"] * plan["cp"])
     changes = {
         "training.seq_len": draw(st.sampled_from([4096, 256, 32768])),

@@ -13,7 +13,7 @@ from pangusim.accuracy.constants import PRIORS, FittedConstant, rounded, written
 from pangusim.accuracy.fit import GaussianPrior, Problem, Values
 from pangusim.accuracy.observations import Observation, Predictor
 from pangusim.accuracy.validation import estimate_run
-from pangusim.cost.pricing import Floats
+from pangusim.arrays import Floats
 from pangusim.errors import InputError
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.measurements import CollectiveTiming, GemmTiming, MeasuredRun, Measurement, VectorTiming

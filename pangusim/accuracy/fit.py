@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 
 from pangusim.accuracy.constants import PRIORS, FittedConstant
 from pangusim.accuracy.observations import Observation
-from pangusim.cost.pricing import Floats
+from pangusim.arrays import Floats
 
 NUDGE = 0.02
 MAX_STEP = 0.6  # in the logarithm, before slopes are trusted no further

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from pangusim.accuracy.constants import FittedConstant, sources_of
+from pangusim.arrays import Floats
 from pangusim.cost.collectives import Links
 from pangusim.cost.kernels import matmul_time_s, memory_time_s
 from pangusim.cost.ops import Group
-from pangusim.cost.pricing import Floats
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.measurements import CollectiveTiming, GemmTiming, MeasuredRun, VectorTiming
 from pangusim.spec.profiles import load_profile, profile_names

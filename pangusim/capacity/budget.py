@@ -8,8 +8,8 @@ from pydantic import Field
 from pangusim.capacity.goodput import DAY_S, Goodput, Reliability, goodput
 from pangusim.cost.counts import count_model
 from pangusim.io.units import format_amount
-from pangusim.spec.fields import Amount, Factor, NonNegative, Seconds, Size
-from pangusim.spec.scenario import MAX_DEVICES, Scenario
+from pangusim.spec.fields import MAX_DEVICES, Amount, Factor, NonNegative, Seconds, Size
+from pangusim.spec.scenario import Scenario
 from pangusim.step.result import Estimate
 
 DEFAULT_PUE = 1.25  # assumed: the middle of the usual 1.1 to 1.4

@@ -85,7 +85,7 @@ def kept_share(interval_s: float, save_s: float, restart_s: float, uptime_s: flo
 
 def checkpoint_bytes(scenario: Scenario) -> float:
     counts = count_model(scenario.model, scenario.training.seq_len)
-    return (counts.total_params + counts.mtp_params) * (WEIGHT_BYTES + 2.0 * scenario.software.moment_bytes)
+    return (counts.total_params + counts.mtp_params) * float(WEIGHT_BYTES + scenario.moment_bytes_per_param)
 
 
 def goodput(scenario: Scenario, reliability: Reliability, step_time_s: float = 0.0) -> Goodput:

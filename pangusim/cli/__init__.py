@@ -5,11 +5,13 @@ import io
 import os
 import re
 import sys
+from typing import Any
 
 import typer
 
 from pangusim import __version__
 from pangusim.cli.common import print_json
+from pangusim.cli.options import OPTIONS, problem_text, with_options
 from pangusim.errors import Infeasible, InputError
 
 COMMANDS = (
@@ -51,6 +53,11 @@ def _app(names: tuple[str, ...]) -> typer.Typer:
     return app
 
 
+def _options_of(command: Any) -> dict[str, str]:
+    """The command's options, by their parameters' names, which are those of its function's arguments."""
+    return {option.name: option.opts[0] for option in command.params if option.opts[0].startswith("--")}
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run one command. Always ends in SystemExit."""
     arguments = sys.argv[1:] if arguments is None else arguments
@@ -58,17 +65,19 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")
     named = tuple(name for name in arguments[:1] if name in COMMANDS)
     try:
-        _app(named or COMMANDS)(args=arguments, prog_name="pangusim")
+        app = typer.main.get_group(_app(named or COMMANDS))
+        OPTIONS.set(_options_of(app.commands[named[0]]) if named else {})
+        app(args=arguments, prog_name="pangusim")
     except InputError as error:
         for problem in error.problems:
-            print("error:", _CONTROL_CHARACTERS.sub("?", problem), file=sys.stderr)
+            print("error:", _CONTROL_CHARACTERS.sub("?", problem_text(problem)), file=sys.stderr)
         sys.exit(2)
     except Infeasible as error:
-        print(error.reason, file=sys.stderr)
+        print(with_options(error.reason), file=sys.stderr)
         for reason, count in error.rejected.items():
             print(f"{count:>14,}  {reason}", file=sys.stderr)
         if "--json" in arguments:
-            print_json({"reason": error.reason, "rejected": error.rejected} | error.partial)
+            print_json({"reason": with_options(error.reason), "rejected": error.rejected} | error.partial)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -26,7 +26,7 @@ Collective = Annotated[str | None, typer.Option(help="Likewise, such as all_redu
 
 def _other_chips(file: Path, hardware: Hardware, changes: Mapping[str, Any]) -> list[str]:
     """Runs are fitted on the profile given, whatever hardware they name. Say so where that differs."""
-    from pangusim.formats.measurements.reader import read_measurements
+    from pangusim.measurements.reader import read_measurements
 
     if file.suffix.lower() not in (".jsonl", ".json", ".csv"):  # a log does not name its hardware
         return []
@@ -51,7 +51,7 @@ def command(
     """Fit a hardware profile to measurements from your own cluster."""
     from pangusim.accuracy.calibration import calibrate, profile_text
     from pangusim.accuracy.constants import written
-    from pangusim.formats.measurements.reader import read_measurements
+    from pangusim.measurements.reader import read_measurements
 
     base = load_profile(hardware, where="--hardware: ")
     inputs = {file.resolve() for file in (*files, *(constant.file for constant in base.constants.values()), base.path)}

@@ -19,9 +19,9 @@ from pangusim.cli.common import (
     print_table,
     progress,
     read_job,
+    say,
     warn,
 )
-from pangusim.cli.estimate import say
 from pangusim.errors import Infeasible, InputError
 from pangusim.report.content import summaries
 from pangusim.spec.fields import validate

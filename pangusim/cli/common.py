@@ -1,16 +1,23 @@
 """Options and output that the commands share."""
 
 import json
+import re
+import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from pangusim.cli.options import with_options
+from pangusim.progress import Progress
 from pangusim.spec.loading import load_for_planning, load_scenario, load_with_default_plan, parse_settings
 from pangusim.spec.scenario import Scenario
+
+MAX_LINE = 110
 
 ScenarioFile = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A scenario file, YAML or JSON.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
@@ -40,9 +47,17 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
+def say(*paragraphs: str) -> None:
+    """Print each paragraph: wrapped on a terminal, and on one line in a pipe. Control characters become spaces."""
+    width = min(shutil.get_terminal_size().columns, MAX_LINE)
+    for paragraph in filter(None, paragraphs):
+        text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", with_options(paragraph)).replace("\u00d7", "x")
+        print(textwrap.fill(text, width, break_on_hyphens=False) if sys.stdout.isatty() else text)
+
+
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        print(f"warning: {with_options(warning)}", file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: Sequence[int] = (0,)) -> None:
@@ -61,12 +76,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_co
 
 
 @contextmanager
-def progress(label: str) -> Iterator[Callable[[int, int], None]]:
+def progress(label: str) -> Iterator[Progress]:
     """Yields `advance(done, total)`. The bar goes to stderr, and only to a terminal."""
     from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
+    from rich.progress import MofNCompleteColumn
+    from rich.progress import Progress as Bar
 
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    columns = (*Bar.get_default_columns(), MofNCompleteColumn())
+    with Bar(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,9 +1,6 @@
 """`pangusim estimate`: one step of one plan."""
 
-import re
-import shutil
 import sys
-import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +15,7 @@ from pangusim.cli.common import (
     print_json,
     print_table,
     read_scenario,
+    say,
     warn,
 )
 from pangusim.errors import InputError
@@ -27,15 +25,6 @@ from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
 
 BAR_WIDTH = 24
-MAX_LINE = 110
-
-
-def say(*paragraphs: str) -> None:
-    """Wrapped on a terminal, and one line each in a pipe. Control characters in a name are dropped."""
-    width = min(shutil.get_terminal_size().columns, MAX_LINE)
-    for paragraph in filter(None, paragraphs):
-        text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", paragraph).replace("\u00d7", "x")
-        print(textwrap.fill(text, width, break_on_hyphens=False) if sys.stdout.isatty() else text)
 
 
 def _headlines(result: Estimate) -> Iterable[tuple[str, str]]:

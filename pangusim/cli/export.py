@@ -8,7 +8,7 @@ import typer
 import pangusim
 from pangusim.cli.common import AsJson, ScenarioFile, Settings, print_json, read_scenario, warn
 from pangusim.errors import InputError, suggest
-from pangusim.spec.frameworks import TITLES, refusals
+from pangusim.spec.frameworks import FRAMEWORKS, real_frameworks
 from pangusim.spec.rules import plan_problems
 from pangusim.spec.scenario import Scenario
 
@@ -30,18 +30,18 @@ def command(
     from pangusim.formats.launch.exporting import export_launch
 
     framework = to.strip().lower().removesuffix("-llm").removesuffix("-lm")
-    if framework not in TITLES:
-        raise InputError(f"--to {to}: not a framework; {suggest(framework, TITLES)}")
+    if framework not in real_frameworks():
+        raise InputError(f"--to {to}: not a framework; {suggest(framework, real_frameworks())}")
     scenario = read_scenario(scenario_file, settings)
     if problems := plan_problems(scenario):
-        raise InputError(*(f"{scenario_file}: {key}: {text}" for key, text in problems))
+        raise InputError(*(problem.replaced(place=str(scenario_file)) for problem in problems))
     scenario = _with_layout(scenario)
-    if refused := refusals(scenario, framework):
+    if refused := FRAMEWORKS[framework].refusals(scenario):
         changes = [*(settings or []), f"software.framework={framework}"]
         replan = shlex.join(["pangusim", "plan", str(scenario_file), "--replan", "all"])
         raise InputError(
-            *(f"{scenario_file}: {key}: {text}" for key, text in refused),
-            f"for the best plan that {TITLES[framework]} can launch, run: {replan} "
+            *(problem.replaced(place=str(scenario_file)) for problem in refused),
+            f"for the best plan that {FRAMEWORKS[framework].title} can launch, run: {replan} "
             + " ".join(f"--set {shlex.quote(change)}" for change in changes),
         )
     launch = export_launch(scenario, framework)

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pangusim.cli.common import AsJson, print_json, print_table
-from pangusim.cli.estimate import say
+from pangusim.cli.common import AsJson, print_json, print_table, say
 from pangusim.io.units import GIB
 from pangusim.spec.hardware import Hardware, Provenance
 from pangusim.spec.profiles import Profile, load_profile, profile_names

@@ -9,24 +9,11 @@ from pangusim.cli.common import AsJson, print_json, print_table, warn
 from pangusim.cost.counts import NOT_IN_MEGATRON, ModelCounts, count_model
 from pangusim.io.documents import Document
 from pangusim.io.units import format_amount
+from pangusim.spec.attention_types import ATTENTION_TYPES
 from pangusim.spec.fields import Size, Spec, validate
 from pangusim.spec.model import Model
 from pangusim.spec.model_sources import load_model
 
-_MIXERS = {
-    "full": "full attention",
-    "sliding": "sliding-window attention",
-    "chunked": "chunked attention",
-    "sparse": "sparse attention with an indexer",
-    "sparse_reuse": "sparse attention on an earlier layer's keys",
-    "gated_delta": "gated delta net",
-    "kimi_delta": "Kimi delta attention",
-    "lightning": "lightning attention",
-    "mamba": "Mamba-2",
-    "uncompressed": "shared-KV window attention",
-    "compressed_sparse": "compressed sparse attention",
-    "heavily_compressed": "heavily compressed attention",
-}
 _FEED_FORWARDS = {"dense": "dense MLP", "moe": "MoE"}
 
 
@@ -62,7 +49,18 @@ def _flops_by_part(counts: ModelCounts) -> dict[str, int]:
 
 def _print_shape(model: Model, keys: dict[str, Any]) -> None:
     rows = [
-        (count, " + ".join(filter(None, [_MIXERS.get(mixer), _FEED_FORWARDS.get(feed_forward)])))
+        (
+            count,
+            " + ".join(
+                filter(
+                    None,
+                    [
+                        ATTENTION_TYPES[mixer].title if mixer in ATTENTION_TYPES else None,
+                        _FEED_FORWARDS.get(feed_forward),
+                    ],
+                )
+            ),
+        )
         for (mixer, feed_forward), count in Counter(model.layers).items()
     ]
     print_table(["layers", "made of (MLA)" if model.is_mla else "made of"], rows, text_columns=(1,))

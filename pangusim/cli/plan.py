@@ -16,9 +16,9 @@ from pangusim.cli.common import (
     print_table,
     progress,
     read_job,
+    say,
     warn,
 )
-from pangusim.cli.estimate import say
 from pangusim.errors import Infeasible
 from pangusim.io.documents import to_yaml
 from pangusim.planner.search import PlanSearch, best_launchable, search_plans

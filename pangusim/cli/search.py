@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, ReportFile, Settings, print_json, print_table, progress, warn
-from pangusim.cli.estimate import say
+from pangusim.cli.common import AsJson, ReportFile, Settings, print_json, print_table, progress, say, warn
 from pangusim.errors import InputError
 from pangusim.spec.loading import parse_settings
 

@@ -18,7 +18,7 @@ Plot = Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw each r
 
 
 def read_runs(path: Path | None = None) -> list[MeasuredRun]:
-    from pangusim.formats.measurements.reader import read_measurements
+    from pangusim.measurements.reader import read_measurements
 
     runs = [item for item in read_measurements(path or shipped("runs.jsonl")) if isinstance(item, MeasuredRun)]
     if not runs:

@@ -15,9 +15,9 @@ from pangusim.cli.common import (
     print_table,
     progress,
     read_job,
+    say,
     warn,
 )
-from pangusim.cli.estimate import say
 from pangusim.report.content import summaries
 from pangusim.whatif.grid import MAX_POINTS, format_changes, parse_axes
 from pangusim.whatif.table import Row, WhatIf, rank_levers, vary

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP
 from pangusim.cost.ep_overlap import ORDERS, RECOMPUTE, Node, pair_time_s, with_contention
 from pangusim.cost.ops import Collective, Column, Segment, TokenDispatch
-from pangusim.cost.pricing import Floats, PricedBlock
+from pangusim.cost.pricing import PricedBlock
+from pangusim.spec.memory_targets import FULL_RECOMPUTE, RECOMPUTE_TARGETS
 from pangusim.spec.model import Layer
 from pangusim.spec.scenario import Scenario
 
@@ -37,14 +39,17 @@ class PolicyCosts:
 
 def recompute_mask(block: PricedBlock, recomputes: Sequence[Options]) -> Floats:
     """[recompute, op] 1 where the operator runs again in the backward."""
-    layer = isinstance(block.block, Layer)
-    return np.array(
-        [
-            [layer and ("full" in options or not set(op.recomputed_by).isdisjoint(options)) for op in block.ops]
-            for options in recomputes
-        ],
-        dtype=float,
-    )
+    mask = np.zeros((len(recomputes), len(block.ops)))
+    if not isinstance(block.block, Layer):
+        return mask
+    covered = {FULL_RECOMPUTE: [True] * len(block.ops)}
+    for row, names in zip(mask, recomputes, strict=True):
+        for name in names:
+            if name not in covered:
+                covers = set(RECOMPUTE_TARGETS[name].covers)
+                covered[name] = [op.name in covers or not covers.isdisjoint(op.modules) for op in block.ops]
+            row[covered[name]] = 1
+    return mask
 
 
 def node_durations_s(block: PricedBlock, recomputed: Floats) -> dict[Node, Column]:

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pangusim.arrays import Floats
 from pangusim.cost.blocks import block_copies
 from pangusim.cost.collectives import Links
 from pangusim.cost.kernels import CAST_BYTES, memory_time_s
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Group
-from pangusim.cost.pricing import Floats, PricedBlock
+from pangusim.cost.pricing import PricedBlock
 from pangusim.cost.shard import Shard, replica_groups
 from pangusim.spec.scenario import Scenario
 
 OPTIMIZER_SWAP_PIECES = 16  # MindSpeed's default
-# For each parameter that a rank updates, apart from the moments: norm 4, clip 8, Adam's reads
-# of the gradient and the FP32 weight and its write 12, and the cast back 6.
-UPDATE_BYTES = 30
 GRADIENT_PASSES = 3  # over the whole gradient buffer: zero it, then read and write it to scale
 
 
@@ -101,7 +99,7 @@ class ModelStates:
 
     @property
     def _state_bytes(self) -> int:
-        return FP32_BYTES + 2 * self.scenario.software.moment_bytes
+        return FP32_BYTES + self.scenario.moment_bytes_per_param
 
     def _gather_s(self, element_bytes: int) -> Column:
         return sum(links.all_gather_s(p * element_bytes) for p, links in zip(self.params, self._links, strict=True))
@@ -113,7 +111,7 @@ class ModelStates:
         )
         state_bytes = updated * (self._state_bytes - BF16_BYTES * software.reuse_fp32_param)
         host_bytes = state_bytes * swap_optimizer
-        moved_bytes = updated * (UPDATE_BYTES + 4 * software.moment_bytes)
+        moved_bytes = updated * (self.scenario.optimizer.update_bytes + 2 * self.scenario.moment_bytes_per_param)
         moved_bytes += with_gradients * (GRADIENT_PASSES * software.grad_bytes)
         moved_bytes += with_weights * (CAST_BYTES * self.scenario.training.eight_bit)
         # Sharded gradients and weights are whole for one block at a time, and the next weights are fetched.

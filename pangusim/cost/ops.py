@@ -118,8 +118,8 @@ class Op:
     params: Column = 0
     saved_bytes: Column = 0
     """What it makes, or reads, that stays for the backward."""
-    recomputed_by: tuple[str, ...] = ()
-    """`plan.recompute` options that drop `saved_bytes` and run the operator again."""
+    modules: tuple[str, ...] = ()
+    """The modules that it is part of, by which a `RecomputeTarget` can cover many operators at once."""
     swapped_by: str = ""
     scratch_bytes: Column = 0
     """Held only while it runs."""

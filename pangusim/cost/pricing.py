@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pangusim.arrays import Floats
 from pangusim.cost import kernels
 from pangusim.cost.blocks import Block, blocks_of, operators
 from pangusim.cost.collectives import Links
@@ -16,7 +17,6 @@ from pangusim.cost.ops import BF16_BYTES, Attention, Collective, Column, Gemm, G
 from pangusim.cost.shard import Shard
 from pangusim.spec.scenario import Scenario
 
-Floats = NDArray[np.float64]
 SCALED_BYTE = 1 + 4 / 128  # an 8-bit value, and its share of an FP32 scale
 COLLECTIVE_LAUNCHES = 2  # the call, and the wait on it
 

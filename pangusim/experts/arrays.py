@@ -1,10 +1,8 @@
 """Array types, and the arithmetic that every kind of placement shares."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
+from pangusim.arrays import Floats, Indices
 
 
 def normalised(loads: Floats) -> Floats:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from pangusim.experts.arrays import Floats
+from pangusim.arrays import Floats
 from pangusim.experts.reach import domains_reached, is_node_limited
 from pangusim.experts.sources import Measured, Source, source_of, zipf_exponent, zipf_source
 from pangusim.experts.spread import (

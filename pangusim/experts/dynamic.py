@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pangusim.experts.arrays import Floats, Indices, device_loads, in_order
+from pangusim.arrays import Floats, Indices
+from pangusim.experts.arrays import device_loads, in_order
 from pangusim.experts.greedy import greedy_placement
 from pangusim.spec.routing import Rebalance
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pangusim.experts.arrays import Floats, Indices
+from pangusim.arrays import Floats, Indices
 
 
 def replicate(loads: Floats, slots: int, most: int | None = None) -> Indices:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from pangusim.arrays import Floats, Indices
 from pangusim.errors import InputError, suggest
-from pangusim.experts.arrays import Floats, Indices
 from pangusim.io.tables import Row, Table, is_number, refuse
 
 MAX_VALUES = 2**25

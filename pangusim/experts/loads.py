@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from pangusim.arrays import Floats, Indices
 from pangusim.errors import InputError
-from pangusim.experts.arrays import Floats, Indices
 from pangusim.experts.load_tables import MAX_STEP, MAX_VALUES, table_counts
 from pangusim.io.files import read_bytes, read_text
 from pangusim.io.tables import MAX_TABLE_BYTES, parse_table

@@ -6,7 +6,8 @@ A twin is a second replica of one expert on the same device: it takes memory and
 import numpy as np
 from numpy.typing import NDArray
 
-from pangusim.experts.arrays import Floats, Indices, device_loads, replica_counts
+from pangusim.arrays import Floats, Indices
+from pangusim.experts.arrays import device_loads, replica_counts
 
 MAX_OFFERED_SLOTS = 16
 MAX_SWAPS = 2000

@@ -5,8 +5,9 @@ It starts from the greedy placement that DeepSeek's EPLB describes, and only kee
 
 import numpy as np
 
+from pangusim.arrays import Floats, Indices
 from pangusim.errors import InputError
-from pangusim.experts.arrays import Floats, Indices, normalised
+from pangusim.experts.arrays import normalised
 from pangusim.experts.greedy import pack, pack_replicas, replicate
 from pangusim.experts.local_search import ROUNDING, peaks, relieve, swap_twins_apart, twins, without_free_twins
 

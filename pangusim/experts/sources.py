@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pangusim.arrays import Floats, Indices
 from pangusim.errors import InputError
 from pangusim.experts import synthetic
-from pangusim.experts.arrays import Floats, Indices, normalised
+from pangusim.experts.arrays import normalised
 from pangusim.experts.dynamic import Rounds, recorded_rounds, sampled_rounds, sampled_steps
 from pangusim.experts.loads import Loads, read_loads
 from pangusim.spec.routing import Rebalance

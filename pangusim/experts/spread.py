@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pangusim.experts.arrays import Floats, block_means
+from pangusim.arrays import Floats
+from pangusim.experts.arrays import block_means
 from pangusim.experts.dynamic import Replay, replay
 from pangusim.experts.sources import Measured, Source
 from pangusim.spec.routing import Rebalance

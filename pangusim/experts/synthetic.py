@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from pangusim.experts.arrays import Floats, Indices
+from pangusim.arrays import Floats, Indices
 
 
 def zipf_curve(experts: int, top_k: int, exponent: float) -> Floats:

@@ -11,12 +11,12 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from pangusim.arrays import Floats, Indices
 from pangusim.errors import InputError
 from pangusim.io import units
 from pangusim.io.documents import MAX_DOCUMENT_BYTES, Document, read_document
 from pangusim.io.files import read_text
-from pangusim.network.fabric import CongestionControl, Fabric, Flows, Ints, Overflow
-from pangusim.network.hashing import Floats
+from pangusim.network.fabric import CongestionControl, Fabric, Flows, Overflow
 from pangusim.network.ports import HEADER_BYTES, PAYLOAD_BYTES
 from pangusim.network.simulation import MAX_FLOWS, MAX_HOSTS, Exchange, simulate, simulate_demand
 from pangusim.spec.fields import Count, Factor, NonNegative, Size, Spec, choice, validate
@@ -112,7 +112,7 @@ class Case(Spec):
         )
 
     @property
-    def queue_pairs(self) -> Ints:
+    def queue_pairs(self) -> Indices:
         """Of each connection: no more than it has packets."""
         return np.minimum(self.demand_packets, self.qps if self.load_balancing == "ecmp" else 1).astype(np.intp)
 

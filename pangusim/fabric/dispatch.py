@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pangusim.arrays import Floats, Indices
 from pangusim.cost.collectives import Links
 from pangusim.cost.dispatch import DISPATCHERS, Phases
 from pangusim.cost.ops import BF16_BYTES
@@ -14,8 +15,8 @@ from pangusim.cost.pricing import SCALED_BYTE
 from pangusim.cost.shard import Shard, shard_for
 from pangusim.errors import InputError
 from pangusim.experts.balance import device_shares, domains_reached
-from pangusim.network.fabric import Ints, profile_fabric
-from pangusim.network.hashing import QP_THRESHOLD_BYTES, Floats
+from pangusim.network.fabric import profile_fabric
+from pangusim.network.hashing import QP_THRESHOLD_BYTES
 from pangusim.network.simulation import MAX_FLOWS, MAX_HOSTS, Exchange, simulate_demand
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.rules import plan_problems
@@ -36,7 +37,7 @@ class Dispatch:
         return self.exchange.to_dict() | {"estimate_us": self.estimate_s * 1e6, "note": self.note}
 
 
-def _simulated_ranks(scenario: Scenario) -> Ints:
+def _simulated_ranks(scenario: Scenario) -> Indices:
     """Whole groups that fill whole leaves and domains, since neighbouring groups share uplinks.
 
     Where those are too many, the one group that the edges of domains cut most.
@@ -56,7 +57,7 @@ def _simulated_ranks(scenario: Scenario) -> Ints:
     return np.arange(span) + int(starts[np.argmax(first_piece * (span - first_piece))])
 
 
-def _groups(scenario: Scenario, ranks: Ints) -> Iterator[list[Ints]]:
+def _groups(scenario: Scenario, ranks: Indices) -> Iterator[list[Indices]]:
     """Each group that exchanges tokens, as its members' places in `ranks`, split by scale-up domain."""
     plan = scenario.plan
     lanes = 1 if plan.dispatcher == "allgather" else plan.etp
@@ -73,7 +74,7 @@ def _typical_shares(scenario: Scenario) -> Floats:
     return np.asarray(shares[np.argmin(np.abs(peaks - peaks.mean()))])
 
 
-def _add_group(demand: Floats, scenario: Scenario, pieces: list[Ints], shares: Floats) -> None:
+def _add_group(demand: Floats, scenario: Scenario, pieces: list[Indices], shares: Floats) -> None:
     """One group's traffic between domains, in copies of all the tokens of one rank."""
     plan, members = scenario.plan, sum(map(len, pieces))
     padding = scenario.routing.capacity_factor or 1.0
@@ -95,7 +96,7 @@ def _add_group(demand: Floats, scenario: Scenario, pieces: list[Ints], shares: F
             demand[senders, np.resize(receivers, len(senders))] = reached * padding
 
 
-def dispatch_demand(scenario: Scenario, own_bytes: float) -> tuple[Ints, Floats]:
+def dispatch_demand(scenario: Scenario, own_bytes: float) -> tuple[Indices, Floats]:
     """The simulated ranks, and the bytes that each sends to each other over the scale-out fabric."""
     ranks, shares = _simulated_ranks(scenario), _typical_shares(scenario)
     demand = np.zeros((len(ranks), len(ranks)))
@@ -136,7 +137,7 @@ def _inside_domain(scenario: Scenario, shard: Shard, own_bytes: float) -> Dispat
     return Dispatch(exchange, note, time_s)
 
 
-def _across_domains(scenario: Scenario, ranks: Ints, demand: Floats) -> Exchange:
+def _across_domains(scenario: Scenario, ranks: Indices, demand: Floats) -> Exchange:
     out = scenario.hardware.scale_out
     qps = np.clip(demand // QP_THRESHOLD_BYTES, 1, out.qps if out.load_balancing == "ecmp" else 1)
     if (flows := int(qps[demand > 0].sum())) > MAX_FLOWS:
@@ -152,7 +153,7 @@ def simulate_dispatch(scenario: Scenario) -> Dispatch:
     if not scenario.model.is_moe:
         raise InputError("model: has no routed experts, so no all-to-all; use an MoE model or a case file")
     if problems := plan_problems(scenario):
-        raise InputError(*(f"{key}: {text}" for key, text in problems))
+        raise InputError(*problems)
     shard = shard_for(scenario)
     quantised = shard.eight_bit and scenario.plan.dispatcher == "deepep"
     own_bytes = float(shard.own_tokens[0]) * shard.model.hidden_size * (SCALED_BYTE if quantised else BF16_BYTES)

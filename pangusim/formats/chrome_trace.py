@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, WGRAD
 from pangusim.cost.memory_policies import by_pass_kind, recompute_mask
-from pangusim.cost.pricing import Floats
 from pangusim.errors import InputError
 from pangusim.io.units import GIB
 from pangusim.pipeline.compiled import NO_CHUNK_ID

@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.io.files import read_text
 
 MAX_NODES = 100_000  # with aliases expanded
@@ -35,12 +35,21 @@ class Document:
     problems: tuple[str, ...] = ()
     """Faults that did not stop the parse (repeated keys), to report with the rest."""
 
-    def where(self, path: KeyPath) -> str:
-        """The `file:line: key: ` that opens a message about this key."""
-        key = ".".join(str(part) for part in path)
+    def place(self, path: KeyPath) -> str:
+        """`file:line` of the key at `path`, or of the nearest heading above it that the file has."""
         line = next((self.lines[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self.lines), 0)
-        place = f"{self.name}:{line}" if line else self.name
-        return "".join(f"{part}: " for part in (place, key) if part)
+        return f"{self.name}:{line}" if line else self.name
+
+    def problem(self, path: KeyPath, message: str, remedy: str = "") -> Problem:
+        """A problem with the key at `path`, placed at its line."""
+        return Problem(message, remedy, ".".join(map(str, path)), self.place(path))
+
+    def locate(self, problem: Problem) -> Problem:
+        """`problem`, placed at the line of its dotted key."""
+        return problem.replaced(place=self.place(tuple(problem.key.split("."))))
+
+    def where(self, path: KeyPath) -> str:
+        return "".join(f"{part}: " for part in (self.place(path), ".".join(map(str, path))) if part)
 
 
 def _scalar(node: ScalarNode) -> Any:

@@ -5,13 +5,12 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pangusim.network.hashing import Floats, spray_excess
+from pangusim.arrays import Floats, Indices
+from pangusim.network.hashing import spray_excess
 from pangusim.network.ports import HEADER_BYTES, PAYLOAD_BYTES
 from pangusim.spec.hardware import FlowScheduler, LoadBalancing, ScaleOut
 
-Ints = NDArray[np.intp]
 CongestionControl = Literal["nscc", "none"]
 Overflow = Literal["trim", "drop"]
 
@@ -25,7 +24,7 @@ class Fabric:
 
     port_rates: Floats
     """Of each host."""
-    leaves: Ints
+    leaves: Indices
     """Of each host, counted from 0."""
     spines: int
     uplink_rate: float
@@ -53,7 +52,7 @@ class Fabric:
         return self.payload_bytes + self.header_bytes
 
 
-def profile_fabric(scale_out: ScaleOut, ranks: Ints) -> Fabric:
+def profile_fabric(scale_out: ScaleOut, ranks: Indices) -> Fabric:
     """The part of a profile's scale-out fabric that joins `ranks`, which have their leaves to themselves."""
     uplinks = scale_out.leaf_devices / scale_out.oversubscription
     spines = max(1, round(uplinks))
@@ -74,14 +73,14 @@ def profile_fabric(scale_out: ScaleOut, ranks: Ints) -> Fabric:
 class Flows:
     """One entry a queue pair."""
 
-    source: Ints
-    destination: Ints
+    source: Indices
+    destination: Indices
     payload_bytes: Floats
-    spine: Ints
+    spine: Indices
     """Read only under ECMP, and only for a flow that leaves its leaf."""
 
 
-def draw_flows(demand_bytes: Floats, spines: int, qps: Ints | int = 1, seed: int = 0) -> Flows:
+def draw_flows(demand_bytes: Floats, spines: int, qps: Indices | int = 1, seed: int = 0) -> Flows:
     """Split each connection evenly over its queue pairs, and hash each of those to a spine.
 
     What a host sends to itself stays off the fabric.
@@ -93,7 +92,7 @@ def draw_flows(demand_bytes: Floats, spines: int, qps: Ints | int = 1, seed: int
     return Flows(np.repeat(source, count), np.repeat(destination, count), payload, spine)
 
 
-def link_totals(links: Ints, by_flow: Floats, size: int) -> Floats:
+def link_totals(links: Indices, by_flow: Floats, size: int) -> Floats:
     """Sum a value of each flow on every link that it crosses. `links` is [stage, flow]."""
     return np.asarray(np.bincount(links.ravel(), np.concatenate([by_flow] * len(links)), size))
 
@@ -102,15 +101,15 @@ def link_totals(links: Ints, by_flow: Floats, size: int) -> Floats:
 class Routes:
     """Flows laid on links. The last link is unlimited: flows inside a leaf take it in place of a spine."""
 
-    links: Ints
+    links: Indices
     """[stage, flow]"""
     wire_bytes: Floats
     """[flow]"""
     rates: Floats
     """[link]"""
-    ports: Ints
+    ports: Indices
     """[link] The switch ports behind a link: sprayed traffic sees a leaf's uplinks as one link."""
-    stages: Ints
+    stages: Indices
     """[link]"""
 
     def total(self, by_flow: Floats) -> Floats:

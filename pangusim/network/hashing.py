@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Floats = NDArray[np.float64]
+from pangusim.arrays import Floats
 
 QP_THRESHOLD_BYTES = 512 * 2**10
 """The least that HCCL gives one queue pair (datasheet: the default of HCCL_MULTI_QP_THRESHOLD)."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.network.fabric import RECEIVER, SENDER, UPLINK, Routes
-from pangusim.network.hashing import Floats
 
 STEPS = 32
 """Time steps while the senders send, and about as many again while the queues drain."""

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pangusim.network.hashing import QP_THRESHOLD_BYTES, Floats, busiest_uplink_share
+from pangusim.arrays import Floats
+from pangusim.network.hashing import QP_THRESHOLD_BYTES, busiest_uplink_share
 from pangusim.spec.hardware import ScaleOut
 
 PAYLOAD_BYTES = 4096

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pangusim.network.fabric import Ints, Routes, link_totals
-from pangusim.network.hashing import Floats
+from pangusim.arrays import Floats, Indices
+from pangusim.network.fabric import Routes, link_totals
 
 STEPS = 16
 """Time steps in the busiest link's time."""
@@ -11,7 +11,7 @@ ROUNDS = 6
 """Of filling, in one step. What is left after them is too little to matter."""
 
 
-def _fill(links: Ints, wanted: Floats, room: Floats) -> Floats:
+def _fill(links: Indices, wanted: Floats, room: Floats) -> Floats:
     """Progressive filling: the bytes that each flow gets of `room` on its links, up to `wanted`.
 
     In a round every flow takes the smallest equal share of what its links have left. A flow drops

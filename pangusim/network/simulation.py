@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pangusim.network.fabric import RECEIVER, SENDER, STAGES, Fabric, Flows, Ints, Routes, draw_flows, route
-from pangusim.network.hashing import Floats, spray_host_cores
+from pangusim.arrays import Floats, Indices
+from pangusim.network.fabric import RECEIVER, SENDER, STAGES, Fabric, Flows, Routes, draw_flows, route
+from pangusim.network.hashing import spray_host_cores
 from pangusim.network.incast import open_loop
 from pangusim.network.ports import recovery_s
 from pangusim.network.sharing import max_min_time_s
@@ -124,7 +125,7 @@ def simulate(fabric: Fabric, flows: Flows) -> Exchange:
     )
 
 
-def simulate_demand(fabric: Fabric, demand_bytes: Floats, qps: Ints | int = 1) -> Exchange:
+def simulate_demand(fabric: Fabric, demand_bytes: Floats, qps: Indices | int = 1) -> Exchange:
     """Send `demand_bytes[i, j]` from i to j. Under ECMP, the drawn hash that is nearest the mean time."""
     if fabric.load_balancing == "spray" or not fabric.leaves.any():
         return simulate(fabric, draw_flows(demand_bytes, fabric.spines))

@@ -13,9 +13,9 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
+from pangusim.arrays import Indices
 from pangusim.pipeline.schedules import NO_CHUNK, SCHEDULES, Action, Direction, Pipeline
 
-Indices = NDArray[np.int64]
 NO_CHUNK_ID = -1
 CACHE_BYTES = 128 * 2**20
 

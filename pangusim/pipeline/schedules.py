@@ -1,13 +1,13 @@
 """Each schedule as the order in which one rank runs its chunks.
 
 Micro-batches are not numbered here: every kind of action on a chunk takes them in turn.
-To add a schedule, write its order and list it in SCHEDULES (and its name in `spec.plan.Schedule`).
+To add a schedule, write its order and give it an entry in SCHEDULES.
 """
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 NO_CHUNK = -1
 
@@ -172,16 +172,58 @@ def _both_ends(pp: int, vpp: int) -> list[Direction]:
     return [down, [(pp - 1 - rank, chunk) for rank, chunk in down]]
 
 
-class Schedule(NamedTuple):
+@dataclass(frozen=True)
+class Schedule:
+    """A pipeline schedule and its traits. Arguments typed `Any` are whole numbers, or NumPy columns of them."""
+
     order: Callable[[Pipeline, int], list[Action]]
+    """Gives the actions of one rank, in order."""
     directions: Callable[[int, int], list[Direction]]
+    """From pp and vpp, gives the path of a micro-batch through the ranks; two paths if it is `bidirectional`."""
+    takes_vpp: bool = False
+    """`plan.vpp` sets the number of chunks on a rank, as in Megatron's interleaved schedule."""
+    chunks: int = 1
+    """The chunks on a rank, where `plan.vpp` does not set them."""
+    bidirectional: bool = False
+    """Half of the micro-batches enter at each end of the pipeline, so every stage is on two ranks."""
+    overlaps_fwd_bwd: bool = False
+    """Its order always runs forwards together with backwards, which EP overlap needs."""
+    min_micro_batches_per_rank: int = 0
+    """Its order cannot be built with fewer micro-batches than this many times pp."""
+
+    def stages(self, pp: int, vpp: int) -> int:
+        """How many pieces the model is cut into."""
+        chunks = vpp if self.takes_vpp else self.chunks
+        return pp * chunks // 2 if self.bidirectional else pp * chunks
+
+    def interleaves(self, vpp: int) -> bool:
+        """Whether this vpp gives each rank several interleaved chunks."""
+        return self.takes_vpp and vpp > 1
+
+    def min_micro_batches(self, pp: Any, vpp: int) -> Any:
+        """The fewest micro-batches that the order can be built for."""
+        if self.min_micro_batches_per_rank:
+            return self.min_micro_batches_per_rank * pp
+        return pp if self.interleaves(vpp) else 1
+
+    def suits(self, micro_batches: Any, pp: Any, vpp: int) -> Any:
+        """Whether the order can be built for this many micro-batches."""
+        directions = 2 if self.bidirectional else 1
+        return (micro_batches >= self.min_micro_batches(pp, vpp)) & (micro_batches % directions == 0)
+
+    def allows_ep_overlap(self, pp: Any, vpp: int) -> Any:
+        """Whether one micro-batch's forward can run together with another's backward."""
+        return self.overlaps_fwd_bwd | (self.takes_vpp & ((pp == 1) | (vpp > 1)))
 
 
 SCHEDULES = {
     "gpipe": Schedule(_gpipe, _round_robin),
-    "1f1b": Schedule(_one_f_one_b, _round_robin),
+    "1f1b": Schedule(_one_f_one_b, _round_robin, takes_vpp=True),
     "zb_h1": Schedule(_zb_h1, _round_robin),
-    "zb_v": Schedule(_zb_v, _v_shape),
-    "dualpipe": Schedule(_dualpipe, _both_ends),
-    "dualpipe_v": Schedule(_dualpipe_v, _v_shape),
+    "zb_v": Schedule(_zb_v, _v_shape, chunks=2),
+    "dualpipe": Schedule(
+        _dualpipe, _both_ends, chunks=2, bidirectional=True, overlaps_fwd_bwd=True, min_micro_batches_per_rank=2
+    ),
+    "dualpipe_v": Schedule(_dualpipe_v, _v_shape, chunks=2, overlaps_fwd_bwd=True, min_micro_batches_per_rank=2),
 }
+DEFAULT_SCHEDULE = "1f1b"

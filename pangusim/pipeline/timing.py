@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pangusim.arrays import Floats
 from pangusim.pipeline.compiled import CompiledSchedule
 
-Floats = NDArray[np.float64]
 Actions = NDArray[np.int32]
 NO_ACTION = -1
 MAX_INTERPRETED_ACTIONS = 300_000  # beyond this, starting Numba is the quicker way

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from pangusim.arrays import Floats, Indices
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP
-from pangusim.cost.pricing import Floats
-from pangusim.pipeline.compiled import NO_CHUNK_ID, CompiledSchedule, Indices
+from pangusim.pipeline.compiled import NO_CHUNK_ID, CompiledSchedule
+from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.planner.space import PipelineConfig
 from pangusim.spec.model import Layer
-from pangusim.spec.rules import fewest_micro_batches
 from pangusim.step.costs import GATHER, REDUCE, SAVED, STATIC, UPDATE, by_kind, stack_terms
 from pangusim.step.memory import ON_DEVICE
 from pangusim.step.simulation import schedule_for
@@ -48,7 +48,7 @@ def bubble_bound_weights(
     Each of a few busy ranks waits for its first micro-batch, does all its work with as many layers
     paired as its warm-up and cool-down allow, and sends the last gradient back up the pipeline.
     """
-    fewest = fewest_micro_batches(pipeline.schedule, pipeline.pp, pipeline.vpp)
+    fewest = SCHEDULES[pipeline.schedule].min_micro_batches(pipeline.pp, pipeline.vpp)
     assignment = assignment_of(pattern, stages, pipeline, fewest)
     schedule = assignment.schedule
     chunk_runs, chunk_held, held = assignment.runs[:, 0], assignment.held[:, 0], assignment.rank_held

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pangusim.cost.pricing import Floats
-from pangusim.planner.parallel_configs import Index, ParallelConfigs, classes
+from pangusim.arrays import Floats, Indices
+from pangusim.planner.parallel_configs import ParallelConfigs, classes
 from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance
 from pangusim.planner.policy_filter import Candidate, PolicyFilter
 from pangusim.planner.space import PlanSpace
@@ -38,7 +38,7 @@ class _Node(NamedTuple):
 
     step: Callable[["_Node"], None]
     instance: PipelineInstance
-    configs: Index
+    configs: Indices
     bounds_s: Floats
     terms_s: Any = None
     """[term, entry] a plan's own, or a cell's under its fastest policy."""
@@ -78,7 +78,7 @@ class BranchAndBound:
         self.best = sorted(self._best.values(), key=lambda candidate: candidate.score)[:top]
 
     @cached_property
-    def _sharding(self) -> Index:
+    def _sharding(self) -> Indices:
         """[row] shared by rows that differ too little to be alternatives."""
         return classes(*(self.configs.shardings[key] for key in _DISTINGUISHING_KEYS))
 
@@ -141,7 +141,7 @@ class BranchAndBound:
         if len((node := self._allowed(node)).configs):
             self._expand(node._replace(step=self._expand))
 
-    def _upcoming_configs(self) -> Index:
+    def _upcoming_configs(self) -> Indices:
         """Those that may soon need their policies, the likeliest first."""
         nodes = [node for _, _, node in heapq.nsmallest(24, self._heap) if node.step != self._bound_by_bubble]
         configs = np.concatenate([np.zeros(0, dtype=int), *(node.configs for node in nodes)])

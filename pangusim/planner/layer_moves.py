@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.cost.axes import FWD_BWD_OVERLAP
-from pangusim.cost.pricing import Floats
 from pangusim.pipeline.compiled import NO_CHUNK_ID
 from pangusim.step.costs import by_kind
 from pangusim.step.layouts import balanced_stages, spell_stages, stage_sizes

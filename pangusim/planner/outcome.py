@@ -35,12 +35,8 @@ def changed(base: Scenario, changes: Changes) -> Scenario:
     return load_scenario(data).with_plan(plan)
 
 
-def _problems(scenario: Scenario) -> list[str]:
-    return [f"{key}: {text}" for key, text in given_key_problems(scenario)]
-
-
 def best_plan(scenario: Scenario, *, refine: bool = True) -> Outcome:
-    if problems := _problems(scenario):
+    if problems := given_key_problems(scenario):
         return Outcome(None, f"{'. '.join(problems)}.")
     try:
         return Outcome(search_plans(scenario, top=1, refine=refine).plans[0])
@@ -48,7 +44,7 @@ def best_plan(scenario: Scenario, *, refine: bool = True) -> Outcome:
         return Outcome(None, f"{'. '.join(error.problems)}.")
     except Infeasible as error:
         # The planner cannot tell a varied key from a fixed one, so that part is left to `fixed_key_remedy`.
-        return Outcome(None, error.reason.partition(" Fixed by the scenario")[0])
+        return Outcome(None, error.cause)
 
 
 def try_plan(scenario: Scenario, plan: Plan) -> Estimate | None:
@@ -69,8 +65,8 @@ def fixed_key_remedy(scenario: Scenario, fixed: Sequence[str]) -> str:
     free = best_plan(scenario.freed(fixed), refine=False)
     if free.estimate is None:
         return " Freeing the scenario's plan keys with --replan all does not help."
-    broken = len(_problems(scenario))
-    blamed = [key for key in fixed if len(_problems(scenario.freed([key]))) < broken]
+    broken = len(given_key_problems(scenario))
+    blamed = [key for key in fixed if len(given_key_problems(scenario.freed([key]))) < broken]
     blamed = blamed or [k for k in fixed if getattr(scenario.plan, k) != getattr(free.estimate.plan, k)]
     names = ", ".join(f"plan.{key}" for key in blamed or fixed)
     return f" The scenario fixes {names}; with --replan all, a plan fits."

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pangusim.arrays import Floats, Indices
 from pangusim.cost.axes import FWD_BWD_OVERLAP
 from pangusim.cost.blocks import block_copies, block_counts
 from pangusim.cost.memory_policies import Options, PolicyCosts, beside_s, policy_costs
 from pangusim.cost.model_states import ModelStates, StateCosts, send_time_s
-from pangusim.cost.pricing import Floats, price_blocks
+from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, shard_for
 from pangusim.planner.space import PlanSpace
 from pangusim.spec.rules import PlanView, Rule
@@ -22,7 +23,6 @@ from pangusim.step.costs import Costs, combine, join_variants, stack_blocks, sta
 from pangusim.step.simulation import transient_load_share
 from pangusim.step.timer import straggler_factor
 
-Index = NDArray[np.intp]
 OUT_OF_MEMORY = "out of device memory"
 
 
@@ -41,7 +41,7 @@ def decided_by(rule: Rule, *keys: str) -> bool:
     return set(rule.reads.split()) <= {*SHARDING_KEYS, *keys}
 
 
-def classes(*columns: Any) -> Index:
+def classes(*columns: Any) -> Indices:
     """A number from 0 for each entry, shared by those that agree in every column."""
     order = np.lexsort(columns)
     changes = np.any([np.diff(column[order], prepend=column[order[0]]) for column in columns], axis=0)
@@ -129,7 +129,7 @@ class ParallelConfigs:
     def zero_of(self, configs: Any) -> Any:
         return np.take(self.space.zeros, configs % len(self.space.zeros))
 
-    def groups(self) -> Iterator[tuple[int, int, Index]]:
+    def groups(self) -> Iterator[tuple[int, int, Indices]]:
         """(pp, micro-batches, cells)"""
         if len(self.bound_s):
             starts = np.flatnonzero(np.diff(self.pp) | np.diff(self.micro_batches)) + 1
@@ -148,7 +148,7 @@ class ParallelConfigs:
     def _priced(self, rows: Any, recomputes: Sequence[Options], swaps: Sequence[Options]) -> PolicyCosts:
         return stack_blocks([policy_costs(block.take(rows), self.scenario, recomputes, swaps) for block in self.blocks])
 
-    def policies(self, rows: Index) -> PolicyCosts:
+    def policies(self, rows: Indices) -> PolicyCosts:
         """Where a policy covers only some layers, an empty one at the end serves the others."""
         plain = [()] * self.space.per_layer_policy
         return self._priced(rows, [*self.space.recomputes, *plain], [*self.space.swaps, *plain])
@@ -159,12 +159,12 @@ class ParallelConfigs:
         least = self._priced(slice(None), self.space.recomputes[-1:], self.space.swaps[-1:])
         return replace(least, working_bytes=self.fastest.working_bytes, restored_bytes=0 * least.restored_bytes)
 
-    def _state(self, configs: Index, optimizer_swap: Any) -> StateCosts:
+    def _state(self, configs: Indices, optimizer_swap: Any) -> StateCosts:
         splits, zero = np.divmod(configs, len(self.space.zeros))
         state = optimizer_swap * len(self.space.zeros) + zero
         return StateCosts(*self._states.take(state * len(self._limit_bytes) + self._kind[splits], axis=-1))
 
-    def fastest_terms_s(self, configs: Index) -> Floats:
+    def fastest_terms_s(self, configs: Indices) -> Floats:
         """[term, cell] below those of any policy."""
         state, splits = self._state(configs, 0), self.split_of(configs)
         time_s = self.fastest.time_s[:, :, 0, 0].take(self.row[splits], axis=-1)
@@ -174,7 +174,7 @@ class ParallelConfigs:
 
     def costs(
         self,
-        configs: Index,
+        configs: Indices,
         optimizer_swap: Any,
         policies: PolicyCosts,
         picks: Sequence[tuple[Any, Any, Any]],

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pangusim.cost.pricing import Floats
+from pangusim.arrays import Floats
+from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.planner.bound_weights import (
     assignment_of,
     bubble_bound_weights,
@@ -14,8 +15,6 @@ from pangusim.planner.bound_weights import (
     typical_peak_counts,
 )
 from pangusim.planner.space import PipelineConfig, PlanSpace
-from pangusim.spec.plan import stage_count
-from pangusim.spec.rules import fewest_micro_batches
 from pangusim.step.costs import Costs
 from pangusim.step.memory import ON_DEVICE
 from pangusim.step.simulation import layer_counts
@@ -42,13 +41,12 @@ class PipelineInstance(NamedTuple):
     def is_whole(self) -> bool:
         """The schedule can be built for this many micro-batches."""
         pp, schedule, vpp = self.family
-        odd_halves = schedule == "dualpipe" and self.micro_batches % 2
-        return self.micro_batches >= fewest_micro_batches(schedule, pp, vpp) and not odd_halves
+        return bool(SCHEDULES[schedule].suits(self.micro_batches, pp, vpp))
 
     @property
     def is_costly(self) -> bool:
         pp, schedule, vpp = self.family
-        return self.micro_batches * stage_count(schedule, pp, vpp) > COSTLY_PASSES
+        return self.micro_batches * SCHEDULES[schedule].stages(pp, vpp) > COSTLY_PASSES
 
 
 class PipelineBounds:
@@ -96,7 +94,7 @@ class PipelineBounds:
             if pipeline not in self._bubble_weights:
                 self._bubble_weights[pipeline] = bubble_bound_weights(*self._key(pipeline), self._contention)
             shortest, each_more = self._bubble_weights[pipeline]
-            more = micro_batches - fewest_micro_batches(pipeline.schedule, pipeline.pp, pipeline.vpp)
+            more = micro_batches - SCHEDULES[pipeline.schedule].min_micro_batches(pipeline.pp, pipeline.vpp)
             sums.append(shortest + more * each_more)
         times_s = (np.concatenate(sums) * self._straggler_factor) @ terms_s
         edges = pairwise(accumulate(map(len, sums), initial=0))

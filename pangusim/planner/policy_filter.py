@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pangusim.arrays import Floats, Indices
 from pangusim.cost.memory_policies import Options, PolicyCosts
-from pangusim.cost.pricing import Floats
-from pangusim.planner.parallel_configs import OUT_OF_MEMORY, Index, ParallelConfigs, decided_by, passing
+from pangusim.planner.parallel_configs import OUT_OF_MEMORY, ParallelConfigs, decided_by, passing
 from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance
 from pangusim.planner.space import is_pipeline_rule
 from pangusim.spec.layout import format_layout
@@ -60,18 +60,18 @@ class PolicyFilter:
         self._places: dict[int, int] = {}
         """Where they hold each row."""
 
-    def _view(self, instance: PipelineInstance, configs: Index) -> PlanView:
+    def _view(self, instance: PipelineInstance, configs: Indices) -> PlanView:
         rows = self.configs.row_of(configs)
         shardings = {key: column[rows] for key, column in self.configs.shardings.items()}
         return PlanView(
             self.space.scenario, zero=self.configs.zero_of(configs), **shardings, **instance.pipeline._asdict()
         )
 
-    def allowed_configs(self, instance: PipelineInstance, configs: Index) -> Flags:
+    def allowed_configs(self, instance: PipelineInstance, configs: Indices) -> Flags:
         each = np.full(len(configs), self.configs.policies_each)
         return passing(self._instance_rules, self._view(instance, configs), each, self.rejected)
 
-    def _allowed_plans(self, instance: PipelineInstance, configs: Index) -> tuple[Index, ...]:
+    def _allowed_plans(self, instance: PipelineInstance, configs: Indices) -> tuple[Indices, ...]:
         """(optimizer swap, recompute, swap, place in `configs`)"""
         space = self.space
         each = np.ones((len(space.optimizer_swaps), len(space.recomputes), len(space.swaps), len(configs)), int)
@@ -90,7 +90,7 @@ class PolicyFilter:
         if over.min() < (self.nearest_miss.score if self.nearest_miss else np.inf):
             self.nearest_miss = candidate(float(over.min()), int(over.argmin()))
 
-    def may_fit(self, instance: PipelineInstance, configs: Index) -> Flags:
+    def may_fit(self, instance: PipelineInstance, configs: Indices) -> Flags:
         """False where not even the smallest policy fits."""
         pipeline, space = instance.pipeline, self.space
         # A longer step holds no fewer micro-batches at once, and a short one is cheap to compile.
@@ -104,7 +104,7 @@ class PolicyFilter:
         self.rejected[OUT_OF_MEMORY] += int((fullness > 1).sum()) * self.configs.policies_each
         return np.asarray(fullness <= 1)
 
-    def price(self, configs: Index, upcoming: Callable[[], Index]) -> None:
+    def price(self, configs: Indices, upcoming: Callable[[], Indices]) -> None:
         """Price every policy of these cells. A call costs more than a row, so take upcoming cells along."""
         if self._places.keys() >= set(self.configs.row_of(configs).tolist()):
             return
@@ -113,12 +113,14 @@ class PolicyFilter:
         for name, values in vars(self.configs.policies(np.array(rows))).items():
             self._priced[name] = np.concatenate([self._priced.get(name, values[..., :0]), values], axis=-1)
 
-    def _policies_of(self, configs: Index) -> PolicyCosts:
+    def _policies_of(self, configs: Indices) -> PolicyCosts:
         """With the cell for its sharding axis."""
         places = np.array([self._places[row] for row in self.configs.row_of(configs).tolist()])
         return PolicyCosts(**{name: values.take(places, axis=-1) for name, values in self._priced.items()})
 
-    def fitting(self, instance: PipelineInstance, configs: Index, threshold_s: float) -> tuple[Index, Index, Floats]:
+    def fitting(
+        self, instance: PipelineInstance, configs: Indices, threshold_s: float
+    ) -> tuple[Indices, Indices, Floats]:
         """The plans of priced cells that fit and may beat the threshold: place in `configs`, policy, terms."""
         optimizer_swap, recompute, swap, place = self._allowed_plans(instance, configs)
         policies = np.array([recompute, swap, optimizer_swap])

@@ -11,13 +11,10 @@ from pangusim.cost.memory_policies import Options
 from pangusim.planner.parallel_configs import passing
 from pangusim.planner.policy_filter import option_flags
 from pangusim.planner.space import PlanSpace
-from pangusim.spec.frameworks import counted_modules
+from pangusim.spec.memory_targets import FULL_RECOMPUTE, OPTIMIZER_SWAP, SWAP_TARGETS
 from pangusim.spec.rules import PlanView
 from pangusim.step.costs import Costs
 from pangusim.step.simulation import AS_PLANNED, Simulation
-
-_MODULES = ("moe_act", "layernorm", "mlp", "shared_experts", "permute", "moe", "core_attn")
-_INSIDE_MOE = {"moe_act", "permute", "shared_experts"}
 
 
 def _subsets(options: Sequence[str]) -> Iterator[Options]:
@@ -27,14 +24,14 @@ def _subsets(options: Sequence[str]) -> Iterator[Options]:
 def _recomputes(space: PlanSpace) -> list[Options]:
     if "recompute" in space.given:
         return space.recomputes
-    modules = _MODULES[:-1] if space.scenario.software.flash_attention else _MODULES
-    subsets = (s for s in _subsets(modules) if "moe" not in s or not _INSIDE_MOE & set(s))
-    every = (subset + mla for subset in subsets for mla in ((), ("mla_kv",), ("mla_up_proj",)))
-    return space.usable(sorted([*every, ("full",)], key=len))
+    targets = space.recompute_targets
+    subsets = (subset for subset in _subsets(list(targets)) if all(targets[n].inside not in subset for n in subset))
+    return space.usable(sorted([*subsets, (FULL_RECOMPUTE,)], key=len))
 
 
 def _swaps(space: PlanSpace) -> list[Options]:
-    return space.swaps if "swap" in space.given else space.usable(_subsets(("attention", "probs", "expert_input")))
+    activations = [name for name in SWAP_TARGETS if name != OPTIMIZER_SWAP]
+    return space.swaps if "swap" in space.given else space.usable(_subsets(activations))
 
 
 class PolicyOptions:
@@ -71,5 +68,4 @@ class PolicyOptions:
 
     def countable(self, recompute: Options, swap: Options) -> bool:
         """Whether the framework can apply this recomputation to only some layers."""
-        framework = self.space.framework
-        return framework == "any" or set(recompute) <= counted_modules(swap, framework)
+        return set(recompute) <= self.space.framework.per_layer_recompute(swap)

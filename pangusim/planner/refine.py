@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pangusim.cost.pricing import Floats
+from pangusim.arrays import Floats
 from pangusim.planner.layer_moves import LayerMoves, seed_layouts
 from pangusim.planner.policy_options import PolicyOptions
 from pangusim.planner.space import PlanSpace
-from pangusim.spec.frameworks import refusals
 from pangusim.spec.layout import format_layout
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.step.costs import Costs
@@ -113,7 +112,7 @@ class _Refiner:
         if (over_bytes, time_s * (1 - TIE if simpler else 1 + TIE)) >= self.score:
             return False
         framework = self.space.framework
-        if framework != "any" and refusals(self.space.scenario.with_plan(self.plan(trial)), framework):
+        if framework.launches and framework.refusals(self.space.scenario.with_plan(self.plan(trial))):
             return False
         self.best, self.score = trial, (over_bytes, time_s)
         return True
@@ -122,7 +121,7 @@ class _Refiner:
         options = self.options.policies[policy]
         if not options[which] or LAYER_COUNT_KEYS[which] in self.space.given:
             return False
-        return self.options.countable(*options) if which == RECOMPUTED else self.space.framework == "any"
+        return self.options.countable(*options) if which == RECOMPUTED else self.space.framework.per_layer_swap
 
     def _fewest_layers(self, trial: _Trial, which: int) -> _Trial:
         """With the least count that fits each rank. Ranks do not affect each other, so all bisect at once."""
@@ -134,7 +133,7 @@ class _Refiner:
             middle = (low + high) // 2
             fits = self._own_excess_bytes(trial.with_counts(which, middle))[0] <= 0
             low, high = np.where(fits, low, middle + 1).clip(max=high), np.where(fits, middle, high)
-        if self.space.framework != "any":  # their flags take one count for all ranks
+        if not self.space.framework.per_rank_counts:  # their flags take one count for all ranks
             return trial.with_counts(which, high.max())
         # A rank that needs every layer goes on needing them when it is given one more.
         return trial.with_counts(which, np.where((high == largest) & (high > 0), self.whole[which], high))
@@ -185,7 +184,7 @@ class _Refiner:
         ]:
             assignment = self.assignment(stages, trial.counts)
             fits = np.maximum(*self._excess_bytes(assignment, self.options.costs)) <= 0
-            if self.space.framework != "any":
+            if not self.space.framework.per_rank_counts:
                 fits &= fits.all(axis=0)
             fits &= countable | (trial is whole)
             busy_s = np.where(fits, sim.schedule.type_counts @ assignment.pass_counts @ time_s, busy_s)

@@ -68,11 +68,11 @@ def _no_plan(space: PlanSpace, tree: BranchAndBound | None) -> Infeasible:
     if tree and tree.policy_filter.nearest_miss:
         reason += f" The nearest needs {tree.policy_filter.nearest_miss.score:.2f} times a device's memory."
     if space.given:
-        reason += f" Fixed by the scenario: {', '.join(space.given)}; --replan frees them."
+        remedy = f"Fixed by the scenario: {', '.join(space.given)}; --replan frees them."
     else:
-        reason += " Try more devices, or a device count and global batch with more factors in common."
+        remedy = "Try more devices, or a device count and global batch with more factors in common."
     counts = tree.rejected.most_common() if tree else [("no pipeline has the given pp, vpp and layout", 1)]
-    return Infeasible(reason, {name: count for name, count in counts if count})
+    return Infeasible(reason, {name: count for name, count in counts if count}, remedy=remedy)
 
 
 def _covered(space: PlanSpace, refined: bool) -> dict[str, str]:

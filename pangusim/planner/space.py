@@ -1,19 +1,21 @@
 """The plans that the planner considers. A key that the scenario gives has that one value."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import product
 from math import gcd
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pangusim.cost.memory_policies import Options
 from pangusim.network.groups import members_within
-from pangusim.spec.frameworks import FRAMEWORK_RULES, layout_refusals, usable_overlap
+from pangusim.pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES
+from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.layout import format_layout, parse_layout
+from pangusim.spec.memory_targets import FULL_RECOMPUTE, RECOMPUTE_TARGETS, SWAP_TARGETS, RecomputeTarget
 from pangusim.spec.options import unusable_options
-from pangusim.spec.plan import DUALPIPES, LAYER_COUNT_KEYS, Plan, Schedule, stage_count
+from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.rules import RULES, PlanView, Rule, divisors
 from pangusim.spec.scenario import Scenario
 from pangusim.step.layouts import default_stages
@@ -26,19 +28,11 @@ MICRO_BATCHES = (1, 2, 4, 8)
 MIN_CP_TOKENS = 1024  # of one sequence on a rank
 MIN_EXPERT_SLICE = 2048  # narrower experts are split only as far as tp
 
-# Each step frees more than the one before, at a higher price for each byte.
-_CHEAP = ("moe_act", "layernorm")
-_LADDER = (
-    (),
-    ("moe_act",),
-    _CHEAP,
-    (*_CHEAP, "mla_kv"),
-    (*_CHEAP, "mla_up_proj"),
-    (*_CHEAP, "mla_up_proj", "mlp", "shared_experts"),
-    (*_CHEAP, "mla_up_proj", "permute"),
-    (*_CHEAP, "mla_up_proj", "mlp", "moe"),
-)
-_SWAPS = ((), ("probs",), ("attention",), ("probs", "expert_input"), ("attention", "probs", "expert_input"))
+
+def _by_level(levels: Mapping[str, Collection[int]]) -> list[Options]:
+    """From each target's levels, the targets of each level."""
+    highest = max(level for own in levels.values() for level in own)
+    return [tuple(name for name, own in levels.items() if level in own) for level in range(highest + 1)]
 
 
 class PipelineConfig(NamedTuple):
@@ -58,8 +52,8 @@ class PlanSpace:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
         self.given = {key: getattr(scenario.plan, key) for key in scenario.plan.given()}
-        self.framework = scenario.software.framework
-        self.rules: tuple[Rule, ...] = RULES + FRAMEWORK_RULES.get(self.framework, ())
+        self.framework = FRAMEWORKS[scenario.software.framework]
+        self.rules: tuple[Rule, ...] = RULES + self.framework.rules
         self.pipelines = cache(self._pipelines)
         self.stages = cache(self._stages)
 
@@ -127,22 +121,21 @@ class PlanSpace:
         return [pp for pp in sizes if all(len(counts) == pp for counts in by_rank) and self.pipelines(pp)]
 
     def _overlap(self, schedule: str, vpp: int, ep_overlap: bool) -> Options:
-        allowed: Options = ("tp", "cp", "dp", "pp")
-        if self.framework != "any":
-            allowed = usable_overlap(self.scenario, self.framework, schedule=schedule, vpp=vpp, ep_overlap=ep_overlap)
-        return allowed + ("ep",) * ep_overlap
+        allowed = self.framework.usable_overlap(self.scenario, schedule, vpp, ep_overlap)
+        return (*allowed, "ep") if ep_overlap else allowed
 
     def _pipelines(self, pp: int) -> list[PipelineConfig]:
         model, pipelines = self.scenario.model, []
         counts = range(1, model.num_hidden_layers + model.num_nextn_predict_layers + 3)
         if "layout" in self.given:
             counts = range(wanted := len(parse_layout(self.given["layout"])), wanted + 1)
-        for schedule in self._or("schedule", get_args(Schedule) if pp > 1 else ["1f1b"]):
-            vpps = ([counts[0] // pp] if "layout" in self.given else VPPS) if schedule == "1f1b" and pp > 1 else [1]
+        for schedule in self._or("schedule", SCHEDULES if pp > 1 else [DEFAULT_SCHEDULE]):
+            traits = SCHEDULES[schedule]
+            vpps = ([counts[0] // pp] if "layout" in self.given else VPPS) if traits.takes_vpp and pp > 1 else [1]
             for vpp in self._or("vpp", vpps):
-                pairs = model.is_moe and (schedule in DUALPIPES or (schedule == "1f1b" and (vpp > 1 or pp == 1)))
+                pairs = model.is_moe and traits.allows_ep_overlap(pp, vpp)
                 overlaps = [self._overlap(schedule, vpp, ep_overlap) for ep_overlap in (False, True)[: 1 + pairs]]
-                if stage_count(schedule, pp, vpp) in counts:
+                if traits.stages(pp, vpp) in counts:
                     pipelines += [
                         PipelineConfig(pp, schedule, vpp, overlap) for overlap in self._or("overlap", overlaps)
                     ]
@@ -156,10 +149,10 @@ class PlanSpace:
             stages = parse_layout(self.given["layout"])
         else:
             stages = default_stages(self.scenario, pipeline.schedule, pipeline.pp, pipeline.vpp)
-        if self.framework == "any":
+        if not self.framework.launches:
             return stages
         plan = Plan().model_copy(update=pipeline._asdict() | {"layout": format_layout(stages)})
-        return None if layout_refusals(plan, self.framework) else stages
+        return None if self.framework.layout_refusals(plan) else stages
 
     @property
     def operator_overlap(self) -> Options:
@@ -190,16 +183,21 @@ class PlanSpace:
         """The first is the fastest and the last the smallest, like `swaps`."""
         if "recompute" in self.given:
             return [self.scenario.plan.recomputed]
-        # Unfused attention saves its whole score matrix, which is the first thing to drop.
-        first = () if self.scenario.software.flash_attention else ("core_attn",)
-        return self.usable([(), *((*first, *step) for step in _LADDER), ("full",)])
+        levels = {name: target.levels for name, target in self.recompute_targets.items()}
+        return self.usable([(), *_by_level(levels), (FULL_RECOMPUTE,)])
+
+    @cached_property
+    def recompute_targets(self) -> dict[str, RecomputeTarget]:
+        """The targets that are worth trying with this scenario's attention kernel."""
+        flash = self.scenario.software.flash_attention
+        return {name: t for name, t in RECOMPUTE_TARGETS.items() if not (flash and t.unfused_attention_only)}
 
     @cached_property
     def swaps(self) -> list[Options]:
         """Of activations."""
         if "swap" in self.given:
             return [tuple(option for option in self.given["swap"] if option != "optimizer")]
-        return self.usable(_SWAPS)
+        return self.usable(_by_level({name: target.levels for name, target in SWAP_TARGETS.items()}))
 
     def describe(self) -> dict[str, str]:
         """The values covered, by plan key."""

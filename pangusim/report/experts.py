@@ -5,7 +5,8 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from pangusim.experts.arrays import Floats, Indices, imbalance, normalised
+from pangusim.arrays import Floats, Indices
+from pangusim.experts.arrays import imbalance, normalised
 
 _COLOUR_RANGE = 4
 """The colours run from the mean over this to the mean times this."""

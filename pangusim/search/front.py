@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pangusim.arrays import Floats
 from pangusim.search.grid import Architecture
 from pangusim.search.loss import LAW_NAMES
 from pangusim.search.scoring import Score
 from pangusim.search.space import Objective, SearchSpace
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)

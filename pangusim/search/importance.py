@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pangusim.search.front import Floats, Trial
+from pangusim.arrays import Floats
+from pangusim.search.front import Trial
 from pangusim.search.space import Objective
 
 TRIALS_PER_TERM = 4

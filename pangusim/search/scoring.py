@@ -46,7 +46,7 @@ def score(scenario: Scenario, cost_model: int, refine: bool, seeds: Sequence[Pla
             "install the same pangusim on every machine"
         )
     if problems := given_key_problems(scenario):
-        return Score(reason=": ".join(problems[0]))
+        return Score(reason=str(problems[0]))
     try:
         best = search_plans(scenario, top=1, refine=refine, seeds=seeds).plans[0]
     except Infeasible as error:

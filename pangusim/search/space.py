@@ -13,6 +13,7 @@ from pangusim.io.documents import Document, KeyPath, read_document
 from pangusim.io.files import is_file, shipped
 from pangusim.io.units import parse_number, parse_size
 from pangusim.spec.fields import (
+    MAX_DEVICES,
     MAX_DIMENSION,
     Amount,
     Count,
@@ -27,7 +28,7 @@ from pangusim.spec.loading import apply_changes, resolve_scenario
 from pangusim.spec.model import MAX_EXPERTS, MAX_LAYERS, Model
 from pangusim.spec.model_sources import load_model
 from pangusim.spec.rules import given_key_problems
-from pangusim.spec.scenario import MAX_DEVICES, Job, Scenario
+from pangusim.spec.scenario import Job, Scenario
 
 FORMAT = 1
 MAX_VALUES = 1024

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pangusim.search.front import Floats, Trial, non_dominated, shortfall
+from pangusim.arrays import Floats
+from pangusim.search.front import Trial, non_dominated, shortfall
 from pangusim.search.grid import Architecture
 from pangusim.search.space import SearchSpace
 

@@ -1,4 +1,4 @@
-"""Where plan searches run: this process, joblib's workers or a Dask cluster, each behind an Executor."""
+"""Where plan searches run: this process, loky's workers or a Dask cluster, each behind an Executor."""
 
 import multiprocessing
 import os
@@ -136,7 +136,7 @@ def _without_ctrl_c() -> Iterator[None]:
 
 @contextmanager
 def _local(jobs: int) -> Iterator[Pool]:
-    from joblib.externals.loky import ProcessPoolExecutor
+    from loky import ProcessPoolExecutor
 
     executors: list[Any] = []
     not_ours = set(multiprocessing.active_children())
@@ -149,10 +149,10 @@ def _local(jobs: int) -> Iterator[Pool]:
 
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "A worker stopped")  # joblib replaces one that has grown
+            warnings.filterwarnings("ignore", "A worker stopped")  # loky replaces one that has grown
             yield Pool(start, jobs)
     finally:
-        # Not shutdown(kill_workers=True), which raises in joblib's own thread while tasks are queued.
+        # Not shutdown(kill_workers=True), which raises in loky's own thread while tasks are queued.
         for worker in set(multiprocessing.active_children()) - not_ours:
             worker.terminate()
         for executor in executors:
@@ -183,7 +183,7 @@ def _dask(address: str) -> Iterator[Pool]:
 @contextmanager
 def open_pool(jobs: int | None, scheduler: str | None) -> Iterator[Pool]:
     """`jobs` local workers (one a core if None), or the workers of the Dask `scheduler`."""
-    from joblib import cpu_count
+    from loky import cpu_count
 
     jobs = jobs or cpu_count()
     if scheduler is None and jobs == 1:

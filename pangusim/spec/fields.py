@@ -2,16 +2,28 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, core_schema
 
 from pangusim.errors import InputError, suggest
 from pangusim.io import units
 from pangusim.io.documents import Document, KeyPath
 
 MAX_DIMENSION = 2**24
+MAX_DEVICES = 2**22
 
 
 class Spec(BaseModel):
@@ -34,6 +46,24 @@ def _pick(value: object, names: tuple[str, ...]) -> str:
 def choice(literal: Any) -> BeforeValidator:
     """Accept a Literal's names in any letter case."""
     return BeforeValidator(lambda value: _pick(value, get_args(literal)))
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Annotates a string as one of some names, in any letter case.
+
+    `names` is called at each validation, so an entry that is added to a table later is accepted too.
+    """
+
+    names: Callable[[], Iterable[str]]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_before_validator_function(
+            lambda value: _pick(value, tuple(self.names())), handler(source)
+        )
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return handler(schema) | {"enum": list(self.names())}
 
 
 def pick_several(value: object, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -132,5 +162,6 @@ def validate(spec: type[S], data: object, document: Document | None = None, at: 
     try:
         return spec.model_validate(data)
     except ValidationError as failure:
-        where = (document or Document(data)).where
-        raise InputError(*(where((*at, *error["loc"])) + _explain(spec, error) for error in failure.errors())) from None
+        source = document or Document(data)
+        problems = (source.problem((*at, *error["loc"]), _explain(spec, error)) for error in failure.errors())
+        raise InputError(*problems) from None

@@ -12,6 +12,7 @@ from pangusim.spec.fields import (
     Factor,
     FlopsPerSecond,
     NonNegative,
+    OneOf,
     Seconds,
     Share,
     Size,
@@ -20,13 +21,13 @@ from pangusim.spec.fields import (
     choice,
     choices,
 )
+from pangusim.spec.frameworks import real_frameworks
 from pangusim.spec.plan import Dispatcher
 
 Precision = Literal["bf16", "fp16", "fp8", "mxfp8"]
 Topology = Literal["mesh", "switch"]
 LoadBalancing = Literal["ecmp", "spray"]
 FlowScheduler = Literal["round_robin", "rate_paced"]
-Framework = Literal["megatron", "mindspeed"]
 Kind = Literal["datasheet", "measured", "fitted", "assumed"]
 
 
@@ -122,7 +123,7 @@ class Host(Spec):
 class Stack(Spec):
     """The training software that this hardware usually runs."""
 
-    framework: Annotated[Framework, choice(Framework)]
+    framework: Annotated[str, OneOf(real_frameworks)]
     dispatchers: Annotated[tuple[Dispatcher, ...], choices(Dispatcher), Field(min_length=1)]
     fused_cross_entropy: bool
     keeps_expert_output: bool

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.io.documents import Document, parse_document, read_document, strict
 from pangusim.io.files import is_file
 from pangusim.spec.fields import field_at, validate
@@ -19,6 +19,8 @@ from pangusim.spec.scenario import Job, Scenario
 T = TypeVar("T")
 Changes = dict[str, Any]
 """Dotted scenario keys and their new values."""
+ScenarioSource = str | Path | Mapping[str, Any] | Scenario
+"""What the public functions take as a scenario: one that is loaded, the path of its file, or its mapping."""
 _PATH_KEYS = ("model", "cluster.hardware", "routing.loads")
 _ALTERNATIVES = {"routing.loads": "skew", "routing.skew": "loads"}
 """Setting one of these takes the place of the other."""
@@ -89,7 +91,7 @@ def _loads_problems(document: Document) -> list[str]:
     return problems
 
 
-def resolve_scenario(document: Document, check: Callable[[Scenario], list[tuple[str, str]]]) -> Scenario:
+def resolve_scenario(document: Document, check: Callable[[Scenario], list[Problem]]) -> Scenario:
     problems = [*document.problems, *_loads_problems(document)]
 
     def attempt(read: Callable[[], T]) -> T | None:
@@ -118,13 +120,11 @@ def resolve_scenario(document: Document, check: Callable[[Scenario], list[tuple[
         hardware=cluster.adjust(profile.hardware),
     )
     if broken := check(scenario):
-        raise InputError(*(document.where(tuple(key.split("."))) + text for key, text in broken))
+        raise InputError(*map(document.locate, broken))
     return scenario
 
 
-def load_scenario(
-    source: str | Path | Mapping[str, Any] | Scenario, changes: Mapping[str, Any] | None = None
-) -> Scenario:
+def load_scenario(source: ScenarioSource, changes: Mapping[str, Any] | None = None) -> Scenario:
     """Read a YAML or JSON file, or a mapping, and set the dotted keys in `changes`.
 
     Raises InputError with every problem found.
@@ -135,6 +135,11 @@ def load_scenario(
         raise InputError(f"a scenario is a file's path or a mapping, not {type(source).__name__}")
     document = Document(source) if isinstance(source, Mapping) else read_document(source)
     return resolve_scenario(apply_changes(document, changes or {}), given_key_problems)
+
+
+def as_scenario(source: ScenarioSource) -> Scenario:
+    """A `Scenario` as it is, and anything else through `load_scenario`."""
+    return source if isinstance(source, Scenario) else load_scenario(source)
 
 
 def load_with_default_plan(path: Path, changes: Mapping[str, Any]) -> Scenario:

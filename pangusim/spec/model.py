@@ -6,51 +6,19 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from pangusim.spec.fields import Count, Size, Spec, choice
+from pangusim.spec.attention_types import ATTENTION_TYPES, AttentionType
+from pangusim.spec.fields import Count, OneOf, Size, Spec, choice
 
 MAX_LAYERS = 2048
 MAX_EXPERTS = 16384
 
-Mixer = Literal[
-    "full",
-    "sliding",
-    "chunked",
-    "sparse",
-    "sparse_reuse",
-    "gated_delta",
-    "kimi_delta",
-    "lightning",
-    "mamba",
-    "uncompressed",
-    "compressed_sparse",
-    "heavily_compressed",
-    "none",
-]
+Mixer = Annotated[str, OneOf(lambda: [*ATTENTION_TYPES, "none"])]
 FeedForward = Literal["dense", "moe", "none"]
 Sinks = Literal["none", "sliding", "all"]
 
-_INDEXER = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
-_LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512}
-_GROUPED_OUTPUT = {"q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8, "sliding_window": 128}
-_STATE = {"linear_num_value_heads": 32, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
-_KEYED_STATE = _STATE | {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
-MIXER_KEYS: Mapping[Mixer, Mapping[str, int]] = {
-    "sliding": {"sliding_window": 4096},
-    "chunked": {"attention_chunk_size": 8192},
-    "sparse": _LATENT | _INDEXER,
-    "sparse_reuse": _LATENT | _INDEXER,
-    "gated_delta": _KEYED_STATE,
-    "kimi_delta": _STATE,
-    "mamba": _KEYED_STATE,
-    "uncompressed": _GROUPED_OUTPUT,
-    "compressed_sparse": _GROUPED_OUTPUT | _INDEXER,
-    "heavily_compressed": _GROUPED_OUTPUT,
-}
-"""The keys that each kind of layer needs, with a usual value."""
-
 
 class Layer(NamedTuple):
-    mixer: Mixer
+    mixer: str
     feed_forward: FeedForward
 
 
@@ -124,7 +92,7 @@ class Model(Spec):
     grouped_routing: bool = False
     """Each token takes the same number of experts from every one of `n_group` groups (Pangu Pro)."""
 
-    layer_types: tuple[Annotated[Mixer, choice(Mixer)], ...] | None = None
+    layer_types: tuple[Mixer, ...] | None = None
     """The token mixer of each layer, where layers differ."""
     feed_forward_types: tuple[Annotated[FeedForward, choice(FeedForward)], ...] | None = None
     """The feed-forward block of each layer, where `first_k_dense_replace` cannot say it."""
@@ -163,10 +131,16 @@ class Model(Spec):
         """The decoder layers, without MTP, whose body is a layer like the last."""
         count = self.num_hidden_layers
         dense = self.first_k_dense_replace if self.n_routed_experts else count
-        uniform: Mixer = "sparse" if self.index_topk else "sliding" if self.sliding_window else "full"
+        uniform = "sparse" if self.index_topk else "sliding" if self.sliding_window else "full"
         mixers = self.layer_types or (uniform,) * count
         blocks = self.feed_forward_types or tuple("dense" if i < dense else "moe" for i in range(count))
         return tuple(Layer(*pair) for pair in zip(mixers, blocks, strict=True))
+
+    @property
+    def attention_types(self) -> dict[str, AttentionType]:
+        """The kinds of attention that its layers have, by name."""
+        names = dict.fromkeys(layer.mixer for layer in self.layers)
+        return {name: ATTENTION_TYPES[name] for name in names if name != "none"}
 
     @cached_property
     def moe_layers(self) -> int:
@@ -202,8 +176,8 @@ class Model(Spec):
     def _mixer_problems(self) -> list[str]:
         problems = [
             f"{mixer} layers need {key} (such as {usual})"
-            for mixer in dict.fromkeys(layer.mixer for layer in self.layers)
-            for key, usual in MIXER_KEYS.get(mixer, {}).items()
+            for mixer, attention in self.attention_types.items()
+            for key, usual in attention.required_keys.items()
             if getattr(self, key) is None
         ]
         if Layer("none", "none") in self.layers:

@@ -11,18 +11,6 @@ from pangusim.spec.huggingface import from_config
 from pangusim.spec.model import Model
 
 CONFIG_FILE = "config.json"
-_APPROXIMATED = {
-    ("sparse", "sparse_reuse"): (
-        "sparse attention (DSA) is approximated: the indexer and the chosen keys are timed as dense "
-        "attention kernels, without the cost of gathering keys"
-    ),
-    ("mamba",): "Mamba-2 layers are approximated: the scan is timed as a chunked linear attention",
-    ("kimi_delta",): "Kimi delta attention is approximated: its core is timed as a gated delta net's",
-    ("uncompressed", "compressed_sparse", "heavily_compressed"): (
-        "DeepSeek-V4 is approximated: compressed and sparse attention are timed as dense attention kernels, "
-        "and hash routing as learnt routing"
-    ),
-}
 
 
 def preset_names() -> list[str]:
@@ -30,8 +18,7 @@ def preset_names() -> list[str]:
 
 
 def _with_caveats(model: Model) -> Model:
-    mixers = {layer.mixer for layer in model.layers}
-    caveats = [text for kinds, text in _APPROXIMATED.items() if mixers.intersection(kinds)]
+    caveats = [attention.caveat for attention in model.attention_types.values() if attention.caveat]
     if model.num_nextn_predict_layers and "none" in model.layers[-1]:
         caveats.append("MTP is approximated: its body is costed as the last layer, which has only one block")
     return model.model_copy(update={"caveats": tuple(dict.fromkeys([*model.caveats, *caveats]))})

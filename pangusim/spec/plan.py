@@ -1,28 +1,22 @@
 """A parallel plan: how one training step is spread over the cluster."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from pangusim.io.units import parse_size
-from pangusim.spec.fields import MAX_DIMENSION, Count, Size, Spec, choice, choices, pick_several
+from pangusim.pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES
+from pangusim.spec.fields import MAX_DIMENSION, Count, OneOf, Size, Spec, choice, choices, pick_several
 from pangusim.spec.layout import check_syntax
+from pangusim.spec.memory_targets import RECOMPUTE_TARGETS, SWAP_TARGETS
 
-Schedule = Literal["gpipe", "1f1b", "zb_h1", "zb_v", "dualpipe", "dualpipe_v"]
 Dispatcher = Literal["alltoall", "allgather", "hierarchical", "deepep"]
 Placement = Literal["static", "dynamic"]
-Module = Literal[
-    "core_attn", "mla_up_proj", "mla_kv", "layernorm", "mlp", "moe", "moe_act", "permute", "shared_experts"
-]
-Swap = Literal["attention", "probs", "expert_input", "optimizer"]
 Overlap = Literal["tp", "cp", "dp", "pp", "ep"]
-
-DUALPIPES = ("dualpipe", "dualpipe_v")
-V_SHAPED = ("zb_v", "dualpipe_v")
 
 
 def _parse_recompute(value: object) -> object:
-    picked = pick_several(value, (*get_args(Module), "full", "none"))
+    picked = pick_several(value, (*RECOMPUTE_TARGETS, "full", "none"))
     if "full" in picked or "none" in picked:
         if len(picked) > 1:
             raise ValueError("full and none stand alone; use one of them, or a list of modules")
@@ -55,14 +49,14 @@ class Plan(Spec):
     ep: Size = 1
     etp: Size = 1
     micro_batch: Size = 1
-    schedule: Annotated[Schedule, choice(Schedule)] = "1f1b"
+    schedule: Annotated[str, OneOf(SCHEDULES.keys)] = DEFAULT_SCHEDULE
     layout: Annotated[str | None, BeforeValidator(check_syntax)] = None
     sequence_parallel: bool = True
     zero: Annotated[Count, Field(le=3)] = 1
     dispatcher: Annotated[Dispatcher, choice(Dispatcher)] = "alltoall"
-    recompute: Annotated[Literal["none", "full"] | tuple[Module, ...], BeforeValidator(_parse_recompute)] = "none"
+    recompute: Annotated[Literal["none", "full"] | tuple[str, ...], BeforeValidator(_parse_recompute)] = "none"
     recompute_layers: LayerCount = "all"
-    swap: Annotated[tuple[Swap, ...], choices(Swap)] = ()
+    swap: Annotated[tuple[str, ...], BeforeValidator(lambda value: pick_several(value, tuple(SWAP_TARGETS)))] = ()
     swap_layers: LayerCount = "all"
     """For activations. The optimizer's state is swapped whole."""
     overlap: Annotated[tuple[Overlap, ...], choices(Overlap)] = ()
@@ -77,7 +71,7 @@ class Plan(Spec):
 
     @property
     def stages(self) -> int:
-        return stage_count(self.schedule, self.pp, self.vpp)
+        return SCHEDULES[self.schedule].stages(self.pp, self.vpp)
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
@@ -88,13 +82,8 @@ class Plan(Spec):
         parts = [f"{key} {size}" for key in sizes if (size := getattr(self, key)) > 1]
         parts.append(f"micro-batch {self.micro_batch}")
         parts += [self.schedule] * (self.pp > 1) + [self.dispatcher] * (self.ep > 1)
-        parts += ["paired"] * ("ep" in self.overlap) + [f"ZeRO {self.zero}"] * (self.zero != 1)
+        parts += ["EP overlap"] * ("ep" in self.overlap) + [f"ZeRO {self.zero}"] * (self.zero != 1)
         parts += [f"recompute {'+'.join(self.recomputed)}"] * bool(self.recomputed)
         parts += [f"swap {'+'.join(self.swap)}"] * bool(self.swap)
         parts += ["dynamic placement"] * (self.placement == "dynamic")
         return ", ".join(parts)
-
-
-def stage_count(schedule: str, pp: int, vpp: int) -> int:
-    """How many pieces the model is cut into."""
-    return 2 * pp if schedule in V_SHAPED else pp if schedule == "dualpipe" else pp * vpp

@@ -54,8 +54,8 @@ class _Merged(Document):
 
     chain: tuple[Document, ...] = ()
 
-    def where(self, path: KeyPath) -> str:
-        return next((d for d in self.chain if path[:2] in d.lines), self.chain[0]).where(path)
+    def place(self, path: KeyPath) -> str:
+        return next((d for d in self.chain if path[:2] in d.lines), self.chain[0]).place(path)
 
 
 def _chain(path: Path) -> tuple[Document, ...]:

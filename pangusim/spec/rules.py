@@ -1,17 +1,22 @@
 """What makes a plan valid, written once for a single plan and for the planner's columns of plans."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import gcd, isqrt, lcm
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pangusim.spec.fields import MAX_DIMENSION
-from pangusim.spec.model import MIXER_KEYS
+from pangusim.errors import Problem
+from pangusim.pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES, Schedule
+from pangusim.spec.fields import MAX_DEVICES, MAX_DIMENSION
 from pangusim.spec.options import layout_problems, option_problems
-from pangusim.spec.plan import DUALPIPES, LAYER_COUNT_KEYS, V_SHAPED
-from pangusim.spec.scenario import MAX_DEVICES, Scenario
+from pangusim.spec.plan import LAYER_COUNT_KEYS
+
+if TYPE_CHECKING:
+    from pangusim.spec.scenario import Scenario
 
 MAX_MICRO_BATCHES = 16384
 MAX_ACTIONS = 2**19  # micro-batches x pp x vpp
@@ -38,13 +43,13 @@ class PlanView:
     zero: Any = 1
     pp: Any = 1
     vpp: int = 1
-    schedule: str = "1f1b"
+    schedule: str = DEFAULT_SCHEDULE
     overlap: tuple[str, ...] = ()
     recompute: Mapping[str, Any] | None = None
     swap: Mapping[str, Any] | None = None
 
     @classmethod
-    def of(cls, scenario: Scenario) -> "PlanView":
+    def of(cls, scenario: Scenario) -> PlanView:
         plan = scenario.plan
         values = {key: value for key, value in plan if key not in ("layout", *LAYER_COUNT_KEYS)}
         values |= {"recompute": dict.fromkeys(plan.recomputed, True), "swap": dict.fromkeys(plan.swap, True)}
@@ -56,6 +61,11 @@ class PlanView:
 
     def swaps(self, option: str) -> Any:
         return (self.swap or {}).get(option, False)
+
+    @property
+    def traits(self) -> Schedule:
+        """The schedule's entry in SCHEDULES."""
+        return SCHEDULES[self.schedule]
 
     @property
     def devices(self) -> int:
@@ -116,7 +126,7 @@ def _use_devices(v: PlanView) -> str:
 
 def _use_batch(v: PlanView) -> str:
     most = min(MAX_MICRO_BATCHES, MAX_ACTIONS // (v.pp * v.vpp))
-    around = (int(v.micro_batches), fewest_micro_batches(v.schedule, v.pp, v.vpp), most)
+    around = (int(v.micro_batches), v.traits.min_micro_batches(v.pp, v.vpp), most)
     sequences = int(v.dp) * v.micro_batch
     return _use(v, "training.global_batch", [(n + i) * sequences for n in around for i in (-1, 0, 1, 2)])
 
@@ -131,10 +141,8 @@ def _layer_key(v: PlanView, key: str) -> int:
     model = v.scenario.model
     if (value := getattr(model, key)) is None:
         return 0
-    mixers = {layer.mixer for layer in model.layers}
-    if key == "swa_num_key_value_heads":
-        return int(value) * ("sliding" in mixers)
-    return int(value) * any(key in MIXER_KEYS.get(mixer, ()) for mixer in mixers)
+    read = any(key in (*a.required_keys, *a.optional_keys) for a in model.attention_types.values())
+    return int(value) if read else 0
 
 
 def _splits_kv_heads(v: PlanView, kv_heads: int) -> Any:
@@ -154,8 +162,8 @@ def _tp_rule(key: str, broken: Callable[[PlanView, int], Any] = lambda v, n: n >
 
 def _state_heads(v: PlanView) -> int:
     """Context parallelism shares out a recurrent layer's heads."""
-    lightning = "lightning" in (v.scenario.model.layer_types or ())
-    return gcd(_layer_key(v, "linear_num_value_heads"), _heads(v) * lightning)
+    model = v.scenario.model
+    return gcd(*(getattr(model, a.cp_splits) for a in model.attention_types.values() if a.cp_splits))
 
 
 def _heads(v: PlanView) -> int:
@@ -181,14 +189,6 @@ def _expert_width(v: PlanView) -> int:
 def _sequence_parts(v: PlanView) -> Any:
     """A causal ring gives each rank two pieces, and sequence parallelism cuts them again."""
     return v.cp * np.lcm(np.where(v.cp > v.ulysses, 2, 1), np.where(v.sequence_parallel, v.tp, 1))
-
-
-def fewest_micro_batches(schedule: str, pp: Any, vpp: int) -> Any:
-    return 2 * pp if schedule in DUALPIPES else pp if schedule == "1f1b" and vpp > 1 else 1
-
-
-def _micro_batch_step(v: PlanView) -> Any:
-    return 2 if v.schedule == "dualpipe" else 1
 
 
 RULES = (
@@ -304,72 +304,64 @@ RULES = (
     Rule(
         "plan.vpp",
         "vpp schedule",
-        "only 1f1b takes vpp",
-        lambda v: v.schedule != "1f1b" and v.vpp not in (1, 2 if v.schedule in (*V_SHAPED, *DUALPIPES) else 1),
+        "the schedule does not take vpp",
+        lambda v: not v.traits.takes_vpp and v.vpp not in (1, v.traits.chunks),
         lambda v: f"{v.schedule} fixes its own chunks; use vpp 1",
     ),
     Rule(
         "plan.pp",
         "pp vpp schedule",
         "the schedule needs a pipeline",
-        lambda v: (v.pp == 1) & (v.vpp > 1 or v.schedule in (*V_SHAPED, *DUALPIPES)),
-        lambda v: "use pp 2 or more, or schedule 1f1b with vpp 1",
+        lambda v: (v.pp == 1) & (v.vpp > 1 or v.traits.chunks > 1),
+        lambda v: f"use pp 2 or more, or schedule {DEFAULT_SCHEDULE} with vpp 1",
     ),
     Rule(
         "plan.pp",
         "pp schedule",
-        "dualpipe needs an even pp",
-        lambda v: (v.pp > 1) & (v.pp % 2 == 1) & (v.schedule == "dualpipe"),
+        "the schedule needs an even pp",
+        lambda v: (v.pp > 1) & (v.pp % 2 == 1) & v.traits.bidirectional,
         lambda v: f"use {v.pp - 1} or {v.pp + 1}, or schedule dualpipe_v",
     ),
     Rule(
         "training.global_batch",
         "tp cp pp vpp micro_batch schedule",
         "the micro-batch count does not suit the schedule",
+        lambda v: (v.micro_batches > 0) & np.logical_not(v.traits.suits(v.micro_batches, v.pp, v.vpp)),
         lambda v: (
-            (v.micro_batches > 0)
-            & (
-                (v.micro_batches < fewest_micro_batches(v.schedule, v.pp, v.vpp))
-                | (v.micro_batches % _micro_batch_step(v) != 0)
-            )
-        ),
-        lambda v: (
-            f"it needs {fewest_micro_batches(v.schedule, v.pp, v.vpp)} or more"
-            f"{', in an even number,' * (v.schedule == 'dualpipe')} and has {v.micro_batches}; "
+            f"it needs {v.traits.min_micro_batches(v.pp, v.vpp)} or more"
+            f"{', in an even number,' if v.traits.bidirectional else ''} and has {v.micro_batches}; "
             f"{_use_batch(v)}, or a smaller plan.pp"
         ),
     ),
     Rule(
         "plan.overlap",
         "pp vpp schedule overlap",
-        "this schedule cannot pair a forward with a backward",
-        lambda v: (
-            ("ep" in v.overlap and v.schedule not in DUALPIPES) & ((v.schedule != "1f1b") | (v.pp > 1) & (v.vpp == 1))
-        ),
+        "the schedule cannot overlap a forward with a backward",
+        lambda v: ("ep" in v.overlap) & np.logical_not(v.traits.allows_ep_overlap(v.pp, v.vpp)),
         lambda v: "ep overlap needs 1f1b with plan.vpp 2 or more, or a DualPipe schedule; or remove ep",
     ),
 )
 
 
-def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
-    """(key, message) for each rule that the scenario's plan breaks and the `known` keys decide."""
+def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> list[Problem]:
+    """A problem for each rule that the scenario's plan breaks, of those that the `known` plan keys decide."""
     view = PlanView.of(scenario)
     return [
-        (rule.key, f"{rule.reason}: {rule.remedy(view)}")
+        Problem(rule.reason, rule.remedy(view), rule.key)
         for rule in rules
         if set(rule.reads.split()) <= known and rule.broken(view)
     ]
 
 
-def _problems(scenario: Scenario, known: set[str]) -> list[tuple[str, str]]:
+def _problems(scenario: Scenario, known: set[str]) -> list[Problem]:
     return broken_rules(RULES, scenario, known) + option_problems(scenario, known) + layout_problems(scenario, known)
 
 
-def given_key_problems(scenario: Scenario) -> list[tuple[str, str]]:
-    """What is wrong whatever values the plan's other keys take."""
+def given_key_problems(scenario: Scenario) -> list[Problem]:
+    """What is wrong with the plan, whatever values the keys that it leaves out take."""
     return _problems(scenario, set(scenario.plan.given()))
 
 
-def plan_problems(scenario: Scenario) -> list[tuple[str, str]]:
-    """What is wrong once the keys left out take their defaults."""
+def plan_problems(scenario: Scenario) -> list[Problem]:
+    """What is wrong with the plan once the keys that it leaves out take their defaults."""
     return _problems(scenario, set(type(scenario.plan).model_fields))

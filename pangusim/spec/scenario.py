@@ -5,16 +5,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from pangusim.errors import InputError, suggest
+from pangusim.errors import InputError, Problem, suggest
 from pangusim.io.units import parse_size
-from pangusim.spec.fields import Factor, Size, Spec, choice
+from pangusim.spec.fields import MAX_DEVICES, Factor, OneOf, Size, Spec, choice
+from pangusim.spec.frameworks import ANY_FRAMEWORK, FRAMEWORKS
+from pangusim.spec.frameworks.framework import Framework
 from pangusim.spec.hardware import FlowScheduler, Hardware, LoadBalancing, Precision
 from pangusim.spec.model import Model
+from pangusim.spec.optimizers import OPTIMIZERS, Optimizer
 from pangusim.spec.plan import Plan
 from pangusim.spec.routing import Routing
 
-MAX_DEVICES = 2**22
-FrameworkRules = Literal["any", "megatron", "mindspeed"]
 HostMode = Literal["eager", "tuned", "graph"]
 StateBytes = Annotated[Literal[2, 4], BeforeValidator(parse_size)]
 
@@ -71,6 +72,7 @@ class Training(Spec):
     global_batch: Size = Field(examples=[1024])
     """In sequences."""
     precision: Annotated[Precision, choice(Precision)] = "bf16"
+    optimizer: Annotated[str, OneOf(OPTIMIZERS.keys)] = "adam"
 
     @property
     def tokens_per_step(self) -> int:
@@ -82,7 +84,7 @@ class Training(Spec):
 
 
 class Software(Spec):
-    framework: Annotated[FrameworkRules, choice(FrameworkRules)] = "any"
+    framework: Annotated[str, OneOf(FRAMEWORKS.keys)] = ANY_FRAMEWORK
     host: Annotated[HostMode, choice(HostMode)] = "eager"
     flash_attention: bool = True
     grouped_gemm: bool = True
@@ -109,6 +111,21 @@ class Scenario(Job):
     hardware: Hardware
     """The profile, with `cluster.scale` and `cluster.network` applied."""
 
+    @property
+    def framework(self) -> Framework:
+        """The framework whose limits the plan must keep to."""
+        return FRAMEWORKS[self.software.framework]
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The entry of `training.optimizer` in OPTIMIZERS."""
+        return OPTIMIZERS[self.training.optimizer]
+
+    @property
+    def moment_bytes_per_param(self) -> int:
+        """The optimizer's state for one parameter, without the master weight."""
+        return self.optimizer.moments * self.software.moment_bytes
+
     def to_dict(self) -> dict[str, Any]:
         """What was given, as a mapping that `load_scenario` reads back from any folder."""
         job = self.model_dump(mode="json", include=set(Job.model_fields), exclude_unset=True)
@@ -118,11 +135,12 @@ class Scenario(Job):
     def with_plan(self, plan: Plan) -> Self:
         return self.model_copy(update={"plan": plan})
 
-    def freed(self, keys: Iterable[str]) -> Self:
-        """Hand plan keys back to the planner. `all` frees every one."""
+    def freed(self, keys: str | Iterable[str]) -> Self:
+        """A copy without these plan keys, so that the planner searches them. `all` frees every one."""
+        keys = keys.split(",") if isinstance(keys, str) else keys
         names = {key.strip().lower().removeprefix("plan.") for key in keys} - {""}
         valid = ["all", *Plan.model_fields]
         if unknown := sorted(names - set(valid)):
-            raise InputError(*(f"--replan: {n!r} is not a plan key; {suggest(n, valid)}" for n in unknown))
+            raise InputError(*(Problem(f"{n!r} is not a plan key", suggest(n, valid), "replan") for n in unknown))
         kept: Mapping[str, Any] = {} if "all" in names else self.plan.given()
         return self.with_plan(Plan(**{key: value for key, value in kept.items() if key not in names}))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.cost.axes import FWD, FWD_BWD_OVERLAP
 from pangusim.cost.memory_policies import recompute_mask
 from pangusim.cost.ops import Attention, Collective, Gemm, Op, TokenDispatch
-from pangusim.cost.pricing import Floats
 from pangusim.step.simulation import AS_PLANNED, Simulation
 
 CAUSES = {

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.cost.ep_overlap import with_contention
 from pangusim.cost.memory_policies import PolicyCosts
 from pangusim.cost.model_states import StateCosts
 from pangusim.cost.ops import Column
-from pangusim.cost.pricing import Floats
 
 MEMORY_CATEGORIES = 8
 STATIC, BUFFERS, SAVED, SAVED_BY_IMBALANCE, RESTORED, WORKING, HOST_STATIC, HOST_SAVED = range(MEMORY_CATEGORIES)

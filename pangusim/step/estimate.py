@@ -1,15 +1,12 @@
 """From a scenario to an Estimate."""
 
-from typing import get_args
-
 import numpy as np
 
 from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
 from pangusim.experts.balance import skew_reaching, zipf_exponent
 from pangusim.io.units import GIB
-from pangusim.spec.frameworks import refusals
-from pangusim.spec.hardware import Framework
+from pangusim.spec.frameworks import real_frameworks
 from pangusim.spec.rules import PlanView
 from pangusim.spec.scenario import Scenario
 from pangusim.step import advice
@@ -110,9 +107,9 @@ def estimate(scenario: Scenario) -> Estimate:
     """Predict one step. Plan keys that the scenario leaves out take their defaults."""
     sim = Simulation(scenario)
     scenario, hardware = sim.scenario, scenario.hardware
-    refused = {name: refusals(scenario, name) for name in get_args(Framework)}
+    refused = {name: framework.refusals(scenario) for name, framework in real_frameworks().items()}
     if problems := refused.get(scenario.software.framework):
-        raise InputError(*(f"{key}: {text}" for key, text in problems))
+        raise InputError(*problems)
 
     step_time_s = sim.timeline.step_time_s
     tokens_per_s = scenario.training.tokens_per_step / step_time_s

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, WGRAD
 from pangusim.cost.ep_overlap import ORDERS, RECOMPUTE, node_ends_s
 from pangusim.cost.memory_policies import node_durations_s, recompute_mask
 from pangusim.cost.ops import Collective, Op, TokenDispatch
-from pangusim.cost.pricing import Floats, PricedBlock
+from pangusim.cost.pricing import PricedBlock
 from pangusim.step.simulation import AS_PLANNED, Simulation
 
 COMPUTE, INTRA_NODE, INTER_NODE = STREAMS = ("compute", "intra-node", "inter-node")

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from pangusim.arrays import Indices
 from pangusim.cost.blocks import Block, blocks_of, operators
 from pangusim.cost.ops import Attention, Gemm
 from pangusim.cost.shard import Shard
-from pangusim.pipeline.compiled import Indices
 from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.spec.model import Layer, Model
 from pangusim.spec.scenario import Scenario
@@ -98,8 +98,7 @@ def balanced_stages(
     micro-batches.
     """
     layers, mtp = scenario.model.num_hidden_layers, scenario.model.num_nextn_predict_layers
-    # MindSpeed's DualPipeV keeps MTP with the head.
-    pinned = mtp if schedule == "dualpipe_v" and scenario.software.framework != "any" else 0
+    pinned = mtp if schedule in scenario.framework.mtp_with_head else 0
     # Layers are whole, so only the order of these loads among whole numbers matters.
     first_load, last_load = (math.floor(load) + share for load, share in ((first_load, 0.25), (last_load, 0.5)))
     return _balanced(layers, mtp, pinned, schedule, pp, vpp, first_load, last_load)

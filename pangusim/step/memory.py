@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pangusim.cost.pricing import Floats
+from pangusim.arrays import Floats
 from pangusim.spec.hardware import Hardware
 from pangusim.step.costs import HOST_STATIC, Costs
 from pangusim.step.stage_assignment import StageAssignment

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.cost.memory_policies import Options, PolicyCosts, policy_costs
 from pangusim.cost.model_states import ModelStates, StateCosts, send_time_s
-from pangusim.cost.pricing import Floats, price_blocks
+from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, Shard, shard_for
 from pangusim.errors import InputError
 from pangusim.pipeline.compiled import CompiledSchedule, compiled_schedule
-from pangusim.pipeline.schedules import Pipeline
+from pangusim.pipeline.schedules import SCHEDULES, Pipeline
 from pangusim.spec.layout import format_layout, parse_layout
 from pangusim.spec.model import MAX_LAYERS
 from pangusim.spec.plan import Plan
@@ -31,16 +32,16 @@ AS_PLANNED, BALANCED = range(2)
 def completed(scenario: Scenario) -> Scenario:
     """The scenario with every plan key given. Raises InputError if that plan is not valid."""
     if problems := plan_problems(scenario):
-        raise InputError(*(f"{key}: {text}" for key, text in problems))
+        raise InputError(*problems)
     plan = scenario.plan
     layout = plan.layout or format_layout(default_stages(scenario, plan.schedule, plan.pp, plan.vpp))
     return scenario.with_plan(plan.model_copy(update=dict(plan) | {"layout": layout}))
 
 
 def schedule_for(schedule: str, pp: int, vpp: int, micro_batches: int, overlap: Sequence[str]) -> CompiledSchedule:
-    one_f_one_b = schedule == "1f1b"  # the other schedules fix their own chunks and pairs
+    takes_vpp = SCHEDULES[schedule].takes_vpp  # the other schedules fix their own chunks and overlap
     return compiled_schedule(
-        Pipeline(schedule, pp, micro_batches, vpp if one_f_one_b else 1, one_f_one_b and "ep" in overlap)
+        Pipeline(schedule, pp, micro_batches, vpp if takes_vpp else 1, takes_vpp and "ep" in overlap)
     )
 
 

@@ -11,10 +11,10 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from pangusim.arrays import Floats, Indices
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, WGRAD
 from pangusim.cost.blocks import Block, blocks_of
-from pangusim.cost.pricing import Floats
-from pangusim.pipeline.compiled import CompiledSchedule, Indices
+from pangusim.pipeline.compiled import CompiledSchedule
 from pangusim.spec.model import Layer, Model
 from pangusim.step.costs import (
     BUFFERS,

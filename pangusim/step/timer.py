@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.cost.axes import FWD
 from pangusim.cost.ep_overlap import with_contention
-from pangusim.cost.pricing import Floats
 from pangusim.pipeline.timing import Actions, critical_path, run_schedule
 from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import GATHER, REDUCE, UPDATE, Costs, by_kind

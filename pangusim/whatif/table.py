@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pangusim.errors import Infeasible, InputError
+from pangusim.errors import Infeasible, InputError, Problem
 from pangusim.planner.outcome import Outcome, Progress, best_plan, changed, fixed_key_remedy, try_plan
 from pangusim.spec.loading import Changes
+from pangusim.spec.options import inapplicable_problems
 from pangusim.spec.plan import Plan
-from pangusim.spec.rules import given_key_problems
 from pangusim.spec.scenario import Scenario
 from pangusim.step.result import Estimate
 from pangusim.whatif.grid import grid_points
@@ -88,7 +88,7 @@ def _resolve(base: Scenario, changes: Changes) -> Scenario | InputError:
         scenario = changed(base, changes)
     except InputError as error:
         return error
-    unusable = [f"{key}: {text}" for key, text in given_key_problems(scenario) if "cannot apply" in text]
+    unusable = inapplicable_problems(scenario)
     return InputError(*unusable) if unusable and any(key.startswith("plan.") for key in changes) else scenario
 
 
@@ -100,7 +100,7 @@ def _about(key: str, problem: str) -> bool:
 
 def _refuse_bad_values(points: Sequence[Changes], resolved: Sequence[Scenario | InputError]) -> None:
     """A value that is at fault wherever it appears is bad input, not a finding."""
-    faults: dict[tuple[str, str], list[list[str]]] = {}
+    faults: dict[tuple[str, str], list[list[Problem]]] = {}
     for changes, point in zip(points, resolved, strict=True):
         problems = point.problems if isinstance(point, InputError) else ()
         for key, value in changes.items():

@@ -1,14 +1,12 @@
 """Operator times on a toy chip: a worked case for each kernel, and rooflines for each attention type."""
 
-from typing import get_args
-
 import pytest
 from pytest import approx
 
 import pangusim
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import shard_for
-from pangusim.spec.model import Mixer
+from pangusim.spec.attention_types import ATTENTION_TYPES
 
 PEAK, BANDWIDTH, LATENCY = 1e14, 1e12, 1e-6
 TOY = {
@@ -234,7 +232,7 @@ def mixers(tokens):
 
 @pytest.mark.parametrize("bandwidth", [BANDWIDTH, 4 * BANDWIDTH])
 @pytest.mark.parametrize("tokens", [2048, 32768])
-@pytest.mark.parametrize("mixer", [name for name in get_args(Mixer) if name != "none"])
+@pytest.mark.parametrize("mixer", ATTENTION_TYPES)
 def test_attention_stays_between_its_roofline_and_twice_that(mixer, tokens, bandwidth):
     keys, matrices, products = mixers(tokens)[mixer]
     weights = sum(inputs * outputs for inputs, outputs in matrices)

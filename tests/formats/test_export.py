@@ -12,9 +12,10 @@ import pangusim
 from pangusim.formats.launch.exporting import export_launch
 from pangusim.formats.launch.layer_patterns import layout_of
 from pangusim.formats.launch.script import read_launch_script
-from pangusim.spec.frameworks import FRAMEWORK_RULES, common_recompute_layers, refusals, usable_overlap
+from pangusim.pipeline.schedules import SCHEDULES
+from pangusim.spec.frameworks import FRAMEWORKS, real_frameworks
+from pangusim.spec.frameworks.framework import common_recompute_layers
 from pangusim.spec.layout import parse_layout
-from pangusim.spec.plan import stage_count
 from pangusim.spec.rules import PlanView, plan_problems
 
 PANGU = RUNS["pangu-ultra-moe-6k"]["scenario"]
@@ -77,7 +78,7 @@ def launchable(draw):
     framework, model, pp = pick("megatron", "mindspeed"), pick(*MODELS), pick(1, 2, 4)
     schedule = pick("1f1b", "dualpipe_v") if framework == "mindspeed" and pp > 1 else "1f1b"
     vpp = pick(1, 2, 3) if pp > 1 and schedule == "1f1b" else 1
-    stages = stage_count(schedule, pp, vpp)
+    stages = SCHEDULES[schedule].stages(pp, vpp)
     even = st.just([12 * n // stages for n in range(1, stages)])
     cuts = sorted(draw(even | st.lists(st.integers(0, 12), min_size=stages - 1, max_size=stages - 1)))
     layout = layout_of(np.diff([0, *cuts, 12]).tolist(), model.get("num_nextn_predict_layers", 0))
@@ -109,13 +110,13 @@ def launchable(draw):
         "software.host": pick("eager", "tuned", "graph") if framework == "megatron" else "eager",
     }
     scenario = scenario_of({"pp": pp, "vpp": vpp, "schedule": schedule, "layout": layout, "overlap": ["pp"]}, model)
-    assume(not refusals(scenario, framework))
+    assume(not FRAMEWORKS[framework].refusals(scenario))
     for key, value in choices.items():
         try:
             changed = pangusim.load_scenario(scenario, {key: value})
         except pangusim.InputError:
             continue
-        if not plan_problems(changed) and not refusals(changed, framework):
+        if not plan_problems(changed) and not FRAMEWORKS[framework].refusals(changed):
             scenario = changed
     assume(not (scenario.software.host == "tuned" and scenario.plan.recompute == "full"))  # has no flag
     # Megatron's ring has no switch for its overlap.
@@ -145,7 +146,7 @@ def test_published_runs_are_accepted_and_survive_the_round_trip():
         if scenario.plan.layout is None:
             layout = layout_of([scenario.model.num_hidden_layers], scenario.model.num_nextn_predict_layers)
             scenario = pangusim.load_scenario(scenario, {"plan.layout": layout})
-        assert refusals(scenario, framework) == [], name
+        assert FRAMEWORKS[framework].refusals(scenario) == [], name
         assert effect(round_trip(scenario, framework)) == effect(scenario), name
 
 
@@ -166,10 +167,10 @@ def test_published_runs_are_accepted_and_survive_the_round_trip():
     ],
 )
 def test_refusals(framework, plan, key):
-    assert [found for found, _ in refusals(scenario_of(plan), framework)] == [key]
+    assert [found.key for found in FRAMEWORKS[framework].refusals(scenario_of(plan))] == [key]
 
 
-@pytest.mark.parametrize("framework", FRAMEWORK_RULES)
+@pytest.mark.parametrize("framework", real_frameworks())
 def test_rules_judge_columns_as_they_judge_single_plans(framework):
     columns = {"tp": [1, 2, 16, 2], "ep": [1, 8, 16, 8], "zero": [0, 1, 3, 1], "cp": [2, 1, 1, 4]}
     columns |= {"dispatcher": ["allgather", "hierarchical", "deepep", "alltoall"]}
@@ -182,15 +183,15 @@ def test_rules_judge_columns_as_they_judge_single_plans(framework):
 
     singles = [view(lambda values, i=i: values[i]) for i in range(4)]
     together = view(np.array)
-    for rule in FRAMEWORK_RULES[framework]:
+    for rule in FRAMEWORKS[framework].rules:
         assert np.broadcast_to(rule.broken(together), 4).tolist() == [bool(rule.broken(v)) for v in singles]
 
 
 def test_usable_overlap():
     dense, moe = scenario_of({}, MODEL), scenario_of({})
-    assert usable_overlap(moe, "megatron", schedule="1f1b", vpp=2, paired=True) == ("tp", "cp", "dp", "pp")
-    assert usable_overlap(moe, "mindspeed", schedule="1f1b", vpp=2, paired=True) == ("cp", "pp")
-    assert usable_overlap(dense, "mindspeed", schedule="1f1b", vpp=1, paired=False) == ("tp", "cp", "dp")
+    assert FRAMEWORKS["megatron"].usable_overlap(moe, "1f1b", 2, True) == ("tp", "cp", "dp", "pp")
+    assert FRAMEWORKS["mindspeed"].usable_overlap(moe, "1f1b", 2, True) == ("cp", "pp")
+    assert FRAMEWORKS["mindspeed"].usable_overlap(dense, "1f1b", 1, False) == ("tp", "cp", "dp")
 
 
 @pytest.fixture

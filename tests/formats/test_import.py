@@ -7,7 +7,7 @@ from support import ROOT, THIRD_PARTY, needs_third_party
 
 import pangusim
 from pangusim.formats.launch.importing import read_run
-from pangusim.formats.measurements.reader import read_measurements
+from pangusim.measurements.reader import read_measurements
 from pangusim.spec.layout import parse_layout
 
 MINDSPEED = ROOT / "examples" / "mindspeed-deepseek-v3.sh"

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support import RUNS, THIRD_PARTY, needs_third_party
 
 from pangusim.errors import InputError
-from pangusim.formats.measurements.reader import read_measurements
 from pangusim.io.files import shipped
+from pangusim.measurements.reader import read_measurements
 from pangusim.spec.measurements import CollectiveTiming, GemmTiming, VectorTiming
 
 SAMPLES = THIRD_PARTY / "samples"

@@ -7,7 +7,7 @@ import pytest
 from support import read_lines
 
 from pangusim.cost.blocks import operators
-from pangusim.cost.ops import Collective, Exchange
+from pangusim.cost.ops import Collective, TokenDispatch
 from pangusim.cost.shard import Shard
 from pangusim.spec.model_sources import load_model
 
@@ -36,4 +36,4 @@ def test_a_recurrent_layer_exchanges_heads_and_passes_no_ring():
 def test_latent_experts_send_the_latent_width():
     model = load_model(RELATIVES["nemotron_h:latent"])
     works = [op.work for op in operators(model.layers[1], Shard(model, 4096))]
-    assert {work.width for work in works if isinstance(work, Exchange)} == {1024}
+    assert {work.width for work in works if isinstance(work, TokenDispatch)} == {1024}

@@ -10,12 +10,12 @@ from scenarios import MOE, scenario, scenarios
 
 import pangusim
 from pangusim.cost.axes import FWD_BWD_OVERLAP
+from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.planner.bound_weights import bubble_bound_weights, typical_path_weights
 from pangusim.planner.parallel_configs import ParallelConfigs
 from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance
 from pangusim.planner.policy_filter import PolicyFilter
 from pangusim.planner.space import PipelineConfig, PlanSpace
-from pangusim.spec.rules import fewest_micro_batches
 from pangusim.step.costs import REDUCE, by_kind
 from pangusim.step.layouts import spell_stages
 from pangusim.step.simulation import completed, schedule_for
@@ -42,7 +42,7 @@ def random_terms(rng):
 
 def random_timers(rng, schedule, pp, vpp, ep_overlap):
     """(stages, shape, micro-batches, clock) for every count up to four groups, multiples of pp or not."""
-    fewest = fewest_micro_batches(schedule, pp, vpp)
+    fewest = SCHEDULES[schedule].min_micro_batches(pp, vpp)
     for micro_batches in range(fewest, fewest + 3 * pp + 2, 2 if schedule == "dualpipe" else 1):
         overlap = tuple(name for name in ("dp", "pp") if rng.uniform() < 0.7) + ("ep",) * ep_overlap
         table = schedule_for(schedule, pp, vpp, micro_batches, overlap)
@@ -62,7 +62,7 @@ def test_outlines_and_critical_paths_bound_any_costs(case):
         exact = np.array([timeline.step_time_s for timeline in timelines])
         critical = np.array([timer.critical_path_weights(*own)[0] for own in zip(terms, timelines, strict=True)])
         shortest, each_more = bubble_bound_weights(PATTERN, stages, pipeline, 0.2)
-        bubble = shortest + each_more * (micro_batches - fewest_micro_batches(*case[:3]))
+        bubble = shortest + each_more * (micro_batches - SCHEDULES[case[0]].min_micro_batches(*case[1:3]))
         typical = typical_path_weights(PATTERN, stages, pipeline, 0.2, micro_batches)
 
         assert np.diag(critical @ terms.T) == pytest.approx(exact, rel=1e-9)

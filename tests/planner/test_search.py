@@ -9,7 +9,7 @@ from support import RUNS
 import pangusim
 from pangusim.planner.parallel_configs import OUT_OF_MEMORY
 from pangusim.planner.search import best_launchable, search_plans
-from pangusim.spec.frameworks import refusals
+from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.scenario import Scale
 
@@ -100,7 +100,7 @@ def test_a_framework_gets_only_plans_that_it_starts(hardware, framework):
     job = tight(hardware, {"software.framework": framework})
     found = pangusim.best_plans(job, top=6)
     assert len(found) == 6
-    assert not any(refusals(result.scenario, framework) for result in found)
+    assert not any(FRAMEWORKS[framework].refusals(result.scenario) for result in found)
     assert framework in best_launchable(tight(hardware)).frameworks
 
 

@@ -1,8 +1,9 @@
 """The blocks of a model, each as a list of operators that reads beside the paper."""
 
 from collections.abc import Callable
+from functools import cache
+from pkgutil import resolve_name
 
-from pangusim.cost.blocks.attention import MIXERS
 from pangusim.cost.blocks.embedding_head import embedding, embedding_copy, head, mtp_projection
 from pangusim.cost.blocks.hyper_connections import mix_streams
 from pangusim.cost.blocks.layers import norm, residual
@@ -10,11 +11,13 @@ from pangusim.cost.blocks.mlp import dense_mlp
 from pangusim.cost.blocks.moe import moe
 from pangusim.cost.ops import Op, Segment
 from pangusim.cost.shard import Shard
+from pangusim.spec.attention_types import ATTENTION_TYPES
 from pangusim.spec.model import Layer, Model
 
 Block = Layer | str
 
 FEED_FORWARDS: dict[str, Callable[[Shard], list[Op]]] = {"dense": dense_mlp, "moe": moe}
+_function_named = cache(resolve_name)
 _ENDS = {"embedding": embedding, "embedding_copy": embedding_copy, "mtp": mtp_projection, "head": head}
 
 
@@ -48,7 +51,8 @@ def operators(block: Block, shard: Shard) -> list[Op]:
         return _ENDS[block](shard)
     ops: list[Op] = []
     if block.mixer != "none":
-        ops += _sublayer(shard, "attention", MIXERS[block.mixer](shard), Segment.ATTENTION)
+        attention = _function_named(ATTENTION_TYPES[block.mixer].operators)
+        ops += _sublayer(shard, "attention", attention(shard), Segment.ATTENTION)
     if block.feed_forward != "none":
         ops += _sublayer(shard, "mlp", FEED_FORWARDS[block.feed_forward](shard), Segment.OUTPUT)
     return ops

@@ -22,7 +22,7 @@ def norm(shard: Shard, name: str, *, feeds_linear: bool = True, segment: Segment
         elementwise(elements, 2, 3),
         params=shard.model.hidden_size * (1 + shard.model.norm_bias),
         saved_bytes=elements * (shard.linear_input_bytes if feeds_linear else BF16_BYTES),
-        recomputed_by=("layernorm",) if feeds_linear else (),
+        modules=("layernorm",) if feeds_linear else (),
         segment=segment,
     )
 

@@ -7,12 +7,12 @@ from pangusim.cost.ops import BF16_BYTES, Op, Segment
 from pangusim.cost.shard import Shard
 
 
-def mlp(shard: Shard, part: str, width: int, recomputed_by: tuple[str, ...], segment: Segment) -> list[Op]:
+def mlp(shard: Shard, part: str, width: int, modules: tuple[str, ...], segment: Segment) -> list[Op]:
     hidden, tokens = shard.model.hidden_size, shard.tokens
     local = width / shard.tp
     fc1_width = local * (1 + shard.model.gated_mlp)
     fc1, fc2 = f"{part}_fc1", f"{part}_fc2"
-    common: dict[str, Any] = {"recomputed_by": recomputed_by, "segment": segment}
+    common: dict[str, Any] = {"modules": modules, "segment": segment}
     return [
         tp_gather(shard, hidden, fc1, **common),
         linear(

@@ -45,13 +45,13 @@ def _router(shard: Shard) -> list[Op]:
     scores = shard.own_tokens * experts * FP32_BYTES
     masked = (shard.dispatcher == "allgather") & (not shard.software.fused_permute)
     return [
-        Op("router", Gemm(shard.own_tokens, hidden, experts), "router", hidden * experts, recomputed_by=_MOE),
+        Op("router", Gemm(shard.own_tokens, hidden, experts), "router", hidden * experts, modules=_MOE),
         Op(
             "top_k",
             Vector(10 * scores, 6 * scores, kernels=ROUTER_KERNELS),
             params=experts * shard.model.router_bias,
             saved_bytes=2 * scores,
-            recomputed_by=_MOE,
+            modules=_MOE,
             host_syncs=(np.where(masked, UNFUSED_GATHER_SYNCS, shard.dropless), masked * UNFUSED_GATHER_SYNCS),
         ),
     ]
@@ -68,7 +68,7 @@ def _experts(shard: Shard) -> list[Op]:
     def grouped(name: str, inputs: Column, outputs: Column, **rest: Any) -> Op:
         work = Gemm(rows / groups, inputs, outputs, groups, shard.eight_bit, looped, of_experts=True)
         params = groups * (inputs + shard.model.expert_bias) * outputs
-        return Op(name, work, "routed_experts", params, recomputed_by=_MOE, **common, **rest)
+        return Op(name, work, "routed_experts", params, modules=_MOE, **common, **rest)
 
     return [
         grouped("experts_fc1", hidden, fc1_width, saved_bytes=rows * fc1_width * BF16_BYTES),
@@ -76,7 +76,7 @@ def _experts(shard: Shard) -> list[Op]:
             "experts_activation",
             activation(shard, rows * width, groups if looped else 1),
             saved_bytes=rows * width * shard.linear_input_bytes,
-            recomputed_by=("moe", "moe_act"),
+            modules=_MOE,
             **common,
         ),
         grouped("experts_fc2", width, hidden),
@@ -84,7 +84,7 @@ def _experts(shard: Shard) -> list[Op]:
 
 
 def _shared_experts(shard: Shard) -> list[Op]:
-    model, recomputed_by = shard.model, ("moe", "shared_experts")
+    model, modules = shard.model, ("moe", "shared_experts")
     if not model.shared_width:
         return []
     gate = Op(
@@ -93,16 +93,16 @@ def _shared_experts(shard: Shard) -> list[Op]:
         "shared_expert_gate",
         model.hidden_size,
         saved_bytes=shard.hidden_bytes,
-        recomputed_by=recomputed_by,
+        modules=modules,
         segment=Segment.SHARED,
     )
-    ops = mlp(shard, "shared_experts", model.shared_width, recomputed_by, Segment.SHARED)
+    ops = mlp(shard, "shared_experts", model.shared_width, modules, Segment.SHARED)
     return ops + [gate] * model.shared_expert_gate
 
 
 def _latent(shard: Shard, name: str, inputs: int, outputs: int, **rest: Any) -> list[Op]:
     """Into or out of the narrower width that latent experts work in."""
-    op = linear(shard, name, shard.own_tokens, inputs, outputs, part="moe_latent", recomputed_by=_MOE, **rest)
+    op = linear(shard, name, shard.own_tokens, inputs, outputs, part="moe_latent", modules=_MOE, **rest)
     return [op] if shard.model.moe_latent_size else []
 
 
@@ -116,41 +116,41 @@ def moe(shard: Shard) -> list[Op]:
     return [
         *_router(shard),
         *_latent(shard, "latent_down", shard.model.hidden_size, hidden),
-        Op("permute", _permute(shard, at_sender), recomputed_by=_PERMUTE),
+        Op("permute", _permute(shard, at_sender), modules=_PERMUTE),
         Op(
             "dispatch_out",
             TokenDispatch("dispatch", "scale_out", hidden),
-            recomputed_by=_PERMUTE,
+            modules=_PERMUTE,
             segment=Segment.DISPATCH_OUT,
         ),
         Op(
             "dispatch_up",
             TokenDispatch("dispatch", "scale_up", hidden),
-            recomputed_by=_PERMUTE,
+            modules=_PERMUTE,
             segment=Segment.DISPATCH_UP,
         ),
         Op(
             "sort_by_expert",
             _permute(shard, at_experts),
             saved_bytes=received * shard.linear_input_bytes,
-            recomputed_by=_PERMUTE,
+            modules=_PERMUTE,
             swapped_by="expert_input",
             scratch_bytes=2 * received * BF16_BYTES + gathered,
             routed=True,
             segment=Segment.EXPERTS,
         ),
         *_experts(shard),
-        Op("sort_by_sender", _permute(shard, at_experts), recomputed_by=_MOE, segment=Segment.EXPERTS),
+        Op("sort_by_sender", _permute(shard, at_experts), modules=_MOE, segment=Segment.EXPERTS),
         Op(
             "combine_up",
             TokenDispatch("combine", "scale_up", hidden),
-            recomputed_by=_MOE,
+            modules=_MOE,
             segment=Segment.COMBINE_UP,
         ),
         Op(
             "combine_out",
             TokenDispatch("combine", "scale_out", hidden),
-            recomputed_by=_MOE,
+            modules=_MOE,
             segment=Segment.COMBINE_OUT,
         ),
         *_shared_experts(shard),
@@ -158,7 +158,7 @@ def moe(shard: Shard) -> list[Op]:
             "unpermute",
             _permute(shard, at_sender),
             saved_bytes=returned * BF16_BYTES,  # for the gradient of the routing weights
-            recomputed_by=_MOE,
+            modules=_MOE,
             swapped_by="probs",
             segment=Segment.OUTPUT,
         ),

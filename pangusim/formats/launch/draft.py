@@ -95,7 +95,7 @@ class Draft:
             bare = self._load({k: v for k, v in self.values.items() if k not in _OPTION_KEYS}, _OPTION_KEYS)
             scenario = self._load(self.values | self._usable_options(bare), ())
             if problems := plan_problems(scenario):
-                raise InputError(*(f"{key}: {text}" for key, text in problems))
+                raise InputError(*problems)
         except InputError as error:
             raise InputError(*map(self._locate, error.problems)) from None
         return scenario

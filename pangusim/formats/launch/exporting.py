@@ -10,7 +10,7 @@ from pangusim.formats.launch.flags import Flags
 from pangusim.formats.launch.read_model_flags import read_model_flags
 from pangusim.formats.launch.script import HARDWARE_COMMENT
 from pangusim.formats.launch.write_flags import flag_groups
-from pangusim.spec.frameworks import TITLES, usable_overlap
+from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.model import Model
 from pangusim.spec.profiles import profile_names
 from pangusim.spec.scenario import Scenario
@@ -53,10 +53,10 @@ def _lost_model_keys(model: Model, args: list[str]) -> list[str]:
 
 
 def _warnings(scenario: Scenario, framework: str, args: list[str]) -> list[str]:
-    plan, title, mindspeed = scenario.plan, TITLES[framework], framework == "mindspeed"
+    plan, title, mindspeed = scenario.plan, FRAMEWORKS[framework].title, framework == "mindspeed"
     host = scenario.software.host
     lost = ", ".join(_lost_model_keys(scenario.model, args))
-    usable = usable_overlap(scenario, framework, schedule=plan.schedule, vpp=plan.vpp, ep_overlap=False)
+    usable = FRAMEWORKS[framework].usable_overlap(scenario, plan.schedule, plan.vpp, False)
     cases = {
         f"these flags build a different model, as none is known in {title} for: {lost}": lost,
         "routing.skew is none, so the router is forced into balance: for benchmarks only, never for "

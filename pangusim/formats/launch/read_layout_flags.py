@@ -6,9 +6,9 @@ from pangusim.formats.launch.draft import Draft, Unknown
 from pangusim.formats.launch.flags import Flags
 from pangusim.formats.launch.layer_patterns import layout_of, split_evenly
 from pangusim.formats.launch.read_model_flags import noop_layers
+from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.spec.layout import parse_layout
 from pangusim.spec.model import MAX_LAYERS
-from pangusim.spec.plan import stage_count
 
 LAYOUT = "pipeline-model-parallel-layout"
 PER_CHUNK = "num-layers-per-virtual-pipeline-stage"
@@ -62,7 +62,7 @@ def _rank_slots(flags: Flags, slots: int, pp: int) -> list[int]:
 
 def _stage_slots(flags: Flags, draft: Draft) -> list[int]:
     pp, slots, schedule = _pp(draft), _slots(flags, draft), str(draft.get("plan.schedule")).lower()
-    chunks = stage_count(schedule, pp, draft.size("plan.vpp", most=256)) // pp
+    chunks = SCHEDULES[schedule].stages(pp, draft.size("plan.vpp", most=256)) // pp
     if table := flags.integers(_TABLE):  # [rank][chunk]
         if len(table) != pp * chunks:
             raise flags.fault(_TABLE, f"needs {pp} lists of {chunks}")

@@ -13,7 +13,7 @@ from pangusim.formats.launch.read_flags import (
 )
 from pangusim.formats.launch.read_layout_flags import LAYOUT, PER_CHUNK
 from pangusim.formats.launch.write_model_flags import Arguments, Slots, expert_flags, model_flags
-from pangusim.spec.frameworks import common_recompute_layers
+from pangusim.spec.frameworks.framework import common_recompute_layers
 from pangusim.spec.layout import format_layout, parse_layout
 from pangusim.spec.model import Layer
 from pangusim.spec.scenario import Scenario

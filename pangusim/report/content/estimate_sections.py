@@ -65,7 +65,7 @@ def headlines(estimate: Estimate) -> list[Headline]:
 def launching_today(estimate: Estimate, held: Container[str]) -> str:
     """Whether its plan can be launched and, if not, the best that can with the `held` plan keys."""
     scenario = estimate.scenario
-    if scenario.hardware.stack.framework in estimate.frameworks or scenario.software.framework != "any":
+    if scenario.hardware.stack.framework in estimate.frameworks or scenario.framework.launches:
         return summaries.frameworks(estimate)
     job = scenario.freed(key for key, _ in estimate.plan if key not in held)
     return summaries.launching(estimate, best_launchable(job))

@@ -8,7 +8,7 @@ from pangusim.search.front import rule
 from pangusim.search.grid import Architecture
 from pangusim.search.loss import LAW_NAMES
 from pangusim.search.result import Landmark, SearchResult
-from pangusim.spec.frameworks import TITLES
+from pangusim.spec.frameworks import FRAMEWORKS
 
 HOVER_WIDTH = 48
 KEYS = {
@@ -72,7 +72,7 @@ def _why_this(result: SearchResult) -> str:
 
 def _plan(result: SearchResult) -> str:
     best = result.recommended.estimate
-    own = TITLES[best.scenario.hardware.stack.framework]
+    own = FRAMEWORKS[best.scenario.hardware.stack.framework].title
     launching = (
         summaries.launching(best, result.launchable)
         if result.launchable

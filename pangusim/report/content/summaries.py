@@ -6,7 +6,7 @@ from itertools import groupby
 from pangusim.cost.counts import count_model
 from pangusim.io.documents import to_yaml
 from pangusim.io.units import GIB, format_amount
-from pangusim.spec.frameworks import TITLES, refusals
+from pangusim.spec.frameworks import FRAMEWORKS, real_frameworks
 from pangusim.spec.model_sources import load_model, preset_names
 from pangusim.spec.plan import Plan
 from pangusim.spec.scenario import Scenario
@@ -141,22 +141,22 @@ def why_faster(winner: Estimate, other: Estimate, other_name: str = "the runner-
 
 
 def framework_names(estimate: Estimate) -> str:
-    return ", ".join(TITLES[name] for name in estimate.frameworks) or "none"
+    return ", ".join(FRAMEWORKS[name].title for name in estimate.frameworks) or "none"
 
 
 def frameworks(estimate: Estimate) -> str:
     """Which frameworks start the plan, and why the hardware's own does not."""
     own = estimate.scenario.hardware.stack.framework
-    names = [TITLES[name] for name in estimate.frameworks]
+    names = [FRAMEWORKS[name].title for name in estimate.frameworks]
     if own in estimate.frameworks:
         return f"{listed(names)} {'accept' if len(names) > 1 else 'accepts'} this plan."
     start = (
-        f"{listed(names)} accepts this plan, but {TITLES[own]}, which this hardware runs, does not"
+        f"{listed(names)} accepts this plan, but {FRAMEWORKS[own].title}, which this hardware runs, does not"
         if names
-        else f"Neither {listed(list(TITLES.values()), 'nor')} accepts this plan"
+        else f"Neither {listed([framework.title for framework in real_frameworks().values()], 'nor')} accepts this plan"
     )
-    keys = list(dict.fromkeys(f"`{key}`" for key, _ in refusals(estimate.scenario, own)))
-    return f"{start}: {TITLES[own]} refuses its {listed(keys)}."
+    keys = list(dict.fromkeys(f"`{problem.key}`" for problem in FRAMEWORKS[own].refusals(estimate.scenario)))
+    return f"{start}: {FRAMEWORKS[own].title} refuses its {listed(keys)}."
 
 
 def told_apart(plan: Plan, other: Plan) -> str:
@@ -169,13 +169,15 @@ def launching(best: Estimate, launchable: Estimate | None) -> str:
     """Whether the best plan can be launched today and, if not, what can."""
     scenario, text = best.scenario, frameworks(best)
     own = scenario.hardware.stack.framework
-    if own in best.frameworks or scenario.software.framework != "any":
+    if own in best.frameworks or scenario.framework.launches:
         return text
     if launchable is None:
-        return f"{text} No plan that {TITLES[own]} accepts fits; `--replan all` frees any keys that are given."
+        return (
+            f"{text} No plan that {FRAMEWORKS[own].title} accepts fits; `--replan all` frees any keys that are given."
+        )
     loss = 1 - launchable.tokens_per_s / best.tokens_per_s
     return (
-        f"{text} The best that {TITLES[own]} launches today has {abs(loss):.1%} "
+        f"{text} The best that {FRAMEWORKS[own].title} launches today has {abs(loss):.1%} "
         f"{'less' if loss >= 0 else 'more'} throughput: {told_apart(launchable.plan, best.plan)}."
     )
 

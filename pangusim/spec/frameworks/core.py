@@ -28,7 +28,7 @@ def ep_overlap(v: PlanView) -> Any:
 
 
 def interleaved(v: PlanView) -> bool:
-    return v.schedule == "1f1b" and v.vpp > 1
+    return v.traits.interleaves(v.vpp)
 
 
 def dispatches(v: PlanView, name: str) -> Any:

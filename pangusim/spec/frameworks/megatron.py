@@ -1,9 +1,17 @@
 """Megatron's own rules."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from pangusim.spec.frameworks.core import dispatches, ep_overlap, lacks, megatron_core_rules, simple_rule
+from pangusim.spec.frameworks.framework import Framework
 from pangusim.spec.rules import Rule
 
-MEGATRON_RULES = (
+if TYPE_CHECKING:
+    from pangusim.spec.scenario import Scenario
+
+_RULES = (
     *megatron_core_rules("Megatron", ("1f1b",)),
     lacks("Megatron", "recompute", "mla_kv", "use mla_up_proj"),
     lacks("Megatron", "recompute", "permute", "use moe_act or moe"),
@@ -92,4 +100,22 @@ MEGATRON_RULES = (
         lambda v: v.scenario.software.reuse_fp32_param,
         "set it to false",
     ),
+)
+
+
+def _usable_overlap(scenario: Scenario, schedule: str, vpp: int, ep_overlap: bool) -> tuple[str, ...]:
+    # Plain 1F1B starts with pp overlap, but its sends block.
+    return ("tp", "cp", "dp", "pp") if vpp > 1 else ("tp", "cp", "dp")
+
+
+MEGATRON = Framework(
+    "Megatron",
+    flags="megatron",
+    usual_hardware="h100",
+    rules=_RULES,
+    usable_overlap=_usable_overlap,
+    per_layer_recompute=lambda swap: {"full"},
+    per_layer_swap=False,
+    per_rank_counts=False,
+    mtp_in_one_chunk=True,
 )

@@ -1,11 +1,17 @@
 """MindSpeed's own rules."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from numpy import logical_not
 
 from pangusim.spec.frameworks.core import dispatches, ep_overlap, interleaved, lacks, megatron_core_rules, simple_rule
+from pangusim.spec.frameworks.framework import Framework
 from pangusim.spec.rules import PlanView, Rule
+
+if TYPE_CHECKING:
+    from pangusim.spec.scenario import Scenario
 
 
 def _dualpipe_v(v: PlanView) -> bool:
@@ -18,7 +24,7 @@ def _splits_feed_forward(v: PlanView) -> Any:
     return both & (v.recomputes("mlp") != v.recomputes("moe"))
 
 
-MINDSPEED_RULES = (
+_RULES = (
     *megatron_core_rules("MindSpeed", ("1f1b", "dualpipe_v")),
     lacks("MindSpeed", "recompute", "mla_kv", "use mla_up_proj"),
     lacks("MindSpeed", "recompute", "shared_experts", "use moe, or remove it"),
@@ -161,4 +167,34 @@ MINDSPEED_RULES = (
         ),
         "add ep to plan.overlap, or set routing.rebalance.spare_slots to 0",
     ),
+)
+
+
+def _usable_overlap(scenario: Scenario, schedule: str, vpp: int, ep_overlap: bool) -> tuple[str, ...]:
+    dualpipe_v = schedule == "dualpipe_v"
+    usable = {
+        # MC2 excludes experts with grouped GEMM, and CoC is not known to work with them.
+        "tp": not (scenario.model.is_moe and scenario.software.grouped_gemm),
+        "cp": True,
+        "dp": not (ep_overlap or dualpipe_v),
+        "pp": vpp > 1 or dualpipe_v,  # plain 1F1B starts, but its sends block
+    }
+    return tuple(name for name, allowed in usable.items() if allowed)
+
+
+def _per_layer_recompute(swap: tuple[str, ...]) -> set[str]:
+    return {"full", "moe_act", "layernorm", *(("mlp", "moe") if "attention" in swap else ())}
+
+
+MINDSPEED = Framework(
+    "MindSpeed",
+    flags="mindspeed",
+    usual_hardware="ascend-910b2",
+    rules=_RULES,
+    usable_overlap=_usable_overlap,
+    per_layer_recompute=_per_layer_recompute,
+    per_layer_swap=False,
+    per_rank_counts=False,
+    mtp_in_one_chunk=True,
+    mtp_with_head=("dualpipe_v",),
 )

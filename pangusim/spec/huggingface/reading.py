@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.io.documents import Document, KeyPath
+from pangusim.spec.attention_types import ATTENTION_TYPES
 from pangusim.spec.fields import validate
 from pangusim.spec.huggingface.families import FAMILIES, OWN_TYPE, PLAIN, UNSUPPORTED, Family
 from pangusim.spec.huggingface.patterns import Pattern, PatternError, layers_of
-from pangusim.spec.model import MIXER_KEYS, Layer, Model
+from pangusim.spec.model import Layer, Model
 
 _WRAPPERS = ("thinker_config", "text_config", "llm_config", "language_config")
 _TOWERS = ("vision_config", "audio_config")
@@ -42,9 +43,15 @@ class _Config(Document):
         }
         return {key: value for key, value in found.items() if value is not None}
 
-    def where(self, path: KeyPath) -> str:
+    def _in_source(self, path: KeyPath) -> KeyPath:
         name = self.spelling(str(path[0])) if path else None
-        return self.source.where((*self.at, *(self.paths[name] if name else path[:1])))
+        return (*self.at, *(self.paths[name] if name else path[:1]))
+
+    def problem(self, path: KeyPath, message: str, remedy: str = "") -> Problem:
+        return self.source.problem(self._in_source(path), message, remedy)
+
+    def where(self, path: KeyPath) -> str:
+        return self.source.where(self._in_source(path))
 
 
 def _family_name(model_type: object) -> str:
@@ -118,8 +125,8 @@ def _implied(values: Mapping[str, Any], pattern: Pattern) -> dict[str, Any]:
 def _unused(values: Mapping[str, Any], pattern: Pattern, layers: list[Layer]) -> set[str]:
     """Keys that the config has and its model does not use."""
     mixers = {layer.mixer for layer in layers}
-    needed = {key for mixer in mixers for key in MIXER_KEYS.get(mixer, ())}
-    unused = {key for keys in MIXER_KEYS.values() for key in keys} - needed
+    needed = {key for name, attention in ATTENTION_TYPES.items() if name in mixers for key in attention.required_keys}
+    unused = {key for attention in ATTENTION_TYPES.values() for key in attention.required_keys} - needed
     if not pattern.use_mla:
         unused |= {"qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"}
     elif "kv_lora_rank" in values:

@@ -33,7 +33,7 @@ def _pooled_attention(shard: Shard, ratio: int, most: int | None) -> Op:
     reach = min(most or blocks, blocks)
     queries = shard.tokens * shard.model.num_attention_heads / shard.tp
     work = Attention(queries, reach - reach**2 / (2 * blocks), reach, dim, dim)
-    return Op("pooled_attention", work, "attention_core", recomputed_by=("core_attn",))
+    return Op("pooled_attention", work, "attention_core", modules=("core_attn",))
 
 
 def _layer(shard: Shard, long_range: list[Op]) -> list[Op]:

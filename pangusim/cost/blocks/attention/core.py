@@ -19,7 +19,7 @@ def _unfused(shard: Shard, qk_dim: int, v_dim: int) -> list[Op]:
     groups = shard.micro_batch * shard.model.num_attention_heads / (shard.tp * shard.ulysses)
     queries = shard.seq_len / shard.ring_group.size
     scores = groups * queries * shard.seq_len
-    common: dict[str, Any] = {"recomputed_by": ("core_attn",), "swapped_by": "attention"}
+    common: dict[str, Any] = {"modules": ("core_attn",), "swapped_by": "attention"}
     return [
         Op("attention", Gemm(queries, qk_dim, shard.seq_len, groups, has_weights=False), **common),
         Op("softmax", Vector(9 * scores, 11 * scores, kernels=2), saved_bytes=5 * scores, **common),
@@ -33,14 +33,14 @@ def _fused(shard: Shard, qk_dim: int, v_dim: int, window: int | None) -> list[Op
     keys = reach - reach**2 / (2 * shard.seq_len)
     work = Attention(queries, keys, reach, qk_dim, v_dim, calls=shard.ring_group.size)
     log_sum_exp = queries * FP32_BYTES
-    return [Op("attention", work, "attention_core", saved_bytes=log_sum_exp, recomputed_by=("core_attn",))]
+    return [Op("attention", work, "attention_core", saved_bytes=log_sum_exp, modules=("core_attn",))]
 
 
 def attention_core(shard: Shard, kv_heads: int, qk_dim: int, v_dim: int, window: int | None) -> list[Op]:
     heads, token_bytes = shard.model.num_attention_heads / shard.tp, shard.tokens * BF16_BYTES
     q_bytes, out_bytes = token_bytes * heads * qk_dim, token_bytes * heads * v_dim
     kv_bytes = token_bytes * repeated_kv_heads(shard, kv_heads) * (qk_dim + v_dim)
-    recomputed: dict[str, Any] = {"recomputed_by": ("core_attn",)}
+    recomputed: dict[str, Any] = {"modules": ("core_attn",)}
     qkv_bytes = q_bytes + kv_bytes
     return [
         Op("ulysses_qkv", Collective("cp", "all_to_all", shard.ulysses_group, qkv_bytes, qkv_bytes), **recomputed),

@@ -39,13 +39,13 @@ def _expand(shard: Shard, name: str, inputs: int, outputs: Any, assembled: Any, 
     """Up-project, then apply RoPE and join its part to the rest, giving `assembled` values a token."""
     elements = shard.tokens * assembled
     return [
-        tp_gather(shard, inputs, f"{name}_up", recomputed_by=options),
-        linear(shard, f"{name}_up", shard.tokens, inputs, outputs, part=_PART, recomputed_by=options),
+        tp_gather(shard, inputs, f"{name}_up", modules=options),
+        linear(shard, f"{name}_up", shard.tokens, inputs, outputs, part=_PART, modules=options),
         Op(
             f"{name}_rope",
             elementwise(elements, 2, 2, kernels=4),
             saved_bytes=elements * BF16_BYTES,
-            recomputed_by=options,
+            modules=options,
             swapped_by="attention",
         ),
     ]

@@ -45,7 +45,7 @@ def scan(shard: Shard, heads: Column, key_dim: int, value_dim: int, *, products:
     in_bytes = out_bytes + 2 * head_tokens * key_dim * BF16_BYTES
     moved_bytes = in_bytes + out_bytes + state_bytes
     group = Group(shard.cp, shard.tp)
-    recomputed: dict[str, Any] = {"recomputed_by": ("core_attn",)}
+    recomputed: dict[str, Any] = {"modules": ("core_attn",)}
     scores = Gemm(CHUNK_TOKENS, key_dim + value_dim, CHUNK_TOKENS, chunks, has_weights=False)
     state = Gemm(CHUNK_TOKENS, key_dim, value_dim, chunks * products, has_weights=False)
     # The backward makes the states again instead of saving them.

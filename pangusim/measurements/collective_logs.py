@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pangusim.errors import InputError
+from pangusim.spec.fields import MAX_DEVICES
 from pangusim.spec.measurements import Collective, CollectiveTiming
-from pangusim.spec.scenario import MAX_DEVICES
 
 _SPELLINGS: dict[Collective, str] = {
     "all_reduce": r"all[_ -]?reduce",

@@ -8,11 +8,11 @@ from typing import Any
 
 from pangusim.errors import InputError
 from pangusim.formats.launch.log import is_megatron_log, logged_timing, read_megatron_log
-from pangusim.formats.measurements.collective_logs import is_collective_log, read_collective_log
-from pangusim.formats.measurements.kernel_details import is_kernel_details, read_kernel_details
-from pangusim.formats.measurements.runs import is_run_table, read_run_table, read_runs
 from pangusim.io.files import read_text
 from pangusim.io.tables import parse_table
+from pangusim.measurements.collective_logs import is_collective_log, read_collective_log
+from pangusim.measurements.kernel_details import is_kernel_details, read_kernel_details
+from pangusim.measurements.runs import is_run_table, read_run_table, read_runs
 from pangusim.spec.measurements import MeasuredRun, Measurement, set_of
 
 MAX_MEASUREMENT_BYTES = 256 * 2**20
