@@ -1,21 +1,29 @@
-"""What an operator is. Each states its work, parameters and saved tensors once, for one rank."""
+"""Operators, and the five kinds of work that they can do.
+
+An operator states its work, its parameters and its saved tensors once, for one micro-batch on one rank. Time, memory,
+FLOPs and parameter counts are all derived from those statements.
+"""
 
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal
 
+import numpy as np
+
 Column = Any
-"""A number, or a NumPy array of them with one row for each sharding."""
+"""A number, or a NumPy array of shape [sharding] with one number for each sharding that is being priced."""
 
 BF16_BYTES = 2
 FP32_BYTES = 4
 CollectiveKind = Literal["all_gather", "all_reduce", "all_to_all", "ring"]
-"""A reduce-scatter costs what an all-gather does."""
+"""The collectives that are timed. A reduce-scatter is listed as an all-gather, which costs the same."""
+Link = Literal["scale_out", "scale_up"]
+"""The network between scale-up domains, or the links inside one (a node or a supernode)."""
 
 
 @dataclass(frozen=True)
 class Group:
-    """`size` ranks, `stride` apart."""
+    """A process group of `size` ranks whose global rank numbers are `stride` apart."""
 
     size: Column
     stride: Column
@@ -23,7 +31,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Gemm:
-    """`groups` products of [rows, inputs] and [inputs, outputs]."""
+    """`groups` matrix products, each of a [rows, inputs] matrix and an [inputs, outputs] matrix."""
 
     rows: Column
     inputs: Column
@@ -31,73 +39,139 @@ class Gemm:
     groups: Column = 1
     eight_bit: bool = False
     looped: bool = False
-    """Each group is its own kernel."""
+    """Each group is launched as a kernel of its own, instead of all in one grouped GEMM."""
     of_experts: bool = False
+    """The groups are routed experts."""
     has_weights: bool = True
-    """Otherwise both operands are activations, and both gradients are needed at once."""
+    """If false, both operands are activations, so both gradients belong to the input-gradient pass."""
+
+    @property
+    def kind(self) -> str:
+        """`grouped_gemm` for routed experts that share one kernel, and otherwise `gemm`."""
+        return "grouped_gemm" if self.of_experts and not self.looped else "gemm"
+
+    @property
+    def shape(self) -> dict[str, Column]:
+        """The sizes of the forward product, by name."""
+        return {"groups": self.groups, "rows": self.rows, "inputs": self.inputs, "outputs": self.outputs}
 
     @property
     def flops(self) -> Column:
+        """The FLOPs of the forward pass."""
         return 2 * self.groups * self.rows * self.inputs * self.outputs
 
 
 @dataclass(frozen=True)
 class Attention:
-    """A fused attention kernel, run as `calls` pieces."""
+    """A fused attention kernel."""
 
     queries: Column
-    """Tokens times heads."""
+    """The number of tokens times the number of heads."""
     keys: Column
-    """How many a query sees on average, after the mask."""
+    """How many keys a query sees on average."""
     unmasked_keys: Column
-    """How many it would see without the causal mask."""
+    """How many keys it would see if attention were not causal."""
     qk_dim: Column
     v_dim: Column
     calls: Column = 1
+    """The pieces that the kernel is run in: one for each rank of a context-parallel ring."""
+
+    @property
+    def kind(self) -> str:
+        """Always `attention`."""
+        return "attention"
+
+    @property
+    def shape(self) -> dict[str, Column]:
+        """The sizes of the kernel over all of its pieces, by name."""
+        return {"queries": self.queries, "keys": self.keys, "qk_dim": self.qk_dim, "v_dim": self.v_dim}
 
     @property
     def flops(self) -> Column:
+        """The FLOPs of the forward pass."""
         return 2 * self.queries * self.keys * (self.qk_dim + self.v_dim)
 
 
 @dataclass(frozen=True)
 class Vector:
-    """Work on the vector units, by the bytes that it reads and writes."""
+    """Memory-bound work on the vector units, described by the bytes that each pass reads and writes."""
 
     forward_bytes: Column
     backward_bytes: Column
     weight_grad_bytes: Column = 0
     kernels: Column = 1
+    """How many kernels each of the forward and the backward launches."""
     scattered: bool = False
-    """Indexed access, which reaches less of the memory bandwidth."""
+    """Rows are gathered or scattered by index, which reaches less of the memory bandwidth."""
+
+    @property
+    def kind(self) -> str:
+        """`permute` for access by index, and otherwise `vector`."""
+        return "permute" if self.scattered else "vector"
+
+    @property
+    def shape(self) -> dict[str, Column]:
+        """The bytes that the forward and the backward read and write."""
+        return {"forward_bytes": self.forward_bytes, "backward_bytes": self.backward_bytes}
 
 
 @dataclass(frozen=True)
 class Collective:
-    """A TP or CP collective. Bytes are the whole buffer of one rank."""
+    """A tensor-parallel or context-parallel collective. Its bytes are the whole buffer of one rank."""
 
     dimension: Literal["tp", "cp"]
     collective: CollectiveKind
     group: Group
     forward_bytes: Column
     backward_bytes: Column
-    beside: str = ""
-    """The operator that can hide it."""
+    overlaps_with: str = ""
+    """The id of the operator, in the same block, whose compute can hide this collective."""
     async_backward: bool = False
-    """Frameworks overlap this backward whatever the plan says."""
+    """Frameworks overlap the backward of this collective even if `plan.overlap` does not ask for it."""
+
+    @property
+    def kind(self) -> str:
+        """Always `collective`."""
+        return "collective"
+
+    @property
+    def shape(self) -> dict[str, Column]:
+        """The size of the group, and of one rank's buffers."""
+        return {"ranks": self.group.size, "forward_bytes": self.forward_bytes, "backward_bytes": self.backward_bytes}
 
 
 @dataclass(frozen=True)
 class TokenDispatch:
-    """One phase of sending tokens to their experts, or of bringing them back."""
+    """The part on one kind of link of sending tokens to their experts, or of bringing the results back."""
 
     direction: Literal["dispatch", "combine"]
-    link: Literal["scale_out", "scale_up"]
+    link: Link
+    tokens: Column
+    """The tokens that one rank routes."""
     width: int
+    """The values in each token."""
+
+    @property
+    def kind(self) -> str:
+        """`dispatch` or `combine`."""
+        return self.direction
+
+    @property
+    def shape(self) -> dict[str, Column]:
+        """The size of what one rank routes, before it is copied for each expert."""
+        return {"tokens": self.tokens, "width": self.width}
+
+
+Work = Gemm | Attention | Vector | Collective | TokenDispatch
+"""What an operator does. Each of these has a `kind` and a `shape`."""
 
 
 class Segment(IntEnum):
-    """The pieces of a layer that a forward-backward pair orders on its streams."""
+    """The consecutive pieces of a layer, which EP overlap places on its streams.
+
+    OUT is traffic on the scale-out network, and UP is traffic on the scale-up links. The shared experts depend on
+    none of that traffic.
+    """
 
     ATTENTION = 0
     DISPATCH_OUT = 1
@@ -111,22 +185,31 @@ class Segment(IntEnum):
 
 @dataclass(frozen=True)
 class Op:
+    """One operator of a block, for one micro-batch on one rank."""
+
     name: str
-    work: Gemm | Attention | Vector | Collective | TokenDispatch
+    """The operator's id, which is unique within its block. Users see it, so it must not change."""
+    work: Work
     part: str = ""
-    """The heading that its FLOPs count under, such as attention_core. Empty if they do not count."""
+    """The heading that its FLOPs are counted under, such as attention_core. Empty if they are not model FLOPs."""
     params: Column = 0
+    """The parameters that it holds on this rank."""
     saved_bytes: Column = 0
-    """What it makes, or reads, that stays for the backward."""
+    """The activations that are kept for the backward pass, unless this operator is recomputed or swapped."""
     modules: tuple[str, ...] = ()
     """The modules that it is part of, by which a `RecomputeTarget` can cover many operators at once."""
     swapped_by: str = ""
+    """The entry of `plan.swap` that moves its saved activations to the host."""
     scratch_bytes: Column = 0
-    """Held only while it runs."""
+    """Memory that it holds only while it runs."""
     in_place_grad: bool = False
     """The gradient of its output overwrites a tensor that is already saved."""
     routed: bool = False
-    """Its size follows the tokens that this rank's experts get, and its parameters are theirs."""
+    """Its size follows the tokens that this rank's experts receive, and its parameters are those experts'."""
     host_syncs: tuple[Column, Column] = (0, 0)
-    """In the forward and in the backward."""
+    """How often the host waits for the device in its forward, and in its backward."""
     segment: Segment = Segment.ATTENTION
+
+    def shape_at(self, sharding: int) -> dict[str, int]:
+        """The shape of its work under the sharding with this index, rounded to whole numbers."""
+        return {name: round(float(size[sharding] if np.ndim(size) else size)) for name, size in self.work.shape.items()}

@@ -140,8 +140,8 @@ class _Pricer:
 
         place = {op.name: i for i, op in enumerate(ops)}
         for i, op in enumerate(ops):
-            if isinstance(op.work, Collective) and op.work.beside and time_s[:, i].any():
-                hidden_s[:, i] = self.hidden_s(op.work, time_s[:, i], time_s[:, place[op.work.beside]])
+            if isinstance(op.work, Collective) and op.work.overlaps_with and time_s[:, i].any():
+                hidden_s[:, i] = self.hidden_s(op.work, time_s[:, i], time_s[:, place[op.work.overlaps_with]])
         return PricedBlock(
             block,
             ops,

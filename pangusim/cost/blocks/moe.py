@@ -119,13 +119,13 @@ def moe(shard: Shard) -> list[Op]:
         Op("permute", _permute(shard, at_sender), modules=_PERMUTE),
         Op(
             "dispatch_out",
-            TokenDispatch("dispatch", "scale_out", hidden),
+            TokenDispatch("dispatch", "scale_out", shard.own_tokens, hidden),
             modules=_PERMUTE,
             segment=Segment.DISPATCH_OUT,
         ),
         Op(
             "dispatch_up",
-            TokenDispatch("dispatch", "scale_up", hidden),
+            TokenDispatch("dispatch", "scale_up", shard.own_tokens, hidden),
             modules=_PERMUTE,
             segment=Segment.DISPATCH_UP,
         ),
@@ -143,13 +143,13 @@ def moe(shard: Shard) -> list[Op]:
         Op("sort_by_sender", _permute(shard, at_experts), modules=_MOE, segment=Segment.EXPERTS),
         Op(
             "combine_up",
-            TokenDispatch("combine", "scale_up", hidden),
+            TokenDispatch("combine", "scale_up", shard.own_tokens, hidden),
             modules=_MOE,
             segment=Segment.COMBINE_UP,
         ),
         Op(
             "combine_out",
-            TokenDispatch("combine", "scale_out", hidden),
+            TokenDispatch("combine", "scale_out", shard.own_tokens, hidden),
             modules=_MOE,
             segment=Segment.COMBINE_OUT,
         ),
