@@ -21,18 +21,23 @@ MAX_DEPTH = 40
 MAX_DOCUMENT_BYTES = 2**20
 
 KeyPath = tuple[str | int, ...]
+"""The keys and list indices that lead from the top of a document to one value."""
 _TAG = "tag:yaml.org,2002:"
 _TOO_LARGE = f"over the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels"
 
 
 @dataclass(frozen=True)
 class Document:
+    """Parsed data, with what is needed to say where in its file a problem lies."""
+
     data: Any
     name: str = ""
+    """The file's name, or empty if the data did not come from a file."""
     folder: Path = Path()
     """Relative paths in the document start here."""
     lines: Mapping[KeyPath, int] = field(default_factory=dict)
-    problems: tuple[str, ...] = ()
+    """The line of each key."""
+    problems: tuple[Problem, ...] = ()
     """Faults that did not stop the parse (repeated keys), to report with the rest."""
 
     def place(self, path: KeyPath) -> str:
@@ -71,15 +76,15 @@ class _Builder:
         self.name = name
         self.nodes = 0
         self.lines: dict[KeyPath, int] = {}
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
 
     def build(self, node: Node, path: KeyPath) -> Any:
         self.nodes += 1
         place = f"{self.name}:{node.start_mark.line + 1}"
         if self.nodes > MAX_NODES or len(path) > MAX_DEPTH:
-            raise InputError(f"{place}: {_TOO_LARGE}, with aliases expanded; remove nested aliases")
+            raise InputError(Problem(f"{_TOO_LARGE}, with aliases expanded", "remove nested aliases", place=place))
         if str(node.tag).removeprefix(_TAG).startswith(("!", "python")):
-            raise InputError(f"{place}: the tag {node.tag} is not read; write a plain value")
+            raise InputError(Problem(f"the tag {node.tag} is not read", "write a plain value", place=place))
         self.lines.setdefault(path, node.start_mark.line + 1)
         if isinstance(node, ScalarNode):
             return _scalar(node)
@@ -92,11 +97,12 @@ class _Builder:
         merged: dict[str, Any] = {}
         for key_node, value_node in node.value:
             key, line = key_node.value, key_node.start_mark.line + 1
+            place = f"{self.name}:{line}"
             if not isinstance(key, str):
-                raise InputError(f"{self.name}:{line}: a key must be a plain name; check the brackets")
+                raise InputError(Problem("a key must be a plain name", "check the brackets", place=place))
             if key in own:
                 first = self.lines[(*path, key)]
-                self.problems.append(f"{self.name}:{line}: {key}: repeats line {first}; keep one of them")
+                self.problems.append(Problem(f"repeats line {first}", "keep one of them", key, place))
                 continue
             self.lines[(*path, key)] = line
             value = self.build(value_node, (*path, key))
@@ -122,7 +128,7 @@ def parse_document(text: str, name: str, folder: Path = Path()) -> Document:
     spaced = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text).replace("\t", " ")
     # The parser is slow, so what is plainly too large is refused before it starts.
     if len(re.findall(r",|[:-] ", text)) > MAX_NODES or re.search(rf"(?:[\[{{]\s*){{{MAX_DEPTH + 1}}}", text):
-        raise InputError(f"{name}: {_TOO_LARGE}; is this the right file?")
+        raise InputError(Problem(_TOO_LARGE, "is this the right file?", place=name))
     builder = _Builder(name)
     try:
         with warnings.catch_warnings():
@@ -132,28 +138,29 @@ def parse_document(text: str, name: str, folder: Path = Path()) -> Document:
         mark = getattr(error, "problem_mark", None)
         place = f"{name}:{mark.line + 1}" if mark else name
         cause = getattr(error, "problem", None) or str(error).split("\n")[0]
-        raise InputError(f"{place}: not valid YAML or JSON ({cause}); {_syntax_remedy(text)}") from None
+        raise InputError(Problem(f"not valid YAML or JSON ({cause})", _syntax_remedy(text), place=place)) from None
     data = None if root is None else builder.build(root, ())
     return Document(data, name, folder, builder.lines, tuple(builder.problems))
 
 
 def read_document(path: str | Path) -> Document:
-    """A YAML or JSON file that holds a mapping."""
+    """Read a YAML or JSON file, which must hold a mapping."""
     document = parse_document(read_text(path, MAX_DOCUMENT_BYTES), str(path), Path(path).parent)
     if not isinstance(document.data, dict):
         found = "nothing" if document.data is None else "no keys"
-        raise InputError(f"{path}:1: holds {found}; expected lines of the form 'key: value'")
+        raise InputError(Problem(f"holds {found}", "expected lines of the form 'key: value'", place=f"{path}:1"))
     return document
 
 
 def strict(document: Document) -> Any:
-    """The data, for readers that do not gather problems of their own."""
+    """The document's data. Raises its problems first, for readers that gather none of their own."""
     if document.problems:
         raise InputError(*document.problems)
     return document.data
 
 
 def to_yaml(data: Mapping[str, Any]) -> str:
+    """`data` as YAML in its own key order, with each list of plain values on one line."""
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = False
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]

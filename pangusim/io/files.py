@@ -4,7 +4,7 @@ import codecs
 import os
 from pathlib import Path
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 
 MAX_TEXT_BYTES = 4 * 2**20
 PACKAGE = Path(__file__).resolve().parent.parent
@@ -26,13 +26,16 @@ def _cause(error: Exception) -> object:
 
 
 def read_bytes(path: str | Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    """The content of a file. Raises InputError if it cannot be read or is longer than `max_bytes`."""
     try:
         with open(path, "rb") as file:
             raw = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read ({_cause(error)}); check the path") from None
+        raise InputError(Problem(f"cannot be read ({_cause(error)})", "check the path", place=str(path))) from None
     if len(raw) > max_bytes:
-        raise InputError(f"{path}: over the limit of {max_bytes // 2**20} MiB; is this the right file?")
+        raise InputError(
+            Problem(f"over the limit of {max_bytes // 2**20} MiB", "is this the right file?", place=str(path))
+        )
     return raw
 
 
@@ -58,7 +61,7 @@ def read_text(path: str | Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
         if "\0" not in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
             return text.replace("\ufeff", "").replace("\u00a0", " ").rstrip("\x1a")
-    raise InputError(f"{path}: is not a text file; save it as UTF-8")
+    raise InputError(Problem("is not a text file", "save it as UTF-8", place=str(path)))
 
 
 def write_file(path: str | Path, content: str | bytes) -> None:
@@ -77,4 +80,6 @@ def write_file(path: str | Path, content: str | bytes) -> None:
         finally:
             temporary.unlink(missing_ok=True)
     except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be written ({_cause(error)}); choose another path") from None
+        raise InputError(
+            Problem(f"cannot be written ({_cause(error)})", "choose another path", place=str(path))
+        ) from None

@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 
 MAX_TABLE_BYTES = 64 * 2**20
 MAX_PROBLEMS = 20
@@ -27,13 +27,15 @@ _PLAIN = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 
 
 class Row(NamedTuple):
+    """One row of a table, with its line number in the file."""
+
     line: int
     cells: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Table:
-    """Cells are stripped text, and every row is as wide as the header."""
+    """A parsed CSV file. Cells are stripped text, and every row is as wide as the header."""
 
     path: str
     header: Row
@@ -43,16 +45,22 @@ class Table:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
+        """The header's cells, as `column_name` spells them."""
         return tuple(map(column_name, self.header.cells))
 
     def column(self, *names: str) -> int | None:
-        """The column with the first of `names` that is there, whatever its case and punctuation."""
+        """The index of the first of `names` that the header has, whatever its case and punctuation, or None."""
         for name in map(column_name, names):
             if self.names.count(name) > 1:
-                raise InputError(f"{self.where(self.header)}the column {name!r} is repeated; keep one")
+                raise InputError(self.problem(self.header, f"the column {name!r} is repeated", "keep one"))
             if name in self.names:
                 return self.names.index(name)
         return None
+
+    def problem(self, row: Row, message: str, remedy: str = "", column: int | None = None) -> Problem:
+        """A problem with `row`, or with its cell in `column`, placed at the row's line."""
+        key = "" if column is None else f"column {self.header.cells[column][:40] or column + 1}"
+        return Problem(message, remedy, key, f"{self.path}:{row.line}")
 
     def where(self, row: Row, column: int | None = None) -> str:
         """The start of a message."""
@@ -61,7 +69,7 @@ class Table:
 
     @cached_property
     def decimal_mark(self) -> str | None:
-        """What the cells show it to be. None where a cell such as 1,234 could be read either way."""
+        """The decimal mark that the cells use, or None if a cell such as 1,234 could be read either way."""
         cells = (cell for row in (self.header, *self.rows) for cell in row.cells)
         for cell in cells:
             if "," in cell or "." in cell:
@@ -71,52 +79,55 @@ class Table:
         return None if self.delimiter == ";" else "."
 
     def number(self, row: Row, column: int) -> float:
-        """A finite number, or an InputError that names the cell."""
+        """The finite number in a cell. Raises an InputError that names the cell if it holds anything else."""
         cell = row.cells[column]
         if cell.isascii() and cell.isdigit() and len(cell) < 300:
             return float(cell)
         readings = {_number(cell, mark) for mark in self.decimal_mark or ".,"}
         value = readings.pop()
         if readings:
-            problem = f"{cell[:40]!r} could have a decimal mark or a thousands mark; save plain numbers"
+            message, remedy = f"{cell[:40]!r} could have a decimal mark or a thousands mark", "save plain numbers"
         elif value is None:
-            problem = f"{repr(cell[:40]) if cell else 'an empty cell'} is not a number; write it like 1250.5"
+            message, remedy = f"{repr(cell[:40]) if cell else 'an empty cell'} is not a number", "write it like 1250.5"
         else:
             return value
-        raise InputError(self.where(row, column) + problem)
+        raise InputError(self.problem(row, message, remedy, column))
 
 
 def column_name(title: str) -> str:
-    """`Duration (us)` and `duration_us` are the same column."""
+    """A column's title without case or punctuation, so that `Duration (us)` and `duration_us` are the same."""
     return re.sub(r"[\W_]+", "_", title.lower()).strip("_")
 
 
 def is_number(cell: str) -> bool:
+    """Whether a cell holds a number, with either decimal mark."""
     return any(_number(cell, mark) is not None for mark in ".,")
 
 
-def refuse(problems: Sequence[str]) -> None:
+def refuse(problems: Sequence[Problem]) -> None:
     """Raise the first few of `problems`, if there are any."""
+    if len(problems) > MAX_PROBLEMS:
+        raise InputError(*problems[:MAX_PROBLEMS], Problem(f"and {len(problems) - MAX_PROBLEMS:,} more"))
     if problems:
-        more = [f"and {len(problems) - MAX_PROBLEMS:,} more"] * (len(problems) > MAX_PROBLEMS)
-        raise InputError(*problems[:MAX_PROBLEMS], *more)
+        raise InputError(*problems)
 
 
 def parse_table(text: str, path: str) -> Table:
+    """The table in `text`, which was read from `path`. The delimiter is found from the first lines."""
     delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate))
-    try:
-        rows = list(_rows(text, delimiter))
-    except csv.Error as error:
-        raise InputError(f"{path}:{error}; check the quotation marks, or save it again as CSV") from None
+    rows = list(_rows(text, delimiter, path))
     if not rows:
-        raise InputError(f"{path}: has no rows; give a CSV table")
+        raise InputError(Problem("has no rows", "give a CSV table", place=path))
     header, *body = _without_margin(_without_title(rows))
     width = len(header.cells)
     body = [row for row in body if row.cells != header.cells or all(map(is_number, row.cells[1:]))]
     refuse(
         [
-            f"{path}:{row.line}: has {len(row.cells)} cells, but line {header.line} has {width}; "
-            f"remove the extra ones, or quote any cell that holds {delimiter!r}"
+            Problem(
+                f"has {len(row.cells)} cells, but line {header.line} has {width}",
+                f"remove the extra ones, or quote any cell that holds {delimiter!r}",
+                place=f"{path}:{row.line}",
+            )
             for row in body
             if len(row.cells) > width
         ]
@@ -135,7 +146,7 @@ def _number(cell: str, mark: str) -> float | None:
     return float(cell) if _PLAIN.fullmatch(cell) and math.isfinite(float(cell)) else None
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
+def _rows(text: str, delimiter: str, path: str) -> Iterator[Row]:
     """Rows without their empty last cells. Blank rows, comments and Excel's `sep=` line are left out."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     line = 1
@@ -148,7 +159,8 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
                 yield Row(line, tuple(cells))
             line = reader.line_num + 1
     except csv.Error as error:
-        raise csv.Error(f"{line}: {error}") from None
+        remedy = "check the quotation marks, or save it again as CSV"
+        raise InputError(Problem(str(error), remedy, place=f"{path}:{line}")) from None
 
 
 def _fit(text: str, delimiter: str) -> float:

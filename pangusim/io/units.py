@@ -1,12 +1,14 @@
 """Numbers as people write them: `4k`, `15T`, `1.5e13`, `400 Gb/s`, `64 GiB`, `60d`.
 
-Each parser raises ValueError with the cause and an example, which validation turns into an InputError.
+Each parser raises an InputError, which is a ValueError, with the cause and an example. The caller adds the key.
 """
 
 import math
 import numbers
 import re
 from collections.abc import Mapping
+
+from pangusim.errors import InputError, Problem
 
 GIB = 2**30
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s*(.*)", re.ASCII | re.DOTALL)
@@ -30,19 +32,24 @@ def _split(value: object, example: str) -> tuple[float, str]:
     text = str(value).strip() if isinstance(value, str | numbers.Real) else ""
     match = _NUMBER.fullmatch(_THOUSANDS.sub(lambda m: re.sub(r"\D", "", m[0]), text))
     if not match or not math.isfinite(float(match[1]) * 1e15):
-        raise ValueError(f"{str(value)[:40]!r} is not a number; write it like {example}")
+        raise InputError(Problem(f"{str(value)[:40]!r} is not a number", f"write it like {example}"))
     return float(match[1]), match[2].strip()
+
+
+def _unit_error(value: object, unit: str, example: str) -> InputError:
+    cause = f"has the unknown unit {unit[:20]!r}" if unit else "needs a unit"
+    return InputError(Problem(f"{str(value)[:40]!r} {cause}", f"write it like {example}"))
 
 
 def _scaled(value: object, units: Mapping[str, float], example: str) -> float:
     number, unit = _split(value, example)
     if unit.lower() not in units:
-        cause = f"has the unknown unit {unit[:20]!r}" if unit else "needs a unit"
-        raise ValueError(f"{str(value)[:40]!r} {cause}; write it like {example}")
+        raise _unit_error(value, unit, example)
     return number * units[unit.lower()]
 
 
 def parse_number(value: object) -> float:
+    """A plain number, a percentage or a ratio: `1.5`, `70%`, `2x`, `3:1`."""
     return _scaled(value, {"": 1.0, "%": 0.01, "x": 1.0, ":1": 1.0}, "1.5")
 
 
@@ -50,7 +57,7 @@ def parse_size(value: object) -> int:
     """A whole dimension, length or device count. Here `4k` is 4096, as in the field's usage."""
     size = _scaled(value, {"": 1, "k": 2**10, "m": 2**20}, "4096 or 4k")
     if size != int(size):
-        raise ValueError(f"{value} is not a whole number; use {math.ceil(size)}")
+        raise InputError(Problem(f"{value} is not a whole number", f"use {math.ceil(size)}"))
     return int(size)
 
 
@@ -63,16 +70,16 @@ def _data_bytes(value: object, per: str, example: str) -> float:
     number, unit = _split(value, example)
     match = re.fullmatch(rf"((?i:[kmgt]i?)?)(B|b|(?i:bytes?|bits?)){per}", unit.replace(" ", ""))
     if not match:
-        cause = f"has the unknown unit {unit[:20]!r}" if unit else "needs a unit"
-        raise ValueError(f"{str(value)[:40]!r} {cause}; write it like {example}")
+        raise _unit_error(value, unit, example)
     prefix, base = match[1], match[2]
     if base == "b" and per and prefix.islower() and not unit.endswith("ps"):
-        raise ValueError(f"{value!r} could mean bits or bytes; write Gb/s for bits or GB/s for bytes")
+        raise InputError(Problem(f"{value!r} could mean bits or bytes", "write Gb/s for bits or GB/s for bytes"))
     in_bits = base.lower().startswith("bit") or (base == "b" and bool(per))
     return number * _PREFIXES[prefix.lower()] / (8 if in_bits else 1)
 
 
 def parse_bytes(value: object) -> float:
+    """Bytes, from a size with its unit. `GiB` is binary and `GB` is decimal."""
     return _data_bytes(value, "", "64 GiB or 200 MB")
 
 
@@ -82,15 +89,18 @@ def parse_bandwidth(value: object) -> float:
 
 
 def parse_flops(value: object) -> float:
+    """FLOPs a second, from a rate with its unit, such as `353.9 TFLOP/s`."""
     units = {p + name: scale for p, scale in _DECIMAL.items() for name in ("flop/s", "flops", "flops/s")}
     return _scaled(value, units, "353.9 TFLOP/s")
 
 
 def parse_seconds(value: object) -> float:
+    """Seconds, from a time with its unit, such as `10 us` or `60d`."""
     return _scaled(value, _SECONDS, "10 us, 5 min or 60d")
 
 
 def parse_watts(value: object) -> float:
+    """Watts, from a power in `W` or `kW`."""
     return _scaled(value, {"w": 1.0, "kw": 1e3}, "700 W")
 
 

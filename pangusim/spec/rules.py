@@ -89,8 +89,16 @@ class Rule:
     reason: str
     """A few words, under which the planner counts rejected plans."""
     broken: Callable[[PlanView], Any]
+    """Whether each plan of the view breaks the rule."""
     remedy: Callable[[PlanView], str]
-    """For one plan: its numbers, and a value that would work."""
+    """For one plan that breaks the rule: a change that would work."""
+    found: Callable[[PlanView], str] | None = None
+    """For one plan that breaks the rule: the numbers that show it. They follow `reason` in the message."""
+
+    def problem(self, view: PlanView) -> Problem:
+        """The problem to report for one plan that breaks the rule."""
+        message = f"{self.reason}: {self.found(view)}" if self.found else self.reason
+        return Problem(message, self.remedy(view), self.key)
 
 
 def divisors(n: int) -> list[int]:
@@ -346,11 +354,7 @@ RULES = (
 def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> list[Problem]:
     """A problem for each rule that the scenario's plan breaks, of those that the `known` plan keys decide."""
     view = PlanView.of(scenario)
-    return [
-        Problem(rule.reason, rule.remedy(view), rule.key)
-        for rule in rules
-        if set(rule.reads.split()) <= known and rule.broken(view)
-    ]
+    return [rule.problem(view) for rule in rules if set(rule.reads.split()) <= known and rule.broken(view)]
 
 
 def _problems(scenario: Scenario, known: set[str]) -> list[Problem]:
