@@ -19,7 +19,7 @@ from pathlib import Path
 import pangusim
 from pangusim.formats.chrome_trace import chrome_trace
 from pangusim.io.files import shipped
-from pangusim.planner.search import search_plans
+from pangusim.planner.ranking import rank_plans
 from pangusim.search.grid import Grid
 from pangusim.search.space import load_space
 from pangusim.step.simulation import Simulation
@@ -88,8 +88,8 @@ def plans():
     best_s = warm_s(lambda: pangusim.best_plans(job, top=1), 3)
     yield "the best plan alone, refined, warm", "", f"{best_s:.2f} s", peak_mb()
 
-    found = search_plans(job, refine=False)
-    search_s = warm_s(lambda: search_plans(job, refine=False), 3)
+    found = rank_plans(job, refine=False)
+    search_s = warm_s(lambda: rank_plans(job, refine=False), 3)
     for count, what, target in (
         (found.screened, "plans screened one by one (own costs, bound and memory)", "100,000 a second"),
         (found.considered, "plans settled, most of them in groups by a rule or a shared bound", ""),
@@ -106,7 +106,7 @@ def architectures():
     grid, rng = Grid(load_space("pangu-ultra-moe")), random.Random(0)
     points = filter(grid.admits, map(grid.point, rng.sample(range(grid.size), grid.size)))
     times_s = [
-        cpu_s(lambda point=point: search_plans(grid.scenario(grid.values(point)), top=1, refine=False))
+        cpu_s(lambda point=point: rank_plans(grid.scenario(grid.values(point)), top=1, refine=False))
         for point in islice(points, WARMING + MEASURED)
     ]
     for what, target, part in (

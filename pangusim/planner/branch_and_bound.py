@@ -21,6 +21,7 @@ from pangusim.planner.parallel_configs import ParallelConfigs, classes
 from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance
 from pangusim.planner.policy_filter import Candidate, PolicyFilter
 from pangusim.planner.space import PlanSpace
+from pangusim.spec.plan import Plan
 
 UNSUITED = "the micro-batch count does not suit the schedule"
 LAYOUT_REFUSED = "the framework refuses the layout"
@@ -52,6 +53,20 @@ class _Node(NamedTuple):
         return _Node(self.step, self.instance, *arrays)
 
 
+class NearestMiss(NamedTuple):
+    memory_ratio: float
+    plan: Plan
+
+
+class Shortlist(NamedTuple):
+    plans: list[tuple[float, Plan]]
+    nearest_miss: NearestMiss | None
+    considered: int
+    screened: int
+    timed: int
+    rejected: Counter[str]
+
+
 class BranchAndBound:
     """Keeps the best plan of each sharding and pipeline, so that runners-up are real alternatives."""
 
@@ -67,15 +82,29 @@ class BranchAndBound:
         self._order, self._expansions = count(), 0
         self._best_s: dict[tuple[Any, ...], Floats] = {}
         """By family of routes: [sharding] the best time so far."""
+
+    def run(self, on_step: Callable[[], None]) -> Shortlist:
+        """Search."""
+        configs = self.configs
         for pp, micro_batches, members in configs.groups():
-            instance = PipelineInstance(space.pipelines(pp)[0], micro_batches)
+            instance = PipelineInstance(self.space.pipelines(pp)[0], micro_batches)
             self._push(_Node(self._bound_by_bubble, instance, members, configs.bound_s[members]))
         while self._heap and self._heap[0][0] < self.threshold_s * TIE:
+            on_step()
             node = heapq.heappop(self._heap)[2]
             if len((node := node.take(node.bounds_s < self._limits_s(node) * TIE)).configs):
                 node.step(node)
         self._heap.clear()
-        self.best = sorted(self._best.values(), key=lambda candidate: candidate.score)[:top]
+        best = sorted(self._best.values(), key=lambda candidate: candidate.score)[: self.top]
+        miss, plan = self.policy_filter.nearest_miss, self.policy_filter.plan
+        return Shortlist(
+            [(candidate.score, plan(candidate)) for candidate in best],
+            miss and NearestMiss(miss.score, plan(miss)),
+            configs.considered,
+            self.policy_filter.screened,
+            self.bounds.timed,
+            self.rejected,
+        )
 
     @cached_property
     def _sharding(self) -> Indices:

@@ -4,7 +4,7 @@ Every plan that it tries goes through the same costs and clock as an estimate.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -32,8 +32,11 @@ TIE = 1e-9
 
 Counts = tuple[tuple[int, ...], ...]
 """[RECOMPUTED or SWAPPED, rank] layers of a chunk."""
-Score = tuple[float, float]
-"""(bytes over the limits, step time)"""
+
+
+class Score(NamedTuple):
+    excess_bytes: float
+    step_time_s: float
 
 
 class _Trial(NamedTuple):
@@ -55,7 +58,7 @@ class _Refiner:
         self.assignment = lru_cache(maxsize=64)(partial(Simulation.reassigned, sim))
         self.whole: Counts = tuple(map(tuple, layer_counts(space.scenario.plan, plan.pp)))
         """The counts that the scenario gives, and otherwise every layer."""
-        self.best, self.score = _Trial(sim.stages, 0, self.whole), (math.inf, math.inf)
+        self.best, self.score = _Trial(sim.stages, 0, self.whole), Score(math.inf, math.inf)
         self._times_s: dict[_Trial, float] = {}
         self._offer(self.best)
 
@@ -114,7 +117,7 @@ class _Refiner:
         framework = self.space.framework
         if framework.launches and framework.refusals(self.space.scenario.with_plan(self.plan(trial))):
             return False
-        self.best, self.score = trial, (over_bytes, time_s)
+        self.best, self.score = trial, Score(over_bytes, time_s)
         return True
 
     def _may_count(self, policy: int, which: int) -> bool:
@@ -206,8 +209,9 @@ class _Refiner:
                 self._offer_least_that_fits(stages, policy)
 
 
-def refine(space: PlanSpace, plan: Plan) -> tuple[Score, Plan]:
+def refine_plan(space: PlanSpace, plan: Plan, on_step: Callable[[], None]) -> tuple[Score, Plan]:
     """A plan at least as good, and its score. It changes only keys that the scenario leaves free."""
+    on_step()
     refiner = _Refiner(space, plan)
     refiner.improve_policy(refiner.best.stages)
     for number in range(ROUNDS):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scenarios import DENSE, MLA, MOE, scenario, scenarios
 
 import pangusim
-from pangusim.planner.search import search_plans
+from pangusim.planner.ranking import rank_plans
 from pangusim.planner.space import PlanSpace
 from pangusim.step.simulation import completed
 
@@ -42,9 +42,9 @@ def check(job):
     for top in (1, 5):
         if not times_s:
             with pytest.raises(pangusim.Infeasible):
-                search_plans(job, top=top, refine=False)
+                rank_plans(job, top=top, refine=False)
             continue
-        found = search_plans(job, top=top, refine=False)
+        found = rank_plans(job, top=top, refine=False)
         assert [plan.step_time_s for plan in found.plans] == pytest.approx(times_s[:top], rel=1e-9)
         assert found.considered == plans == len(found.plans) + sum(found.rejected.values())
         assert min(found.rejected.values(), default=1) > 0

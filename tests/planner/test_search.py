@@ -8,7 +8,8 @@ from support import RUNS
 
 import pangusim
 from pangusim.planner.parallel_configs import OUT_OF_MEMORY
-from pangusim.planner.search import best_launchable, search_plans
+from pangusim.planner.ranking import rank_plans
+from pangusim.planner.search import best_launchable
 from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.scenario import Scale
@@ -33,15 +34,15 @@ def check_reported(job, found):
 
 
 def test_reported_plans_give_the_same_numbers_and_the_counts_add_up():
-    found = search_plans(tight(), top=4)
+    found = rank_plans(tight(), top=4)
     check_reported(tight(), found.plans)
     assert found.considered == len(found.plans) + sum(found.rejected.values())
     assert set(found.space) == set(Plan.model_fields)
-    assert search_plans(tight(), top=4) == found
+    assert rank_plans(tight(), top=4) == found
 
 
 def test_counts_add_up_when_more_are_refined_than_returned():
-    found = search_plans(tight(cp=1, etp=1), top=1)
+    found = rank_plans(tight(cp=1, etp=1), top=1)
     assert found.considered == 1 + sum(found.rejected.values())
 
 
@@ -72,7 +73,7 @@ GIVEN = {
 def test_a_given_key_stays_fixed(key):
     job = tight(**{key: GIVEN[key]})
     refine = key in ("layout", "recompute", "swap", *LAYER_COUNT_KEYS)  # the keys that refining may change
-    check_reported(job, search_plans(job, top=1, refine=refine).plans)
+    check_reported(job, rank_plans(job, top=1, refine=refine).plans)
 
 
 @settings(max_examples=15)
@@ -82,7 +83,7 @@ def test_refining_keeps_any_given_keys_and_is_never_slower(base, freed):
     refined = pangusim.best_plans(job, top=2)
     check_reported(job, refined)
     try:
-        plain = search_plans(job, top=1, refine=False).plans[0]
+        plain = rank_plans(job, top=1, refine=False).plans[0]
     except pangusim.Infeasible:
         return
     assert refined[0].step_time_s <= plain.step_time_s * SLACK
@@ -90,7 +91,7 @@ def test_refining_keeps_any_given_keys_and_is_never_slower(base, freed):
 
 def test_only_listed_dispatchers_are_offered():
     for hardware, offered in (("ascend-910b2", False), ("h800", True)):
-        found = search_plans(scenario(MOE, hardware, 16, pp=1, cp=1), top=3, refine=False)
+        found = rank_plans(scenario(MOE, hardware, 16, pp=1, cp=1), top=3, refine=False)
         assert ("deepep" in found.space["dispatcher"]) == offered
         assert offered or all(result.plan.dispatcher != "deepep" for result in found.plans)
 
@@ -122,9 +123,9 @@ def test_late_ranks_swap_less():
 
 def test_a_seed_outside_the_space_can_win():
     job = tight(cp=1, etp=1)
-    refined = search_plans(job, top=1).plans[0]
-    assert search_plans(job, top=1, refine=False).plans[0].step_time_s > refined.step_time_s
-    assert search_plans(job, top=1, refine=False, seeds=[refined.plan]).plans[0] == refined
+    refined = rank_plans(job, top=1).plans[0]
+    assert rank_plans(job, top=1, refine=False).plans[0].step_time_s > refined.step_time_s
+    assert rank_plans(job, top=1, refine=False, seeds=[refined.plan]).plans[0] == refined
 
 
 @pytest.mark.parametrize("run", ["pangu-ultra-moe-6k", "msl-llama2-13b-4k", "simumax-b200-008"])
@@ -138,7 +139,7 @@ def test_never_slower_than_a_published_plan(run):
 def test_better_hardware_is_never_slower(refine):
     def best_s(factor, value):
         job = tight(changes={f"cluster.scale.{factor}": value}, cp=1, etp=1, tp=2, pp=2, micro_batch=2)
-        return search_plans(job, top=1, refine=refine).plans[0].step_time_s
+        return rank_plans(job, top=1, refine=refine).plans[0].step_time_s
 
     base_s = best_s("compute", 1)
     for factor in Scale.model_fields:
@@ -148,14 +149,14 @@ def test_better_hardware_is_never_slower(refine):
 def test_nothing_fits():
     job = scenario(MOE, devices=2, changes={"cluster.scale.memory_capacity": 0.15})
     with pytest.raises(pangusim.Infeasible, match=r"No plan fits on 2 x .*more devices") as raised:
-        search_plans(job)
+        rank_plans(job)
     assert raised.value.rejected[OUT_OF_MEMORY] > 0
     assert pangusim.best_plans(job) == []
 
 
 def test_given_keys_are_named_when_they_leave_nothing():
     with pytest.raises(pangusim.Infeasible, match=r"nearest needs \d.*Fixed by the scenario: .*recompute"):
-        search_plans(tight(changes={"training.seq_len": 65536}, cp=1, recompute="none", swap=[]))
+        rank_plans(tight(changes={"training.seq_len": 65536}, cp=1, recompute="none", swap=[]))
 
 
 @pytest.mark.parametrize(
@@ -179,4 +180,4 @@ def test_odd_jobs(model, devices, plan):
 
 def test_top_has_limits():
     with pytest.raises(pangusim.InputError, match="top: 0"):
-        search_plans(tight(), top=0)
+        rank_plans(tight(), top=0)

@@ -1,0 +1,178 @@
+"""The two stages of a plan search, joined: an exact branch and bound, and then refinement of its best plans."""
+
+from bisect import insort
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import chain, islice
+from operator import itemgetter
+
+from threadpoolctl import ThreadpoolController
+
+from pangusim.errors import Infeasible, InputError, Problem
+from pangusim.planner.branch_and_bound import BranchAndBound, NearestMiss, Shortlist
+from pangusim.planner.refine import Score, refine_plan
+from pangusim.planner.space import PlanSpace
+from pangusim.progress import Progress, no_progress
+from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
+from pangusim.spec.scenario import Scenario
+from pangusim.step.estimate import estimate
+from pangusim.step.result import Estimate
+
+MAX_REFINEMENT_GAIN = 1.08
+"""Assumed: the largest ratio of a plan's step time before refinement to its step time after it.
+
+A plan that misses a time by more than this factor is not worth refining.
+"""
+MIN_FINALISTS = 4
+"""At least this many plans are refined, however few are asked for, because refinement can change their order."""
+MIN_SHORTLIST = 10
+"""At least this many plans are considered for refinement."""
+MAX_TOP = 1000
+SLOWER = "slower than the plans returned"
+NO_PIPELINE = "no pipeline has the given pp, vpp and layout"
+
+_thread_pools = cache(ThreadpoolController)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The fastest plans that fit, and an account of the plans that were passed over."""
+
+    plans: tuple[Estimate, ...]
+    """The estimates of the plans, fastest first. No two have the same parallel sizes, micro-batch and schedule."""
+    considered: int
+    """How many plans the space has. It equals the plans returned plus the plans rejected."""
+    timed: int
+    """How many plans the branch and bound timed exactly. A rule, memory or a lower bound pruned the others."""
+    rejected: dict[str, int]
+    """How many plans were rejected, by the first reason that applied. The most common reason comes first."""
+    space: dict[str, str]
+    """For each plan key, the values that were covered, as text."""
+    screened: int
+    """How many plans had their own costs worked out. The others were pruned in groups."""
+
+
+def rank_plans(
+    scenario: Scenario,
+    *,
+    top: int = 10,
+    refine: bool = True,
+    seeds: Sequence[Plan] = (),
+    progress: Progress = no_progress,
+) -> Ranking:
+    """Search the plan keys that the scenario leaves out, and return the `top` fastest plans that fit.
+
+    With `refine`, a local search then improves each finalist's layout and memory policy. `seeds` are complete plans
+    to try as well, which may lie outside the space. `progress` counts the branch and bound as one unit of work and
+    each finalist as another, and is called many times within a unit, so that it can cancel promptly.
+
+    Raises Infeasible if no plan fits.
+    """
+    if not 1 <= top <= MAX_TOP:
+        raise InputError(Problem(f"{top} is out of range", f"use 1 to {MAX_TOP}", key="top"))
+    space = PlanSpace(scenario)
+    if not space.pps:
+        raise _no_plan(space, {NO_PIPELINE: 1})
+    wanted = max(top, MIN_SHORTLIST) if refine else top
+    work = 1 + wanted if refine else 1
+    # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        shortlist = BranchAndBound(space, wanted).run(partial(progress, 0, work))
+        if refine:
+            finalists = _refined(space, shortlist, top, lambda done: progress(1 + done, work))
+        else:
+            finalists = [plan for _, plan in shortlist.plans]
+        estimates = chain(islice(_estimates_that_fit(space, finalists), top), _estimates_that_fit(space, seeds))
+        by_plan = {result.plan: result for result in estimates}
+    progress(work, work)
+    if not by_plan:
+        raise _no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss)
+    best = tuple(sorted(by_plan.values(), key=lambda result: result.step_time_s)[:top])
+    return Ranking(
+        plans=best,
+        considered=shortlist.considered,
+        timed=shortlist.timed,
+        rejected=_rejected_counts(shortlist, len(best)),
+        space=_values_covered(space, refine),
+        screened=shortlist.screened,
+    )
+
+
+def _refined(space: PlanSpace, shortlist: Shortlist, top: int, report: Callable[[int], None]) -> list[Plan]:
+    """Refine the shortlisted plans that may end among the best `top`, and return them best first.
+
+    `report` is called with the number of shortlisted plans that have been dealt with.
+    """
+    if not shortlist.plans and shortlist.nearest_miss:  # it may still fit with another layout
+        return [refine_plan(space, shortlist.nearest_miss.plan, partial(report, 0))[1]]
+    refined: list[tuple[Score, Plan]] = []
+    for place, (step_time_s, plan) in enumerate(shortlist.plans):
+        if place >= max(top, MIN_FINALISTS):
+            last_returned, _ = refined[top - 1]
+            if step_time_s >= last_returned.step_time_s * MAX_REFINEMENT_GAIN:
+                break
+        insort(refined, refine_plan(space, plan, partial(report, place)), key=itemgetter(0))
+    return [plan for _, plan in refined]
+
+
+def _estimates_that_fit(space: PlanSpace, plans: Iterable[Plan]) -> Iterator[Estimate]:
+    """Estimate those of `plans` that agree with the scenario's fixed keys, are valid for it, and fit."""
+    for plan in dict.fromkeys(plans):
+        if all(getattr(plan, key) == value for key, value in space.given.items()):
+            try:
+                result = estimate(space.scenario.with_plan(_without_idle_overlap(plan, space)))
+            except InputError:  # a seed from another scenario, or fixed keys that the framework refuses
+                continue
+            if result.fits:
+                yield result
+
+
+def _without_idle_overlap(plan: Plan, space: PlanSpace) -> Plan:
+    """Drop the overlap of each parallel group of size 1, which has no traffic to hide."""
+    if "overlap" in space.given:
+        return plan
+    scenario = space.scenario
+    smallest_shard = min(plan.tp, plan.ep * plan.etp) if scenario.model.is_moe else plan.tp
+    group_sizes = {
+        "tp": plan.tp,
+        "cp": plan.cp // plan.ulysses,
+        "pp": plan.pp,
+        "dp": scenario.cluster.devices // (plan.pp * smallest_shard),
+    }
+    idle = {name for name, size in group_sizes.items() if size <= 1}
+    return plan.model_copy(update={"overlap": tuple(name for name in plan.overlap if name not in idle)})
+
+
+def _no_plan(space: PlanSpace, rejected: dict[str, int], nearest_miss: NearestMiss | None = None) -> Infeasible:
+    scenario = space.scenario
+    cause = f"No plan fits on {scenario.cluster.devices:,} x {scenario.hardware.name}."
+    if nearest_miss:
+        cause += f" The nearest needs {nearest_miss.memory_ratio:.2f} times a device's memory."
+    if space.given:
+        remedy = f"Fixed by the scenario: {', '.join(space.given)}; `replan` frees them."
+    else:
+        remedy = "Try more devices, or a device count and global batch with more factors in common."
+    rejected = {reason: count for reason, count in rejected.items() if count}
+    return Infeasible(cause, rejected, {"plans": [], "considered": sum(rejected.values())}, remedy)
+
+
+def _values_covered(space: PlanSpace, refined: bool) -> dict[str, str]:
+    """Describe the space by plan key, with what refinement adds to the keys that are free."""
+    covered = space.describe()
+    if refined:
+        additions = dict.fromkeys(LAYER_COUNT_KEYS, "a count for each rank")
+        additions |= dict.fromkeys(("recompute", "swap"), "other combinations") | {"layout": "moves of single layers"}
+        for key in additions.keys() - space.given:
+            covered[key] += f"; for the finalists, {additions[key]}"
+    return covered
+
+
+def _rejected_counts(shortlist: Shortlist, returned: int) -> dict[str, int]:
+    """Count every plan that is not returned. Those that no rule or memory limit rejected were slower."""
+    counts = shortlist.rejected.copy()
+    counts[SLOWER] = shortlist.considered - counts.total() - returned
+    if counts[SLOWER] < 0:  # a seed, or a plan that fits only once refined, stands for one that was rejected
+        commonest, _ = counts.most_common(1)[0]
+        counts[commonest] += counts[SLOWER]
+    return {reason: count for reason, count in counts.most_common() if count > 0}
