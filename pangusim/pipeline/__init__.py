@@ -1,1 +1,1 @@
-"""Pipeline schedules: each rank's order of actions, compiled into a table and timed."""
+"""Pipeline schedules: each rank's order of actions, compiled into arrays and timed."""

@@ -1,7 +1,7 @@
-"""Each schedule as the order in which one rank runs its chunks.
+"""The pipeline schedules, each written as the order in which one rank runs its chunks.
 
-Micro-batches are not numbered here: every kind of action on a chunk takes them in turn.
-To add a schedule, write its order and give it an entry in SCHEDULES.
+Micro-batches are not numbered here: each kind of action on a chunk takes them in turn. To add a schedule, write its
+order and give it an entry in SCHEDULES.
 """
 
 from collections import deque
@@ -13,24 +13,26 @@ NO_CHUNK = -1
 
 
 class Action(NamedTuple):
-    """A forward, a backward, or a pair of both."""
+    """One step in a rank's order: a forward, a backward, or both overlapped."""
 
     forward: int = NO_CHUNK
+    """The chunk of this rank whose forward it runs."""
     backward: int = NO_CHUNK
+    """The chunk of this rank whose backward it runs."""
     part: str = ""
-    """Of the backward: I is the input gradient, W the weight gradient, and B both."""
+    """The part of the backward that it runs: I is the input gradient, W the weight gradient, and B both."""
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """Everything that decides the order of actions on every rank."""
+
     schedule: str
     pp: int
     micro_batches: int
     vpp: int = 1
     ep_overlap: bool = False
-    """Under 1f1b, run each steady forward together with a backward."""
-    group_size: int | None = None
-    """Micro-batches that run in a row on one chunk, when interleaved."""
+    """In 1F1B's steady phase, run each forward together with a backward. The DualPipe orders always do."""
 
 
 def _f(chunk: int) -> Action:
@@ -41,6 +43,7 @@ def _b(chunk: int, part: str = "B") -> Action:
     return Action(NO_CHUNK, chunk, part)
 
 
+# A letter for the pass and a digit for the chunk, as in the zero-bubble papers.
 F0, F1, B0, B1 = _f(0), _f(1), _b(0), _b(1)
 I0, I1, W0, W1 = _b(0, "I"), _b(1, "I"), _b(0, "W"), _b(1, "W")
 OLDEST_W = _b(NO_CHUNK, "W")
@@ -50,22 +53,26 @@ def _gpipe(pipe: Pipeline, rank: int) -> list[Action]:
     return [F0] * pipe.micro_batches + [B0] * pipe.micro_batches
 
 
-def default_group_size(pp: int, micro_batches: int) -> int:
-    """pp, or the next size whose last group is no shorter than pp, as Megatron requires."""
+def _group_size(pp: int, micro_batches: int) -> int:
+    """How many micro-batches run in a row on one chunk of an interleaved schedule.
+
+    It is pp, or else the next size that leaves a last group of at least pp, as Megatron requires.
+    """
     return next(n for n in range(pp, max(pp, micro_batches) + 1) if not 0 < micro_batches % n < pp)
 
 
 def _one_f_one_b(pipe: Pipeline, rank: int) -> list[Action]:
+    """Megatron's 1F1B, which is interleaved if a rank has several chunks."""
     p, m, v = pipe.pp, pipe.micro_batches, pipe.vpp
     if v == 1 and not pipe.ep_overlap:
         warm_up = min(m, p - rank - 1)
         return [F0] * warm_up + [F0, B0] * (m - warm_up) + [B0] * warm_up
 
-    group = pipe.group_size or default_group_size(p, m)
+    group = _group_size(p, m)
     groups, rest = divmod(m, group)
     one_group = [c for c in range(v) for _ in range(group)]
     chunks = one_group * groups + [c for c in range(v) for _ in range(rest)]
-    # Without one more forward, the last rank would pair a micro-batch with itself.
+    # Without one more forward, the last rank would overlap a micro-batch with its own backward.
     warm_up = min(m * v, 2 * (p - rank - 1) + (v - 1) * group + pipe.ep_overlap)
     forward, backward = [_f(c) for c in range(v)], [_b(v - 1 - c) for c in range(v)]
 
@@ -86,20 +93,22 @@ def _one_f_one_b(pipe: Pipeline, rank: int) -> list[Action]:
 
 
 def _zb_h1(pipe: Pipeline, rank: int) -> list[Action]:
-    """1F1B in which rank r keeps r weight gradients back, to fill the cool-down."""
+    """1F1B in which rank r defers r weight gradients, to fill the cool-down."""
     if rank == 0:
         return _one_f_one_b(pipe, rank)
     m = pipe.micro_batches
     warm_up = min(m, pipe.pp - rank - 1)
     order = [F0] * warm_up
     order += [F0, I0] * min(rank, m - warm_up) + [F0, B0] * (m - warm_up - rank - 1)
-    order += [F0, I0, W0] * (rank < m - warm_up)
+    if rank < m - warm_up:
+        order += [F0, I0, W0]
     for step in range(m - warm_up, m):
         order += [I0, W0] if step >= rank else [I0]
     return order + [W0] * (order.count(I0) - order.count(W0))
 
 
 def _zb_v(pipe: Pipeline, rank: int) -> list[Action]:
+    """The zero-bubble V schedule, in which a micro-batch goes down the ranks and back up."""
     p, m = pipe.pp, pipe.micro_batches
     order = (
         [F0] * (2 * (p - rank) - 1)

@@ -1,4 +1,4 @@
-"""The longest path through a schedule."""
+"""The time of a pipeline schedule, which is the longest path through its actions."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,22 +12,26 @@ from pangusim.pipeline.compiled import CompiledSchedule
 
 Actions = NDArray[np.int32]
 NO_ACTION = -1
-MAX_INTERPRETED_ACTIONS = 300_000  # beyond this, starting Numba is the quicker way
+MAX_INTERPRETED_ACTIONS = 300_000  # beyond this, starting Numba is quicker than interpreting
 
 
 class Path(NamedTuple):
     """A chain of actions, each of which must wait for the one before."""
 
     first_chunk: int
-    """It begins with this slot's first forward."""
-    made: Floats
-    """[move] how often it makes each."""
+    """The id of the chunk whose first forward begins the path."""
+    type_repeats: Floats
+    """[action_type] How many actions of each type are on the path."""
     waits: int
-    """How often it crosses to another rank."""
+    """How many times the path crosses to another rank."""
+
+    @property
+    def made(self) -> Floats:
+        return self.type_repeats
 
 
 def _walk(
-    moves: Any,
+    action_types: Any,
     rank_starts: Any,
     forward_chunk: Any,
     dgrad_chunk: Any,
@@ -40,18 +44,18 @@ def _walk(
     released: Any,
     cursor: Any,
     done: Any,
-    makers: Any,
+    producers: Any,
     causes: Any,
     ends: Any,
 ) -> bool:
-    """Advance each rank until it must wait, over and over. Fills `causes` and `ends`; False on a deadlock.
+    """Advance each rank in turn until it must wait, and fill `causes` and `ends`. Returns False on a deadlock.
 
-    Plain loops over plain sequences, so that one source runs both interpreted and compiled.
-    `done` and `makers` (the action behind each output) hold the forwards of every slot first, then
-    the input gradients.
+    It uses plain loops over plain sequences, so that the same source runs interpreted and compiled by Numba. `done`
+    counts the micro-batches that each chunk has finished, and `producers` holds the action that made each output. Both
+    list the forwards of every chunk first, and then the input gradients.
     """
-    ranks, slots = len(cursor), len(before)
-    left = len(moves)
+    ranks, total_chunks = len(cursor), len(before)
+    left = len(action_types)
     while left:
         was_left = left
         for rank in range(ranks):
@@ -59,32 +63,32 @@ def _walk(
             cause = action - 1 if action > rank_starts[rank] else NO_ACTION
             now = ends[cause] if cause >= 0 else 0.0
             while action < stop:
-                move = moves[action]
-                forward, backward = forward_chunk[move], dgrad_chunk[move]
+                action_type = action_types[action]
+                forward, backward = forward_chunk[action_type], dgrad_chunk[action_type]
                 if forward >= 0:
                     source, batch = before[forward], done[forward]
                     if source >= 0:
                         if done[source] <= batch:
                             break
-                        maker = makers[source * batches + batch]
-                        if source // chunks != rank and ends[maker] + latency > now:
-                            now, cause = ends[maker] + latency, maker
+                        producer = producers[source * batches + batch]
+                        if source // chunks != rank and ends[producer] + latency > now:
+                            now, cause = ends[producer] + latency, producer
                     if batch == 0 and released[forward] > now:
                         now, cause = released[forward], NO_ACTION
                 if backward >= 0:
-                    source, batch = after[backward], done[slots + backward]
+                    source, batch = after[backward], done[total_chunks + backward]
                     if source >= 0:
-                        if done[slots + source] <= batch:
+                        if done[total_chunks + source] <= batch:
                             break
-                        maker = makers[(slots + source) * batches + batch]
-                        if source // chunks != rank and ends[maker] + latency > now:
-                            now, cause = ends[maker] + latency, maker
-                    makers[(slots + backward) * batches + batch] = action
-                    done[slots + backward] += 1
+                        producer = producers[(total_chunks + source) * batches + batch]
+                        if source // chunks != rank and ends[producer] + latency > now:
+                            now, cause = ends[producer] + latency, producer
+                    producers[(total_chunks + backward) * batches + batch] = action
+                    done[total_chunks + backward] += 1
                 if forward >= 0:
-                    makers[forward * batches + done[forward]] = action
+                    producers[forward * batches + done[forward]] = action
                     done[forward] += 1
-                now += durations[move]
+                now += durations[action_type]
                 ends[action], causes[action] = now, cause
                 cause = action
                 action += 1
@@ -95,14 +99,15 @@ def _walk(
     return True
 
 
-def _walk_back(moves: Any, type_rank: Any, causes: Any, action: int, made: Any) -> tuple[int, int]:
+def _walk_back(action_types: Any, type_rank: Any, causes: Any, action: int, type_repeats: Any) -> tuple[int, int]:
+    """Count the chain of causes that ends with `action`. Returns its first action's type, and its changes of rank."""
     waits = 0
-    made[moves[action]] += 1
+    type_repeats[action_types[action]] += 1
     while causes[action] >= 0:
-        waits += type_rank[moves[causes[action]]] != type_rank[moves[action]]
+        waits += type_rank[action_types[causes[action]]] != type_rank[action_types[action]]
         action = causes[action]
-        made[moves[action]] += 1
-    return moves[action], waits
+        type_repeats[action_types[action]] += 1
+    return action_types[action], waits
 
 
 @cache
@@ -116,32 +121,33 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 def run_schedule(
-    table: CompiledSchedule, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
+    schedule: CompiledSchedule, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
 ) -> tuple[Floats, Actions]:
-    """[action] when each action ends, and the action that it waited for last.
+    """Time a schedule. Returns [action] when each action ends, and [action] the last action that each waited for.
 
-    `durations_s` is by move. An output reaches another rank `latency_s` after it is made, and a
-    slot's first forward waits for `released_s`, when its weights have arrived.
+    `durations_s` is [action_type]. An output reaches another rank `latency_s` after it is made. A chunk's first
+    forward waits until `released_s` [chunk_id], when its weights have arrived. `compiled` starts Numba, which pays off
+    over many calls.
     """
     arguments: list[Any] = [
-        table.moves,
-        table.rank_starts,
-        table.forward_chunk,
-        table.dgrad_chunk,
-        *table.neighbours,
-        table.chunks,
-        table.micro_batches_per_direction,
+        schedule.action_types,
+        schedule.rank_starts,
+        schedule.forward_chunk,
+        schedule.dgrad_chunk,
+        *schedule.neighbours,
+        schedule.chunks,
+        schedule.micro_batches_per_direction,
         np.ascontiguousarray(durations_s, dtype=float),
         float(latency_s),
         np.ascontiguousarray(released_s, dtype=float),
-        table.rank_starts[:-1].copy(),
-        np.zeros(2 * table.slots, dtype=np.int64),
-        np.zeros(2 * table.slots * table.micro_batches_per_direction, dtype=np.int32),
-        np.zeros(len(table.moves), dtype=np.int32),
-        np.zeros(len(table.moves)),
+        schedule.rank_starts[:-1].copy(),
+        np.zeros(2 * schedule.total_chunks, dtype=np.int64),
+        np.zeros(2 * schedule.total_chunks * schedule.micro_batches_per_direction, dtype=np.int32),
+        np.zeros(len(schedule.action_types), dtype=np.int32),
+        np.zeros(len(schedule.action_types)),
     ]
     # Both give the same bits, so once Numba has started there is no reason to do without.
-    compiled = compiled or len(table.moves) > MAX_INTERPRETED_ACTIONS or _compiled.cache_info().currsize > 0
+    compiled = compiled or len(schedule.action_types) > MAX_INTERPRETED_ACTIONS or _compiled.cache_info().currsize > 0
     if not compiled:
         arguments = [value.tolist() if isinstance(value, np.ndarray) else value for value in arguments]
     if not (_compiled(_walk) if compiled else _walk)(*arguments):
@@ -149,15 +155,8 @@ def run_schedule(
     return np.asarray(arguments[-1]), np.asarray(arguments[-2], dtype=np.int32)
 
 
-def action_ends(
-    table: CompiledSchedule, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
-) -> Floats:
-    """[action] the times of `run_schedule`."""
-    return run_schedule(table, durations_s, latency_s, released_s, compiled=compiled)[0]
-
-
-def critical_path(table: CompiledSchedule, causes: Actions, action: int) -> Path:
-    """The chain of waits that ends with `action`."""
-    made = np.zeros(len(table.type_rank))
-    first_move, waits = _compiled(_walk_back)(table.moves, table.type_rank, causes, action, made)
-    return Path(int(table.forward_chunk[first_move]), made, waits)
+def critical_path(schedule: CompiledSchedule, causes: Actions, action: int) -> Path:
+    """The chain of waits that ends with `action`. `causes` is the second result of `run_schedule`."""
+    type_repeats = np.zeros(len(schedule.type_rank))
+    first_type, waits = _compiled(_walk_back)(schedule.action_types, schedule.type_rank, causes, action, type_repeats)
+    return Path(int(schedule.forward_chunk[first_type]), type_repeats, waits)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict, deque
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ from support import DATA, read_lines
 
 from pangusim.pipeline.compiled import NO_CHUNK_ID, compile_orders, compiled_schedule
 from pangusim.pipeline.schedules import NO_CHUNK, SCHEDULES, Action, Pipeline
-from pangusim.pipeline.timing import action_ends
+from pangusim.pipeline.timing import run_schedule
 
 CASES = read_lines(DATA / "schedule_cases.jsonl")
 HEURISTIC = {"zb1p_auto": "zb_h1", "zb_v_auto": "zb_v"}
 """Their orders depend on the costs, so they test the timing alone. The value has the same placement."""
+OWN_GROUP_SIZE = ("interleaved_1f1b-13", "overlap_1f1b-21")
+"""These set Megatron's group size to a value that no plan can ask for."""
 
 
 def parsed_order(text, rank, direction):
@@ -27,7 +30,7 @@ def parsed_order(text, rank, direction):
     return [action(word) for word in text.split()]
 
 
-def table_of(case):
+def schedule_of(case):
     name, pp, vpp = case["schedule"], case["pp"], case["chunks_per_rank"]
     if name in HEURISTIC:
         directions = SCHEDULES[HEURISTIC[name]].directions(pp, vpp)
@@ -35,15 +38,19 @@ def table_of(case):
             [parsed_order(t, rank, directions[0]) for rank, t in enumerate(case["order"])], directions
         )
     if name.endswith("1f1b"):
-        return compiled_schedule(Pipeline("1f1b", pp, case["microbatches"], vpp, "overlap" in name, case["group_size"]))
+        pipe = Pipeline("1f1b", pp, case["microbatches"], vpp, "overlap" in name)
+        if case["id"] not in OWN_GROUP_SIZE:
+            return compiled_schedule(pipe)
+        with patch("pangusim.pipeline.schedules._group_size", return_value=case["group_size"]):
+            return compiled_schedule.__wrapped__(pipe)
     return compiled_schedule(Pipeline(name, pp, case["microbatches"]))
 
 
-def by_rank(table, by_action):
-    return np.split(by_action, table.rank_starts[1:-1])
+def by_rank(schedule, by_action):
+    return np.split(by_action, schedule.rank_starts[1:-1])
 
 
-def written_orders(table):
+def written_orders(schedule):
     """Each rank's actions as `<kind><stage>.<micro-batch>`."""
     started, put_off = Counter(), defaultdict(deque)
 
@@ -51,34 +58,41 @@ def written_orders(table):
         if kind == "W":
             batch = put_off[chunk_id].popleft()
         else:
-            direction = int(np.argwhere(table.directions == chunk_id)[0, 0])
-            batch = direction * table.micro_batches_per_direction + started[kind == "F", chunk_id]
+            direction = int(np.argwhere(schedule.directions == chunk_id)[0, 0])
+            batch = direction * schedule.micro_batches_per_direction + started[kind == "F", chunk_id]
             started[kind == "F", chunk_id] += 1
-            put_off[chunk_id] += [batch] * (kind == "I")
-        return f"{kind}{table.chunk_stage[chunk_id]}.{batch}"
+            if kind == "I":
+                put_off[chunk_id].append(batch)
+        return f"{kind}{schedule.chunk_stage[chunk_id]}.{batch}"
 
-    def action(move):
-        f, i, w = table.forward_chunk[move], table.dgrad_chunk[move], table.wgrad_chunk[move]
+    def action(action_type):
+        f, i, w = (
+            schedule.forward_chunk[action_type],
+            schedule.dgrad_chunk[action_type],
+            schedule.wgrad_chunk[action_type],
+        )
         words = [word("F", f)] if f != NO_CHUNK_ID else []
-        if parts := "I" * int(i != NO_CHUNK_ID) + "W" * int(w != NO_CHUNK_ID):
+        if parts := "".join(part for part, chunk_id in (("I", i), ("W", w)) if chunk_id != NO_CHUNK_ID):
             words.append(word("B" if parts == "IW" else parts, max(i, w)))
         return "+".join(words)
 
-    return [" ".join(map(action, moves)) for moves in by_rank(table, table.moves)]
+    return [" ".join(map(action, action_types)) for action_types in by_rank(schedule, schedule.action_types)]
 
 
-def durations(table, f, i, w, saving=0):
+def durations(schedule, f, i, w, saving=0):
     """Costs are by stage, or one for all."""
-    total = -saving * ((table.forward_chunk != NO_CHUNK_ID) & (table.dgrad_chunk != NO_CHUNK_ID))
-    for cost, slots in ((f, table.forward_chunk), (i, table.dgrad_chunk), (w, table.wgrad_chunk)):
-        by_chunk = np.broadcast_to(cost, table.directions.shape[1])[table.chunk_stage]
-        total = total + np.where(slots == NO_CHUNK_ID, 0, by_chunk[slots])
+    total = -saving * ((schedule.forward_chunk != NO_CHUNK_ID) & (schedule.dgrad_chunk != NO_CHUNK_ID))
+    for cost, chunk_ids in ((f, schedule.forward_chunk), (i, schedule.dgrad_chunk), (w, schedule.wgrad_chunk)):
+        by_chunk = np.broadcast_to(cost, schedule.directions.shape[1])[schedule.chunk_stage]
+        total = total + np.where(chunk_ids == NO_CHUNK_ID, 0, by_chunk[chunk_ids])
     return total
 
 
 def makespan(pipe, f, i, w, saving=0, latency=0):
-    table = compiled_schedule(pipe)
-    return action_ends(table, durations(table, f, i, w, saving), latency, np.zeros(table.slots)).max()
+    schedule = compiled_schedule(pipe)
+    return run_schedule(schedule, durations(schedule, f, i, w, saving), latency, np.zeros(schedule.total_chunks))[
+        0
+    ].max()
 
 
 def test_every_case_is_there():
@@ -87,28 +101,31 @@ def test_every_case_is_there():
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_a_case_has_its_generators_order_times_and_peaks(case):
-    table = table_of(case)
-    assert written_orders(table) == case["order"]
+    schedule = schedule_of(case)
+    assert written_orders(schedule) == case["order"]
 
-    by_move = durations(table, case["cost_f"], case["cost_i"], case["cost_w"], case["pair_saving"])
-    ends = action_ends(table, by_move, case["p2p_latency"], np.zeros(table.slots))
+    by_type = durations(schedule, case["cost_f"], case["cost_i"], case["cost_w"], case["pair_saving"])
+    ends = run_schedule(schedule, by_type, case["p2p_latency"], np.zeros(schedule.total_chunks))[0]
     assert ends.max() == case["makespan"]
-    assert [own[-1] for own in by_rank(table, ends)] == case["rank_end"]
-    assert (table.type_counts @ by_move).tolist() == case["rank_busy"]
+    assert [own[-1] for own in by_rank(schedule, ends)] == case["rank_end"]
+    assert (schedule.type_counts @ by_type).tolist() == case["rank_busy"]
 
-    # The cases count a pair's forward before its backward frees anything.
-    pairs = by_rank(table, ((table.forward_chunk != NO_CHUNK_ID) & (table.wgrad_chunk != NO_CHUNK_ID))[table.moves])
-    live = [table.live_chunks(rank).sum(axis=1) for rank in range(table.pp)]
-    assert [(held + pair).max() for held, pair in zip(live, pairs, strict=True)] == case["peak_in_flight"]
+    # The cases count an overlapped forward before its backward frees anything.
+    overlapped = by_rank(
+        schedule,
+        ((schedule.forward_chunk != NO_CHUNK_ID) & (schedule.wgrad_chunk != NO_CHUNK_ID))[schedule.action_types],
+    )
+    live = [schedule.live_chunks(rank).sum(axis=1) for rank in range(schedule.pp)]
+    assert [(held + pair).max() for held, pair in zip(live, overlapped, strict=True)] == case["peak_in_flight"]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_the_states_kept_for_memory_hold_the_peak_whatever_the_chunks_weigh(case):
-    table = table_of(case)
-    ranks, states = table.live_peaks
-    for rank, sizes in product(range(table.pp), np.random.default_rng(0).random((4, table.chunks)) ** 3):
-        live = states[ranks == rank, : table.chunks]
-        assert (live @ sizes).max() == pytest.approx((table.live_chunks(rank) @ sizes).max())
+    schedule = schedule_of(case)
+    ranks, states = schedule.live_peaks
+    for rank, sizes in product(range(schedule.pp), np.random.default_rng(0).random((4, schedule.chunks)) ** 3):
+        live = states[ranks == rank, : schedule.chunks]
+        assert (live @ sizes).max() == pytest.approx((schedule.live_chunks(rank) @ sizes).max())
 
 
 @pytest.mark.parametrize("p", [2, 3, 4, 8])
@@ -121,8 +138,8 @@ def test_even_stages_meet_the_closed_forms(p, rounds):
     assert makespan(Pipeline("1f1b", p, m), f, i, w, latency=c) == (m + p - 1) * t + 2 * c * waits
     for v in (2, 3):
         assert makespan(Pipeline("1f1b", p, m, v), f, i, w) == (m * v + p - 1) * t
-        pairs = m * v - (v - 1) * p - 1
-        assert makespan(Pipeline("1f1b", p, m, v, True), f, i, w, s) == (m * v + p - 1) * t - s * pairs
+        overlapped = m * v - (v - 1) * p - 1
+        assert makespan(Pipeline("1f1b", p, m, v, True), f, i, w, s) == (m * v + p - 1) * t - s * overlapped
     assert makespan(Pipeline("zb_h1", p, m), f, i, w) == m * t + (p - 1) * (f + i - w)
     assert makespan(Pipeline("zb_v", p, m), f, f, f) == 2 * m * 3 * f + (p - 1) * f
     dual = 2 * m * t - s * (2 * m - 2 * p - 1) + (p - 1) * (t - s + i - 2 * w)
@@ -155,14 +172,14 @@ def test_no_accepted_micro_batch_count_deadlocks_or_loses_work(p):
     pipes += [Pipeline("dualpipe_v", p, m) for m in range(2 * p, 4 * p)]
     pipes += [Pipeline("dualpipe", 2 * p, m) for m in range(4 * p, 6 * p, 2)]
     for pipe in pipes:
-        table = compiled_schedule(pipe)
-        work = 9 * pipe.micro_batches * table.directions.shape[1] / pipe.pp
-        assert (table.type_counts @ durations(table, 3, 4, 2) == work).all(), pipe
+        schedule = compiled_schedule(pipe)
+        work = 9 * pipe.micro_batches * schedule.directions.shape[1] / pipe.pp
+        assert (schedule.type_counts @ durations(schedule, 3, 4, 2) == work).all(), pipe
         assert makespan(pipe, 3, 4, 2) > work
 
 
 def test_an_order_that_waits_for_itself_is_reported():
     orders = [[Action(0), Action(NO_CHUNK, 0, "B")], [Action(0, 0, "B")]]
-    table = compile_orders([orders[0][::-1], orders[1]], SCHEDULES["1f1b"].directions(2, 1))
+    schedule = compile_orders([orders[0][::-1], orders[1]], SCHEDULES["1f1b"].directions(2, 1))
     with pytest.raises(RuntimeError, match="deadlock"):
-        action_ends(table, durations(table, 1, 1, 1), 0, np.zeros(2))
+        run_schedule(schedule, durations(schedule, 1, 1, 1), 0, np.zeros(2))
