@@ -1,4 +1,5 @@
-"""The cost model: blocks list their operators, and kernels and collectives price them.
+"""The cost model: blocks list their operators, and the operators are priced as kernels and collectives.
 
-Sizes and times are NumPy columns with one row for each sharding, so one estimate is a batch of one.
+Sizes and times are NumPy arrays with one entry for each sharding, so the planner prices thousands of shardings with
+the code that prices one estimate. docs/cost-model.md has the equations, and docs/glossary.md names the axes.
 """

@@ -1,4 +1,4 @@
-"""How long a collective takes, from where its ranks sit."""
+"""How long a collective takes, given where its ranks are in the cluster."""
 
 from functools import cached_property
 
@@ -13,18 +13,23 @@ NODE_PEERS = 7  # `all_to_all_efficiency` is stated for eight ranks
 
 
 class Links:
-    """The links under one group. Sizes are the whole buffer of one rank, as in nccl-tests."""
+    """The links that join the ranks of one process group, and the time of collectives over them.
+
+    A `size_bytes` is the whole buffer of one rank, as in nccl-tests. A `sent_bytes` is what one rank sends.
+    """
 
     def __init__(self, hardware: Hardware, devices: int, group: Group) -> None:
         self.hardware, self.devices, self.group = hardware, devices, group
         self.size = group.size
         self.local = members_within(group.size, group.stride, hardware.scale_up.domain_devices, devices)
-        """Members in one scale-up domain."""
+        """How many members of the group are in one scale-up domain."""
         self.domains = self.size / self.local
         self.spans = self.domains > 1
+        """Whether the group has members in more than one scale-up domain."""
 
     @cached_property
     def _on_leaf(self) -> Column:
+        """How many members of the group are under one leaf switch."""
         leaf = self.hardware.scale_out.leaf_devices
         return np.maximum(members_within(self.size, self.group.stride, leaf, self.devices), self.local)
 
@@ -36,14 +41,14 @@ class Links:
         return np.where(self.size * self.group.stride <= up.dies_per_card, up.die_bandwidth, up.bandwidth)
 
     def intra_node_s(self, sent_bytes: Column, efficiency: Column, peers: Column | None = None) -> Column:
-        """Sending to `peers` members of the domain (default: all). In a mesh each has its own link."""
+        """The time to send to `peers` members of the same domain, or to all. In a mesh each has its own link."""
         up = self.hardware.scale_up
         links = np.maximum(self.local - 1 if peers is None else peers, 1) if up.topology == "mesh" else 1
         busy = (self.local > 1) & (sent_bytes > 0)
         return busy * (sent_bytes / (links * self._link_bandwidth * efficiency) + up.latency_s)
 
     def intra_node_all_to_all_s(self, sent_bytes: Column) -> Column:
-        """An all-to-all's part in the domain. Its streams get in each other's way, the more so the more peers."""
+        """The time of an all-to-all's traffic inside a domain. Its efficiency falls as the number of peers grows."""
         up = self.hardware.scale_up
         efficiency = up.all_to_all_efficiency * (NODE_PEERS / np.maximum(self.local - 1, 1)) ** up.crowding
         return self.intra_node_s(sent_bytes, np.minimum(efficiency, 1))
@@ -62,26 +67,27 @@ class Links:
         )
 
     def to_next_domain_s(self, sent_bytes: Column) -> Column:
-        """Each member sends to its peer in the next domain, as in a ring."""
+        """The time for each member to send to its counterpart in the next domain, as in a ring."""
         efficiency = self.hardware.scale_out.efficiency
         return self._outside_s(sent_bytes, sent_bytes, 1, self.local / self._on_leaf, efficiency)
 
     def to_all_domains_s(self, sent_bytes: Column, skew: Column, peers: Column, efficiency: float) -> Column:
-        """Each member spreads its bytes over the other domains; the busiest gets `skew` times as many."""
+        """The time for each member to send to `peers` in other domains. The busiest gets `skew` times the mean."""
         leaf_share = (self.size - self._on_leaf) / np.maximum(self.size - self.local, 1)
         return self._outside_s(sent_bytes, sent_bytes * np.maximum(skew, 1), peers, leaf_share, efficiency)
 
     def gather_across_s(self, shard_bytes: Column) -> Column:
-        """Members with the same place in their domains gather each other's shards."""
+        """The time for members that have the same position in their domains to gather each other's shards."""
         steps = np.maximum(np.ceil(np.log2(self.domains)) - 1, 0) * (shard_bytes > 0)
         return self.to_next_domain_s(shard_bytes * (self.domains - 1)) + steps * self.hardware.scale_out.latency_s
 
     def all_gather_s(self, size_bytes: Column) -> Column:
-        """Pipelined, so that both kinds of link work at once. A reduce-scatter costs the same."""
+        """The time of an all-gather or a reduce-scatter, pipelined so that both kinds of link work at once."""
         inside = self.intra_node_s(size_bytes * (1 - 1 / self.local), self.hardware.scale_up.efficiency)
         return np.maximum(inside, self.gather_across_s(size_bytes / self.size)) if np.any(self.spans) else inside
 
     def all_to_all_s(self, size_bytes: Column, skew: Column = 1.0) -> Column:
+        """The time of an all-to-all in which the busiest rank receives `skew` times the mean."""
         each = size_bytes / self.size
         inside = self.intra_node_all_to_all_s(each * (self.local - 1) * skew)
         peers = self.size - self.local
@@ -89,11 +95,12 @@ class Links:
         return np.maximum(inside, outside)
 
     def send_s(self, size_bytes: Column) -> Column:
-        """Every member sends to the next. The slowest hop sets the time."""
+        """The time for every member to send to the next one. The slowest hop decides it."""
         inside = self.intra_node_s(size_bytes, self.hardware.scale_up.efficiency, peers=1)
         return np.maximum(inside, self.to_next_domain_s(size_bytes))
 
     def time_s(self, collective: CollectiveKind, size_bytes: Column) -> Column:
+        """The time of the named collective. A ring passes the buffer on until every member has had it."""
         if collective == "all_to_all":
             return self.all_to_all_s(size_bytes)
         if collective == "ring":

@@ -7,32 +7,40 @@ from functools import lru_cache
 from pangusim.cost.blocks import block_counts, operators
 from pangusim.cost.ops import Attention, Gemm, Op
 from pangusim.cost.shard import Shard
+from pangusim.cost.workload import Workload
 from pangusim.spec.model import Model
 
 NOT_IN_MEGATRON = ("router", "shared_expert_gate")
+"""The parts of `ModelCounts.forward_flops` that Megatron's FLOP count leaves out."""
 
 
 @dataclass(frozen=True)
 class ModelCounts:
+    """The parameters of a model, and the FLOPs of one token at one sequence length."""
+
     total_params: int
-    """Without MTP, like the next three."""
+    """All parameters except those of the MTP layers."""
     routed_params: int
+    """The part of `total_params` that is in routed experts."""
     active_params: int
+    """The part of `total_params` that one token uses."""
     embedding_params: int
-    """The input table. An untied head is as large again."""
+    """The parameters of the input embedding table. An untied head has as many again."""
     mtp_params: int
+    """The parameters of the MTP layers, without the embedding and the head that they share."""
     forward_flops: dict[str, float]
-    """For one token, by part, with MTP and causal attention. The backward is twice this."""
+    """One token's forward FLOPs in each part, with MTP and causal attention. The backward has twice these."""
     masked_flops: float
     """The forward FLOPs of a token that the causal mask skips."""
 
     @property
     def flops_per_token(self) -> int:
-        """Forward and backward, as Megatron counts them."""
+        """The FLOPs of one token's forward and backward passes, as Megatron counts them."""
         return round(3 * sum(f for part, f in self.forward_flops.items() if part not in NOT_IN_MEGATRON))
 
     @property
     def flops_per_token_full_attention(self) -> int:
+        """`flops_per_token` with attention counted as if it were not causal, as some papers do."""
         return self.flops_per_token + round(3 * self.masked_flops)
 
 
@@ -43,7 +51,8 @@ def _flops(op: Op, tokens: int) -> float:
 
 @lru_cache(maxsize=256)
 def count_model(model: Model, seq_len: int = 4096) -> ModelCounts:
-    whole, passes = Shard(model, seq_len), block_counts(model)
+    """Count a model's parameters, and its FLOPs for each token of a training sequence of `seq_len` tokens."""
+    whole, passes = Shard(model, Workload.training(seq_len)), block_counts(model)
     ops = {block: operators(block, whole) for block in passes}
     flops: dict[str, float] = defaultdict(float)
     masked = 0.0

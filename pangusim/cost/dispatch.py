@@ -1,4 +1,4 @@
-"""The four ways of moving tokens to their experts. Each is timed from its volumes alone."""
+"""The dispatchers, which move tokens to their experts. Each is timed from the bytes that it puts on each link."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,49 +12,50 @@ from pangusim.experts.balance import domains_reached
 
 
 class Phases(NamedTuple):
-    """Seconds on the inter-node stream and on the intra-node stream."""
+    """The seconds that one dispatch or combine takes on the inter-node stream and on the intra-node stream."""
 
     scale_out: Column
     scale_up: Column
 
 
 def _at_once(links: Links, time_s: Column) -> Phases:
-    """One collective that uses both kinds of link holds the slower stream."""
+    """Put one collective on the inter-node stream if it leaves the node at all, and else on the intra-node stream."""
     return Phases(time_s * links.spans, time_s * ~links.spans)
 
 
 def _blocks_reached(shard: Shard, blocks: Column) -> Column:
+    """How many of `blocks` equal groups of experts one token is routed to, on average."""
     counts, rows = np.unique(np.ceil(blocks).astype(int), return_inverse=True)
     return np.array([domains_reached(shard.model, int(count)) for count in counts])[rows]
 
 
 def _padding(shard: Shard) -> Column:
-    """With a capacity factor every sender pads, so the load is more volume and no skew."""
+    """The factor by which a capacity factor pads what every rank sends. Padded traffic has no skew."""
     return 1.0 if shard.dropless else shard.load.device
 
 
 def _alltoall(shard: Shard, links: Links, own_bytes: Column) -> Phases:
-    """One copy of a token for each of its experts."""
+    """Send one copy of a token for each of its experts."""
     size = own_bytes * shard.model.num_experts_per_tok * _padding(shard)
     return _at_once(links, links.all_to_all_s(size, shard.load.device / _padding(shard)))
 
 
 def _allgather(shard: Shard, links: Links, own_bytes: Column) -> Phases:
-    """Every rank gets every token of the group, and keeps what its experts need."""
+    """Send every token to every rank of the group. Each rank keeps what its experts need."""
     ranks = shard.ep * shard.etp
     whole = Links(links.hardware, links.devices, Group(ranks, 1))
     return _at_once(whole, whole.all_gather_s(own_bytes * ranks))
 
 
 def _hierarchical(shard: Shard, links: Links, own_bytes: Column) -> Phases:
-    """Pangu: all-gather between nodes, then an all-to-all inside each. It pays while nodes < top-k."""
+    """Pangu's all-gather between nodes, then an all-to-all inside each. It saves traffic if nodes < top-k."""
     received = own_bytes * shard.model.num_experts_per_tok * shard.load.device
     inside = links.intra_node_all_to_all_s(received * (1 - 1 / links.local))
     return Phases(links.gather_across_s(own_bytes), inside)
 
 
 def _deepep(shard: Shard, links: Links, own_bytes: Column) -> Phases:
-    """One copy for each node that a token needs, forwarded on arrival to each rank that needs it."""
+    """Send one copy to each node that a token needs, and forward it there to each rank that needs it."""
     hardware = links.hardware
     reached = _blocks_reached(shard, links.domains)
     sent = own_bytes * reached * (1 - 1 / links.domains) * _padding(shard)
@@ -71,10 +72,11 @@ DISPATCHERS: dict[str, Callable[[Shard, Links, Column], Phases]] = {
     "hierarchical": _hierarchical,
     "deepep": _deepep,
 }
+"""Each takes the shard, the links of the EP group, and the bytes of the tokens that one rank routes."""
 
 
 def dispatch_time_s(shard: Shard, ep: Links, etp: Links, token_bytes: Column) -> Phases:
-    """One dispatch, or one combine, of tokens that take `token_bytes` each."""
+    """The time of one dispatch, or one combine, of tokens that take `token_bytes` each, under each sharding."""
     scale_out = scale_up = 0.0
     for name, dispatcher in DISPATCHERS.items():
         if np.any(chosen := shard.dispatcher == name):

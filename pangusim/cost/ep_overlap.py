@@ -1,7 +1,8 @@
-"""Adaptive Pipe Overlap: one layer's forward and another micro-batch's backward on three streams.
+"""EP overlap: one layer's forward and another micro-batch's backward, run together on three streams.
 
-Each stream runs its segments in a fixed order, and a segment also waits for its inputs. Only max
-and + are used, so that a faster operator never makes a pair slower.
+The Pangu Ultra MoE paper calls this Adaptive Pipe Overlap. Each stream runs its segments in a fixed order, and a
+segment also waits for its inputs. Times are only added and compared, so a faster operator never makes the result
+slower. The planner's bounds rely on that.
 """
 
 from collections.abc import Mapping
@@ -15,15 +16,19 @@ from pangusim.cost.axes import DGRAD, FWD, PASSES, WGRAD
 from pangusim.cost.ops import Column, Segment
 
 RECOMPUTE = len(PASSES)
+"""A further value of `Node.work`: a forward that runs again for the backward."""
 
 
 class Node(NamedTuple):
+    """One pass of one segment of the layer."""
+
     work: int
-    """FORWARD belongs to one micro-batch, and the rest to the other."""
+    """FWD for the one micro-batch; DGRAD, WGRAD or RECOMPUTE for the other."""
     segment: Segment
 
     @property
     def stream(self) -> str:
+        """The stream that it runs on: `compute`, `intra-node` or `inter-node`."""
         if self.segment in (Segment.DISPATCH_OUT, Segment.COMBINE_OUT):
             return "inter-node"
         return "intra-node" if self.segment in (Segment.DISPATCH_UP, Segment.COMBINE_UP) else "compute"
@@ -66,9 +71,11 @@ ORDERS = (
         *_F_COMBINE, *_B_ATTENTION, *_W_REST, _W_EXPERTS, *_F_OUTPUT,
     ],
 )  # fmt: skip
+"""The orders in which the nodes can be launched. Each lists every node once."""
 
 
 def node_ends_s(order: list[Node], durations_s: Mapping[Node, Column]) -> dict[Node, Column]:
+    """When each node ends if the nodes are launched in this order."""
     ends: dict[Node, Column] = {}
     free: dict[str, Column] = {}
     for node in order:
@@ -79,11 +86,15 @@ def node_ends_s(order: list[Node], durations_s: Mapping[Node, Column]) -> dict[N
     return ends
 
 
-def pair_time_s(durations_s: Mapping[Node, Column]) -> Column:
-    """The shorter of the orders. Both end on the compute stream."""
+def overlapped_time_s(durations_s: Mapping[Node, Column]) -> Column:
+    """The time of the overlapped forward and backward in the faster of ORDERS, before contention."""
     return reduce(np.minimum, (node_ends_s(order, durations_s)[order[-1]] for order in ORDERS))
 
 
 def with_contention(overlapped_s: Column, serial_s: Column, contention: float) -> Column:
-    """Work that runs side by side shares cores and memory, so each hidden second costs `contention`."""
+    """The time of overlapped work once each hidden second has cost `contention` seconds.
+
+    Work that runs side by side shares cores and memory bandwidth. `overlapped_s` is its time if sharing were free, and
+    `serial_s` its time with no overlap.
+    """
     return overlapped_s + contention * (serial_s - overlapped_s)

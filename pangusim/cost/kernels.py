@@ -8,12 +8,13 @@ from pangusim.cost.ops import BF16_BYTES, Attention, Column, Gemm, Vector
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.scenario import Software
 
-FRACTAL = 16  # the cube's, and a tensor core's, smallest step along any dimension
+FRACTAL = 16  # the smallest step of an Ascend cube unit, or of a tensor core, along any dimension
 SOFTMAX_FLOPS = 5  # scale, maximum, exponent, sum and rescale, for each score
 VECTOR_FLOPS_PER_BYTE = 1.5  # assumed: about six operations on an element that is read and written
 ATTENTION_BACKWARD_FLOPS = 2.5  # times the forward, because the scores are made again
 CAST_BYTES = 4  # read BF16, write 8 bits in both layouts
-ATTENTION_LAUNCHES = 3
+ATTENTION_LAUNCHES = 3  # assumed: kernels for each call, in each of the forward and the backward
+RING_MERGE_BYTES = 10  # for each output value: read it in BF16, and read and write the running FP32 sum
 
 
 class Passes(NamedTuple):
@@ -29,6 +30,7 @@ def _round_up(size: Column, step: float) -> Column:
 
 
 def memory_time_s(hardware: Hardware, moved_bytes: Column) -> Column:
+    """The time that a memory-bound kernel needs to read and write `moved_bytes` of device memory."""
     return moved_bytes / (hardware.chip.memory_bandwidth * hardware.kernels.vector_efficiency)
 
 
@@ -43,11 +45,12 @@ def matmul_time_s(
     result_bytes: float = BF16_BYTES,
     restarts: bool = True,
 ) -> Column:
-    """One kernel of `groups` products of [m, k] and [k, n]. Unlike a batch, each expert `restarts` it.
+    """The time of one kernel that computes `groups` products of an [m, k] and a [k, n] matrix.
 
-    Cores take whole output tiles, in waves. Libraries pick a tile shape that suits the problem, so an
-    edge wastes at most half a tile's side, and the last wave at most a quarter of a tile a core.
-    Memory time is added, because a roofline's maximum misses small grouped GEMMs.
+    Cores take whole output tiles, in waves. Libraries pick a tile shape that suits the problem, so an edge wastes at
+    most half of a tile's side, and the last wave at most a quarter of a tile on each core. Memory time is added to
+    compute time, because the maximum of the two underestimates small grouped GEMMs. If `restarts` is true, each group
+    pays the kernel latency, as experts do and the matrices of a batched GEMM do not.
     """
     chip, kernels = hardware.chip, hardware.kernels
     outputs = groups * _round_up(m, chip.tile_rows / 2) * _round_up(n, chip.tile_columns / 2)
@@ -64,7 +67,7 @@ def matmul_time_s(
 
 
 def gemm_cost(work: Gemm, hardware: Hardware, software: Software, precision: str) -> tuple[Passes, Passes]:
-    """(seconds, launches)"""
+    """The seconds that a GEMM takes in each pass, and the kernels that it launches in each."""
     calls, groups = (work.groups, 1) if work.looped else (1, work.groups)
     rows, inputs, outputs = work.rows, work.inputs, work.outputs
 
@@ -87,7 +90,7 @@ def gemm_cost(work: Gemm, hardware: Hardware, software: Software, precision: str
     launches = calls + (groups - 1) * hardware.host.expert_launch_share
     if not work.eight_bit:
         return Passes(forward, input_grad, weight_grad), Passes(launches, launches, launches)
-    # With one scale a tensor, the operator before casts as it writes, and only the transpose is extra.
+    # With one scale for a whole tensor, the previous operator casts as it writes, so only the transpose is extra.
     fused = precision == "fp8" and not work.of_experts
     cast_s = memory_time_s(hardware, (CAST_BYTES / 2 if fused else CAST_BYTES) * work.groups * rows)
     times = Passes(forward + cast_s * inputs, input_grad + cast_s * outputs, weight_grad)
@@ -95,7 +98,10 @@ def gemm_cost(work: Gemm, hardware: Hardware, software: Software, precision: str
 
 
 def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]:
-    """Matmuls on the cube units, and the softmax on the vector units."""
+    """The seconds that fused attention takes in each pass, and the kernels that it launches in each.
+
+    Its matrix products run on the cube units and its softmax on the vector units, and the two times are added.
+    """
     chip, kernels = hardware.chip, hardware.kernels
     # Each tile of queries pays a start-up, and the kernel ends with its longest tile running alone.
     scores = work.queries * (work.keys + kernels.attention_ramp_tokens * work.calls)
@@ -103,7 +109,7 @@ def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]
     cube_s = scores * 2 * (_round_up(work.qk_dim, FRACTAL) + _round_up(work.v_dim, FRACTAL)) / chip.matmul_flops
     softmax_s = scores * (SOFTMAX_FLOPS / chip.vector_flops) + work.calls * kernels.latency_s
     # A ring merges each piece's output into a running FP32 sum.
-    merge_s = memory_time_s(hardware, (work.calls - 1) * work.queries * work.v_dim * 10)
+    merge_s = memory_time_s(hardware, (work.calls - 1) * work.queries * work.v_dim * RING_MERGE_BYTES)
     forward = cube_s / kernels.attention_efficiency + softmax_s + merge_s
     backward = cube_s * (ATTENTION_BACKWARD_FLOPS / kernels.attention_backward_efficiency) + softmax_s + merge_s
     launches = ATTENTION_LAUNCHES * work.calls
@@ -111,6 +117,7 @@ def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]
 
 
 def vector_cost(work: Vector, hardware: Hardware, software: Software) -> tuple[Passes, Passes]:
+    """The seconds that vector work takes in each pass, and the kernels that it launches in each."""
     kernels = hardware.kernels
     byte_s = max(memory_time_s(hardware, 1.0), VECTOR_FLOPS_PER_BYTE / hardware.chip.vector_flops)
     if work.scattered:

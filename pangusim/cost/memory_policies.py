@@ -6,39 +6,48 @@ from dataclasses import dataclass
 import numpy as np
 
 from pangusim.arrays import Floats
-from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP
-from pangusim.cost.ep_overlap import ORDERS, RECOMPUTE, Node, pair_time_s, with_contention
-from pangusim.cost.ops import Collective, Column, Segment, TokenDispatch
+from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, PASS_KINDS, WGRAD
+from pangusim.cost.ep_overlap import ORDERS, RECOMPUTE, Node, overlapped_time_s, with_contention
+from pangusim.cost.ops import Collective, Column, Link, Segment, TokenDispatch
 from pangusim.cost.pricing import PricedBlock
 from pangusim.spec.memory_targets import FULL_RECOMPUTE, RECOMPUTE_TARGETS
 from pangusim.spec.model import Layer
 from pangusim.spec.scenario import Scenario
 
 Options = tuple[str, ...]
+"""One recomputation or swap policy, as the names of its targets."""
 
 
 @dataclass(frozen=True)
 class PolicyCosts:
-    """Axes: [way] for times, then [recompute, swap, sharding]. Each time includes the one before."""
+    """One block's time and activation memory for one micro-batch, under every policy and sharding.
+
+    Times are [pass_kind, recompute, swap, sharding], and bytes are [recompute, swap, sharding]. A time that does not
+    depend on swapping has a swap axis of length 1.
+    """
 
     device_s: Floats
+    """The time on the device, with recomputation."""
     with_host_s: Floats
+    """`device_s` with the time spent waiting for the host to launch kernels."""
     time_s: Floats
-    """With swapping."""
+    """`with_host_s` with the delay from swapping. This is the block's whole time."""
     port_s: Floats
-    """How much of that its exchanges hold the scale-out port."""
+    """How long the block's dispatches and combines occupy the scale-out port."""
     saved_bytes: Floats
+    """The activations that stay on the device between the forward and the backward."""
     routed_bytes: Floats
-    """The part of `saved_bytes` that follows the load."""
+    """The part of `saved_bytes` that grows with the tokens that the rank's experts receive."""
     restored_bytes: Floats
-    """What the backward recomputes or swaps back, which a deferred weight gradient keeps."""
+    """What the backward recomputes or swaps back in. A deferred weight gradient keeps it in memory."""
     working_bytes: Floats
-    """Held on top while this block's backward runs."""
+    """The further memory that is needed only while this block's backward runs."""
     swapped_bytes: Floats
+    """The activations that wait in host memory."""
 
 
 def recompute_mask(block: PricedBlock, recomputes: Sequence[Options]) -> Floats:
-    """[recompute, op] 1 where the operator runs again in the backward."""
+    """[recompute, op] 1 where an operator runs again in the backward under that policy, and 0 elsewhere."""
     mask = np.zeros((len(recomputes), len(block.ops)))
     if not isinstance(block.block, Layer):
         return mask
@@ -53,7 +62,11 @@ def recompute_mask(block: PricedBlock, recomputes: Sequence[Options]) -> Floats:
 
 
 def node_durations_s(block: PricedBlock, recomputed: Floats) -> dict[Node, Column]:
-    """[recompute, sharding] for each node of a pair."""
+    """How long each node of EP overlap takes, as an array that broadcasts to [recompute, sharding].
+
+    `recomputed` is the block's `recompute_mask`.
+    """
+    # `in_segment` is [segment, op], `passes` [pass, segment, sharding], and `again` [segment, recompute, sharding].
     in_segment = np.array([[op.segment == segment for op in block.ops] for segment in Segment], dtype=float)
     passes = in_segment @ block.time_s
     again = (in_segment[:, None] * recomputed) @ block.time_s[FWD]
@@ -74,16 +87,19 @@ def node_durations_s(block: PricedBlock, recomputed: Floats) -> dict[Node, Colum
 
 
 def by_pass_kind(per_op: Floats, recomputed: Floats) -> Floats:
-    """Add up [pass, op, sharding] into [way, recompute, sharding], with nothing overlapped."""
-    pass_kinds = np.empty((4, len(recomputed), per_op.shape[-1]))
+    """Sum [pass, op, sharding] over operators into [pass_kind, recompute, sharding], with nothing overlapped.
+
+    The forwards that `recomputed` [recompute, op] marks are added to the input-gradient pass.
+    """
+    pass_kinds = np.empty((len(PASS_KINDS), len(recomputed), per_op.shape[-1]))
     pass_kinds[:FWD_BWD_OVERLAP] = per_op.sum(axis=1)[:, None]
     pass_kinds[DGRAD] += recomputed @ per_op[FWD]
     pass_kinds[FWD_BWD_OVERLAP] = pass_kinds[:FWD_BWD_OVERLAP].sum(axis=0)
     return pass_kinds
 
 
-def _on_link_s(block: PricedBlock, recomputed: Floats, link: str) -> Floats:
-    """[way, recompute, sharding] the EP and TP traffic on one kind of link, hidden or not."""
+def _on_link_s(block: PricedBlock, recomputed: Floats, link: Link) -> Floats:
+    """[pass_kind, recompute, sharding] How long EP and TP traffic occupies one kind of link, hidden or not."""
     on_link = [
         op.work.link == link
         if isinstance(op.work, TokenDispatch)
@@ -94,27 +110,29 @@ def _on_link_s(block: PricedBlock, recomputed: Floats, link: str) -> Floats:
 
 
 def _with_host_s(device_s: Floats, block: PricedBlock, recomputed: Floats, scenario: Scenario) -> Floats:
-    """The host launches ahead of the device, so the slower of the two sets the pace.
+    """Add the host's delay to `device_s` [pass_kind, recompute, sharding].
 
-    A soft maximum, because neither is steady within a layer. A synchronisation stalls both.
+    The host launches kernels ahead of the device, so the slower of the two decides the time. The maximum is a soft
+    one, because neither runs at a steady rate within a layer. A synchronisation stalls both.
     """
     host = scenario.hardware.host
     share = {"eager": 1.0, "tuned": host.tuned_share, "graph": 0.0}[scenario.software.host]
     launch_s = by_pass_kind(block.launches, recomputed) * (host.launch_s * share)
-    paced_s = np.sqrt(np.sqrt(np.square(np.square(device_s)) + np.square(np.square(launch_s))))
+    time_s = np.sqrt(np.sqrt(np.square(np.square(device_s)) + np.square(np.square(launch_s))))
     if block.host_syncs.any():
-        paced_s += by_pass_kind(block.host_syncs, recomputed) * (host.sync_s * share)
-    return np.asarray(paced_s)
+        time_s += by_pass_kind(block.host_syncs, recomputed) * (host.sync_s * share)
+    return np.asarray(time_s)
 
 
 def beside_s(time_s: Floats, traffic_s: Floats, contention: float) -> Floats:
-    """Work with traffic that runs beside it, and shows where it takes longer."""
+    """The time of work that takes `time_s` when traffic that takes `traffic_s` runs beside it."""
     return np.asarray(with_contention(np.maximum(time_s, traffic_s), time_s + traffic_s, contention))
 
 
 def policy_costs(
     block: PricedBlock, scenario: Scenario, recomputes: Sequence[Options], swaps: Sequence[Options]
 ) -> PolicyCosts:
+    """The costs of one block under every combination of a recomputation policy and a swap policy."""
     contention = scenario.hardware.stack.contention
     recomputed = recompute_mask(block, recomputes)
     device_s = by_pass_kind(block.time_s, recomputed)
@@ -122,22 +140,26 @@ def policy_costs(
     if isinstance(block.block, Layer) and block.block.feed_forward == "moe":
         port_s = _on_link_s(block, recomputed, "scale_out")
         # TP traffic holds the compute stream while it is exposed, and the node's links all the time.
-        pair_s = np.maximum(
-            pair_time_s(node_durations_s(block, recomputed)), _on_link_s(block, recomputed, "scale_up")[FWD_BWD_OVERLAP]
+        overlapped_s = np.maximum(
+            overlapped_time_s(node_durations_s(block, recomputed)),
+            _on_link_s(block, recomputed, "scale_up")[FWD_BWD_OVERLAP],
         )
         device_s[FWD_BWD_OVERLAP] = with_contention(
-            np.minimum(pair_s, device_s[FWD_BWD_OVERLAP]), device_s[FWD_BWD_OVERLAP], contention
+            np.minimum(overlapped_s, device_s[FWD_BWD_OVERLAP]), device_s[FWD_BWD_OVERLAP], contention
         )
     with_host_s = _with_host_s(device_s, block, recomputed, scenario)[:, :, None]
 
+    # `to_host` is [swap, op], and `kept` is [recompute, 1, op].
     to_host = np.array([[op.swapped_by in options for op in block.ops] for options in swaps])
     kept = (1 - recomputed)[:, None]
     checkpoint = np.multiply.outer(recomputed.all(axis=1), block.input_bytes)[:, None]
     swapped = (kept * to_host) @ block.saved_bytes
     saved = (kept * ~to_host) @ block.saved_bytes + checkpoint
     routed = (kept * ~to_host * [op.routed for op in block.ops]) @ block.saved_bytes
-    # Out during the forward and back during the backward. The link is full duplex, so a pair does both.
-    swap_s = np.multiply.outer([1, 1, 0, 1], swapped / scenario.hardware.host.bandwidth)
+    # Activations leave during the forward and return during the input gradient. The host link is full duplex, so an
+    # overlapped forward and backward does both in the time of one.
+    swap_s = np.stack([swapped / scenario.hardware.host.bandwidth] * len(PASS_KINDS))
+    swap_s[WGRAD] = 0
     time_s = beside_s(with_host_s, swap_s, contention)
     time_s[FWD_BWD_OVERLAP] += contention * swap_s[FWD_BWD_OVERLAP]
     restored = (1 - kept * ~to_host) @ block.saved_bytes - checkpoint

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pangusim.arrays import Floats
+from pangusim.arrays import Floats, Indices
+from pangusim.cost.axes import DENSE_PARAMS, ROUTED_PARAMS
 from pangusim.cost.blocks import block_copies
 from pangusim.cost.collectives import Links
 from pangusim.cost.kernels import CAST_BYTES, memory_time_s
@@ -21,90 +21,105 @@ GRADIENT_PASSES = 3  # over the whole gradient buffer: zero it, then read and wr
 
 @dataclass(frozen=True)
 class StateCosts:
-    """Each array is [block, plan], for one block on one rank."""
+    """The memory and time of one block's weights, gradients and optimizer state on one rank.
+
+    Every array is [block, plan].
+    """
 
     weight_bytes: Floats
     gradient_bytes: Floats
     optimizer_bytes: Floats
+    """The master weights and the optimizer's moments that are on the device."""
     buffer_bytes: Floats
-    """Once for each kind of block on a rank."""
+    """Buffers that a rank holds once for each kind of block, however many such blocks it has."""
     unfragmented_bytes: Floats
-    """What the block adds to the limit: the average rank's state is allocated once, and does not fragment."""
+    """What the block adds to `ModelStates.limit_bytes`, because its state is allocated once and does not fragment."""
     host_bytes: Floats
+    """The optimizer state that is swapped to host memory."""
     update_s: Floats
+    """The time of the optimizer step."""
     placement_s: Floats
-    """Moving experts and joining their replicas' gradients, averaged over steps."""
+    """The time to move experts and to sum the gradients of their copies, averaged over steps."""
     reduce_s: Floats
-    """Gradient traffic after the last micro-batch."""
+    """The time to reduce the gradients, once a step, after the last micro-batch."""
     gather_s: Floats
-    """Weight traffic before the first."""
+    """The time to gather the updated weights, once a step, before the first micro-batch."""
     forward_traffic_s: Floats
-    """For every micro-batch under ZeRO 2 and 3, like the next."""
+    """The time of the weight gather that ZeRO 3 adds to every forward."""
     backward_traffic_s: Floats
+    """The time of the weight gather and gradient reduction that ZeRO 2 and 3 add to every backward."""
 
     @property
     def static_bytes(self) -> Floats:
+        """The weights, gradients and optimizer state together."""
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
 
 
 def send_time_s(scenario: Scenario, pp: Column, size_bytes: Column) -> Column:
-    """One activation, or its gradient, to the next stage."""
+    """The time to send one micro-batch's activations, or their gradient, to the next pipeline rank."""
     devices = scenario.cluster.devices
     return (pp > 1) * Links(scenario.hardware, devices, Group(pp, devices / pp)).send_s(size_bytes)
 
 
 class ModelStates:
-    """The parameters of some plans (`rows` of the shard, each with a pp) and the groups that share them."""
+    """The parameters on one rank under several plans, and the data-parallel groups that replicate them.
+
+    Each plan is one sharding of `shard`, whose index is in `rows` [plan], together with a value of `pp`.
+    """
 
     def __init__(
         self,
         scenario: Scenario,
         shard: Shard,
         blocks: Sequence[PricedBlock],
-        rows: NDArray[np.intp],
+        rows: Indices,
         pp: Column,
     ) -> None:
         self.scenario = scenario
         hardware, devices = scenario.hardware, scenario.cluster.devices
         self.params = np.stack([block.params[:, rows] for block in blocks], axis=1)
-        """[dense or routed, block, plan]"""
+        """[param_kind, block, plan] The parameters that one rank computes with."""
         self.matrix_bytes = np.stack([block.matrix_bytes[rows] for block in blocks])
         tp, ep, etp = shard.tp[rows], shard.ep[rows], shard.etp[rows]
         groups = replica_groups(devices / pp, tp, ep * etp)
         self.all_params = self.params.sum(axis=0)
         self.own_params: Column = sum(params / group.size for params, group in zip(self.params, groups, strict=True))
+        """[block, plan] One rank's share of the parameters when ZeRO shards them over their replicas."""
         self._links = [Links(hardware, devices, group) for group in groups]
         self.weights_s = self._gather_s(BF16_BYTES)
         self.gradients_s = self._gather_s(scenario.software.grad_bytes)
 
-        communicators = 1 + sum(size > 1 for size in (tp, shard.cp[rows], ep, etp, groups[0].size))
-        communicators += 2 * (pp > 1) + (groups[1].size > 1) * (ep * etp != tp)
+        communicators = 1 + sum(size > 1 for size in (tp, shard.cp[rows], ep, etp, groups[DENSE_PARAMS].size))
+        communicators += 2 * (pp > 1) + (groups[ROUTED_PARAMS].size > 1) * (ep * etp != tp)
         stack = hardware.stack
         free_bytes = hardware.chip.memory_bytes - stack.runtime_bytes - communicators * stack.communicator_bytes
         self.limit_bytes = free_bytes / (1 + stack.fragmentation)
-        """What tensors may take of the device, if all of them fragmented it."""
+        """[plan] The device memory that tensors may take, if every one of them adds fragmentation."""
         copies = np.array(list(block_copies(scenario.model).values()))
-        self._settled_share = copies[:, None] / pp * stack.fragmentation / (1 + stack.fragmentation)
+        self._unfragmented_share = copies[:, None] / pp * stack.fragmentation / (1 + stack.fragmentation)
 
         self.placement_s = np.zeros_like(self.all_params)
         if np.any(dynamic := shard.placement[rows] == "dynamic"):
             spare_share = 1 - scenario.model.n_routed_experts / ep / shard.load.slots[rows]
             moved_bytes = shard.load.moved_share[rows] * (BF16_BYTES + self._state_bytes)
-            size_bytes = self.params[1] * (moved_bytes + 2 * spare_share * scenario.software.grad_bytes)
+            size_bytes = self.params[ROUTED_PARAMS] * (moved_bytes + 2 * spare_share * scenario.software.grad_bytes)
             # Sharded state is gathered before it moves. Every layer's loads are summed on every step.
-            gather_s = self._links[1].all_gather_s(self.params[1] * moved_bytes)
-            counts_s = (self.params[1] > 0) * 2 * hardware.scale_out.latency_s
+            gather_s = self._links[ROUTED_PARAMS].all_gather_s(self.params[ROUTED_PARAMS] * moved_bytes)
+            counts_s = (self.params[ROUTED_PARAMS] > 0) * 2 * hardware.scale_out.latency_s
             move_s = Links(hardware, devices, Group(ep, etp)).all_to_all_s(size_bytes)
             self.placement_s = dynamic * (gather_s + move_s + counts_s)
 
     @property
     def _state_bytes(self) -> int:
+        """The master weight and the optimizer's moments for one parameter."""
         return FP32_BYTES + self.scenario.moment_bytes_per_param
 
     def _gather_s(self, element_bytes: int) -> Column:
+        """[block, plan] The time to all-gather one value of `element_bytes` for each parameter."""
         return sum(links.all_gather_s(p * element_bytes) for p, links in zip(self.params, self._links, strict=True))
 
     def costs(self, zero: int, swap_optimizer: bool) -> StateCosts:
+        """The costs under ZeRO stage `zero`, with the optimizer state on the host if `swap_optimizer` is true."""
         hardware, software = self.scenario.hardware, self.scenario.software
         updated, with_gradients, with_weights = (
             self.own_params if zero >= stage else self.all_params for stage in (1, 2, 3)
@@ -122,7 +137,7 @@ class ModelStates:
             weight_bytes=weight_bytes,
             gradient_bytes=gradient_bytes,
             optimizer_bytes=optimizer_bytes,
-            unfragmented_bytes=(weight_bytes + gradient_bytes + optimizer_bytes) * self._settled_share,
+            unfragmented_bytes=(weight_bytes + gradient_bytes + optimizer_bytes) * self._unfragmented_share,
             buffer_bytes=self.matrix_bytes * hardware.stack.dummy_weight_gradients + self.all_params * whole_bytes,
             host_bytes=host_bytes,
             update_s=memory_time_s(hardware, moved_bytes) + 2 * host_bytes / hardware.host.bandwidth,

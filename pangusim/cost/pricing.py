@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pangusim.arrays import Floats
+from pangusim.arrays import Floats, Indices
 from pangusim.cost import kernels
+from pangusim.cost.axes import DENSE_PARAMS, DGRAD, FWD, PARAM_KINDS, PASSES, ROUTED_PARAMS, WGRAD
 from pangusim.cost.blocks import Block, blocks_of, operators
 from pangusim.cost.collectives import Links
 from pangusim.cost.dispatch import Phases, dispatch_time_s
@@ -23,30 +23,32 @@ COLLECTIVE_LAUNCHES = 2  # the call, and the wait on it
 
 @dataclass(frozen=True)
 class PricedBlock:
-    """The last axis of every array is the sharding."""
+    """The time and memory of every operator in one block, for one micro-batch under each sharding."""
 
     block: Block
     ops: Sequence[Op]
-    """For names and tags. Their sizes cover every row that was priced, whatever `take` kept."""
+    """The operators. Their own sizes still cover every sharding that was priced, even after `take`."""
     time_s: Floats
-    """[pass, op] what it adds to a lone pass: for a TP or CP collective, only the exposed part."""
+    """[pass, op, sharding] Time without EP overlap. For a TP or CP collective, this is only the exposed part."""
     hidden_s: Floats
-    """[pass, op] the rest of such a collective."""
+    """[pass, op, sharding] The part of a TP or CP collective that runs under compute."""
     launches: Floats
-    """[pass, op]"""
+    """[pass, op, sharding] The kernels that the host launches."""
     host_syncs: Floats
-    """[pass, op]"""
+    """[pass, op, sharding] How often the host waits for the device."""
     saved_bytes: Floats
-    """[op]"""
+    """[op, sharding] The activations that are kept for the backward pass."""
     input_bytes: Floats
-    """All that full recomputation keeps."""
+    """[sharding] The block's input, which is all that full recomputation keeps."""
     scratch_bytes: Floats
+    """[sharding] The most temporary memory that any one operator needs."""
     matrix_bytes: Floats
-    """One BF16 copy of each weight matrix, counting one expert."""
+    """[sharding] One BF16 copy of each weight matrix, counting only one of the routed experts."""
     params: Floats
-    """[dense, routed]"""
+    """[param_kind, sharding] The parameters on one rank."""
 
-    def take(self, rows: NDArray[np.intp]) -> Self:
+    def take(self, rows: Indices) -> Self:
+        """A copy whose arrays hold only the shardings with these indices."""
         arrays: dict[str, Any] = {
             name: value[..., rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
@@ -54,34 +56,36 @@ class PricedBlock:
 
 
 class _Pricer:
+    """Prices the blocks of one model, and shares the links and dispatch times that they have in common."""
+
     def __init__(self, scenario: Scenario, shard: Shard, overlap: Sequence[str]) -> None:
         self.scenario, self.hardware, self.shard, self.overlap = scenario, scenario.hardware, shard, overlap
         self._links: dict[int, Links] = {}
-        self._exchanges: dict[float, Phases] = {}
+        self._dispatches: dict[tuple[int, bool], Phases] = {}
 
     def links(self, group: Group) -> Links:
         if id(group) not in self._links:
             self._links[id(group)] = Links(self.hardware, self.scenario.cluster.devices, group)
         return self._links[id(group)]
 
-    def _exchange(self, work: TokenDispatch) -> tuple[Passes, Passes]:
-        """Each direction's backward is the other direction. DeepEP sends 8-bit values towards the experts."""
+    def _dispatch_cost(self, work: TokenDispatch) -> tuple[Passes, Passes]:
+        """The backward of a dispatch is a combine, and the reverse. DeepEP sends 8-bit values towards the experts."""
         shard = self.shard
 
         def phase_s(to_experts: bool) -> Column:
             quantised = to_experts and shard.eight_bit
-            if (key := work.width * (-1 if quantised else 1)) not in self._exchanges:
+            if (key := (work.width, quantised)) not in self._dispatches:
                 element = np.where(shard.dispatcher == "deepep", SCALED_BYTE, BF16_BYTES) if quantised else BF16_BYTES
-                self._exchanges[key] = dispatch_time_s(
+                self._dispatches[key] = dispatch_time_s(
                     shard, self.links(shard.ep_group), self.links(shard.etp_group), work.width * element
                 )
-            return getattr(self._exchanges[key], work.link)
+            return getattr(self._dispatches[key], work.link)
 
         forward, backward = phase_s(work.direction == "dispatch"), phase_s(work.direction == "combine")
         launches = COLLECTIVE_LAUNCHES * (forward > 0)
         return Passes(forward, backward), Passes(launches, launches)
 
-    def _transfer(self, work: Collective) -> tuple[Passes, Passes]:
+    def _collective_cost(self, work: Collective) -> tuple[Passes, Passes]:
         if not np.any(used := work.group.size > 1):
             return Passes(), Passes()
         links = self.links(work.group)
@@ -90,7 +94,7 @@ class _Pricer:
         return times, Passes(launches, launches * (1 + work.async_backward))
 
     def cost(self, op: Op) -> tuple[Passes, Passes]:
-        """(seconds, launches)"""
+        """The seconds that an operator takes in each pass, and the kernels that it launches in each."""
         match op.work:
             case Gemm():
                 return kernels.gemm_cost(
@@ -101,41 +105,41 @@ class _Pricer:
             case Vector():
                 return kernels.vector_cost(op.work, self.hardware, self.scenario.software)
             case Collective():
-                return self._transfer(op.work)
+                return self._collective_cost(op.work)
             case TokenDispatch():
-                return self._exchange(op.work)
+                return self._dispatch_cost(op.work)
 
-    def hidden_s(self, work: Collective, own_s: Floats, beside_s: Floats) -> Floats:
-        """[pass] how much of a collective runs under the operator beside it."""
+    def hidden_s(self, work: Collective, own_s: Floats, compute_s: Floats) -> Floats:
+        """[pass, sharding] How much of a collective that takes `own_s` runs under compute that takes `compute_s`."""
         stack, planned = self.hardware.stack, work.dimension in self.overlap
-        if work.dimension == "tp":  # cut into tiles, of which the first or the last is exposed
+        if work.dimension == "tp":  # the GEMM is cut into tiles, and the first or last tile's traffic is exposed
             share: Column = stack.tp_overlap_share
             planned = planned & self.shard.sequence_parallel
         else:  # each hop of a ring runs under the previous piece of attention
             share = 1 - stack.contention
-            beside_s = beside_s * (1 - 1 / work.group.size)
+            compute_s = compute_s * (1 - 1 / work.group.size)
         hidden = np.zeros_like(own_s)
-        hidden[0] = share * planned * np.minimum(own_s[0], beside_s[0])
-        hidden[1] = share * (planned | work.async_backward) * np.minimum(own_s[1], beside_s[1] + beside_s[2])
+        hidden[FWD] = share * planned * np.minimum(own_s[FWD], compute_s[FWD])
+        backward_s = compute_s[DGRAD] + compute_s[WGRAD]
+        hidden[DGRAD] = share * (planned | work.async_backward) * np.minimum(own_s[DGRAD], backward_s)
         return hidden
 
     def price(self, block: Block) -> PricedBlock:
         ops, rows = operators(block, self.shard), len(self.shard.tp)
-        time_s, hidden_s, launches, host_syncs = np.zeros((4, 3, len(ops), rows))
+        time_s, hidden_s, launches, host_syncs = (np.zeros((len(PASSES), len(ops), rows)) for _ in range(4))
         saved_bytes = np.zeros((len(ops), rows))
-        scratch_bytes, matrix_bytes, *params = np.zeros((4, rows))
+        scratch_bytes, matrix_bytes, params = np.zeros(rows), np.zeros(rows), np.zeros((len(PARAM_KINDS), rows))
         for i, op in enumerate(ops):
-            for which, (seconds, calls) in enumerate(zip(*self.cost(op), strict=True)):
-                time_s[which, i], launches[which, i] = seconds, calls
-            host_syncs[0, i], host_syncs[1, i], saved_bytes[i] = *op.host_syncs, op.saved_bytes
-            params[op.routed] += op.params
+            for pass_index, (seconds, calls) in enumerate(zip(*self.cost(op), strict=True)):
+                time_s[pass_index, i], launches[pass_index, i] = seconds, calls
+            host_syncs[FWD, i], host_syncs[DGRAD, i], saved_bytes[i] = *op.host_syncs, op.saved_bytes
+            params[ROUTED_PARAMS if op.routed else DENSE_PARAMS] += op.params
             scratch = op.scratch_bytes
-            if isinstance(work := op.work, Gemm):  # the gradients of its output and of its input
-                scratch = (
-                    scratch
-                    + work.groups * work.rows * (work.inputs + work.outputs * (not op.in_place_grad)) * BF16_BYTES
-                )
-                matrix_bytes += work.has_weights * work.inputs * work.outputs * BF16_BYTES
+            if isinstance(work := op.work, Gemm):  # its backward holds the gradients of its output and its input
+                width = work.inputs if op.in_place_grad else work.inputs + work.outputs
+                scratch = scratch + work.groups * work.rows * width * BF16_BYTES
+                if work.has_weights:
+                    matrix_bytes += work.inputs * work.outputs * BF16_BYTES
             scratch_bytes = np.maximum(scratch_bytes, scratch)
 
         place = {op.name: i for i, op in enumerate(ops)}
@@ -153,11 +157,14 @@ class _Pricer:
             self.shard.hidden_bytes,
             scratch_bytes,
             matrix_bytes,
-            np.array(params),
+            params,
         )
 
 
 def price_blocks(scenario: Scenario, shard: Shard, overlap: Sequence[str]) -> list[PricedBlock]:
-    """In the order of `blocks_of`. Of `overlap`, tp and cp act here."""
+    """Price every block of the scenario's model, in the order of `blocks_of`.
+
+    `overlap` is `plan.overlap`, of which only tp and cp take effect here.
+    """
     pricer = _Pricer(scenario, shard, overlap)
     return [pricer.price(block) for block in blocks_of(scenario.model)]

@@ -1,4 +1,4 @@
-"""One rank's share of a micro-batch, for a column of shardings."""
+"""One rank's share of a micro-batch, for many shardings at once."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,8 +6,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pangusim.cost.ops import BF16_BYTES, Column, Group
+from pangusim.cost.workload import Workload
 from pangusim.experts.balance import Balance, load_balance
 from pangusim.network.groups import members_within
 from pangusim.spec.model import Model
@@ -31,7 +33,7 @@ VOCAB_MULTIPLE = 128  # Megatron pads each TP rank's vocabulary to this
 
 @dataclass(frozen=True)
 class Load:
-    """The fields of `Balance`, as columns."""
+    """How unevenly the experts are loaded under each sharding. The fields are those of `Balance`, as columns."""
 
     device: Column = 1.0
     domain: Column = 1.0
@@ -43,10 +45,14 @@ class Load:
 
 @dataclass(frozen=True)
 class Shard:
-    """With its defaults, the whole model on one device."""
+    """A model and a workload, and how they are split over the ranks of one pipeline stage.
+
+    Each field that is named after a plan key is a column with one value for each sharding. With the defaults, one
+    device runs the whole model on one sequence.
+    """
 
     model: Model
-    seq_len: int
+    workload: Workload
     tp: Column = 1
     cp: Column = 1
     ulysses: Column = 1
@@ -59,78 +65,92 @@ class Shard:
     load: Load = Load()
     software: Software = field(default_factory=Software)
     eight_bit: bool = False
+    """The linear layers of attention and of the MLPs run in 8 bits."""
     dropless: bool = True
+    """No capacity factor is set, so every routed token reaches its experts."""
     padded_vocab: bool = False
     fused_cross_entropy: bool = True
     keeps_expert_output: bool = False
+    """The framework saves the experts' outputs for the gradient of the routing weights."""
 
     @cached_property
     def tokens(self) -> Column:
-        """What attention and the TP-split matmuls see."""
-        return self.micro_batch * self.seq_len / self.cp
+        """The tokens of a micro-batch that pass through this rank's attention and tensor-parallel GEMMs."""
+        return self.micro_batch * self.workload.query_len / self.cp
 
     @cached_property
     def own_tokens(self) -> Column:
-        """What norms and the router see."""
+        """The tokens that pass through this rank's norms and router, which sequence parallelism splits further."""
         return self.tokens / np.where(self.sequence_parallel, self.tp, 1)
 
     @cached_property
     def hidden_bytes(self) -> Column:
-        """This rank's piece of the residual stream."""
+        """The size of this rank's piece of the residual stream."""
         return self.own_tokens * self.model.hidden_size * BF16_BYTES
 
     @cached_property
     def boundary_bytes(self) -> Column:
-        """What it sends to the next stage. Without sequence parallelism TP ranks still split the send."""
+        """What this rank sends to the next stage. TP ranks split the send even without sequence parallelism."""
         return self.tokens / self.tp * self.model.hidden_size * self.model.hc_mult * BF16_BYTES
 
     @cached_property
     def assignments(self) -> Column:
-        """(token, expert) pairs that the busiest rank receives, before expert TP gathers them."""
+        """The token copies that the busiest rank receives for its experts, before expert TP gathers them."""
         return self.own_tokens * self.model.num_experts_per_tok * self.load.device
 
     @cached_property
     def local_experts(self) -> Column:
+        """The routed experts on this rank, including the spare copies of dynamic placement."""
         return self.model.n_routed_experts / self.ep if self.load.slots is None else self.load.slots
 
     @cached_property
     def local_vocab(self) -> Column:
+        """The rows of the embedding table that this rank holds."""
         share = self.model.vocab_size / self.tp
         return np.ceil(share / VOCAB_MULTIPLE) * VOCAB_MULTIPLE if self.padded_vocab else share
 
     @property
     def linear_input_bytes(self) -> int:
-        """An element that only a linear layer saves."""
+        """The size of an activation value that only a linear layer saves, and so can be kept in 8 bits."""
         return 1 if self.eight_bit else BF16_BYTES
 
-    # Megatron's rank order, fastest first: tp, cp, dp, pp; and for experts etp, ep, edp, pp.
+    # Ranks are numbered in Megatron's order, fastest first: tp, cp, dp, pp, and for experts etp, ep, edp, pp.
     @cached_property
     def tp_group(self) -> Group:
+        """The tensor-parallel group."""
         return Group(self.tp, 1)
 
     @cached_property
     def ulysses_group(self) -> Group:
+        """The context-parallel ranks that trade sequence for heads with an all-to-all."""
         return Group(self.ulysses, self.tp)
 
     @cached_property
     def ring_group(self) -> Group:
+        """The context-parallel ranks that pass keys and values round a ring."""
         return Group(self.cp / self.ulysses, self.tp * self.ulysses)
 
     @cached_property
     def etp_group(self) -> Group:
+        """The ranks that each hold a slice of the same experts."""
         return Group(self.etp, 1)
 
     @cached_property
     def ep_group(self) -> Group:
+        """The expert-parallel group."""
         return Group(self.ep, self.etp)
 
 
 def replica_groups(stage_devices: Column, tp: Column, expert_ranks: Column) -> tuple[Group, Group]:
-    """The ranks that hold the same dense parameters (dp x cp), and the same experts."""
+    """The group that holds the same dense parameters (dp x cp), and the group that holds the same experts.
+
+    `stage_devices` is the devices of one pipeline rank, and `expert_ranks` is ep x etp.
+    """
     return Group(stage_devices / tp, tp), Group(stage_devices / expert_ranks, expert_ranks)
 
 
 def _load(scenario: Scenario, shard: Shard) -> Load:
+    """The expert load under each sharding. Shardings that route alike share one calculation."""
     domain = scenario.hardware.scale_up.domain_devices
     domains = np.ceil(shard.ep / members_within(shard.ep, shard.etp, domain, scenario.cluster.devices))
     columns = (shard.ep, shard.own_tokens, shard.placement == "dynamic", domains)
@@ -149,15 +169,18 @@ def _load(scenario: Scenario, shard: Shard) -> Load:
     )
 
 
-def shard_for(scenario: Scenario, shardings: Mapping[str, Any] | None = None) -> Shard:
-    """`shardings` has a column for each of SHARDING_KEYS. Without it: the scenario's own plan."""
+def shard_for(scenario: Scenario, shardings: Mapping[str, NDArray[Any]] | None = None) -> Shard:
+    """The scenario's training workload under each of `shardings`, or else under the scenario's own plan.
+
+    `shardings` has an array of shape [sharding] for each of SHARDING_KEYS.
+    """
     given = shardings or {key: np.array([getattr(scenario.plan, key)]) for key in SHARDING_KEYS}
     stack = scenario.hardware.stack
     arguments: dict[str, Any] = {
         key: column.astype(float) if column.dtype.kind == "i" else column for key, column in given.items()
     } | {
         "model": scenario.model,
-        "seq_len": scenario.training.seq_len,
+        "workload": Workload.training(scenario.training.seq_len),
         "software": scenario.software,
         "eight_bit": scenario.training.eight_bit,
         "dropless": scenario.routing.capacity_factor is None,

@@ -1,4 +1,7 @@
-"""The default split of layers over stages."""
+"""The default split of layers over pipeline stages.
+
+A stage is written as in `plan.layout`: E is the embedding, t a layer, m an MTP layer, and L the head with its loss.
+"""
 
 import heapq
 import math
@@ -11,24 +14,25 @@ from pangusim.arrays import Indices
 from pangusim.cost.blocks import Block, blocks_of, operators
 from pangusim.cost.ops import Attention, Gemm
 from pangusim.cost.shard import Shard
+from pangusim.cost.workload import Workload
 from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.spec.model import Layer, Model
 from pangusim.spec.scenario import Scenario
 
-# Time for each FLOP, against the head's one large matmul. Assumed: Pangu Ultra MoE's two head passes
+# A layer's time for each FLOP, relative to the head's one large GEMM. Assumed: Pangu Ultra MoE's two head passes
 # have the FLOPs of 3.3 MoE layers and take the time of 1.5 (arXiv 2505.04519).
 MOE_LAYER_WEIGHT = 1.8
 DENSE_LAYER_WEIGHT = 1.2
-EMBEDDING_WEIGHT = 0.05  # of the head
+EMBEDDING_WEIGHT = 0.05  # assumed: the embedding's time as a share of the head's
 
 
 @lru_cache(maxsize=64)
 def _end_loads(model: Model, seq_len: int) -> tuple[float, float]:
-    """The embedding and the head passes, in average layers.
+    """The cost of the embedding, and of all passes through the head, in units of the average layer.
 
-    From FLOPs and not from times, so that the layouts searched do not move with the hardware.
+    They come from FLOPs and not from times, so that the layouts that are searched do not change with the hardware.
     """
-    whole = Shard(model, seq_len)
+    whole = Shard(model, Workload.training(seq_len))
     weight: dict[Block, float] = {}
     for block in blocks_of(model):
         flops = sum(op.work.flops for op in operators(block, whole) if isinstance(op.work, Gemm | Attention))
@@ -40,12 +44,12 @@ def _end_loads(model: Model, seq_len: int) -> tuple[float, float]:
 
 
 def stage_sizes(stages: Sequence[str]) -> Indices:
-    """[stage] its layers and MTP bodies."""
+    """[stage] The number of layers in each stage, MTP layers included."""
     return np.array([len(stage.strip("EL")) for stage in stages])
 
 
 def spell_stages(counts: list[int], mtp_layers: int) -> tuple[str, ...]:
-    """Stages that hold `counts` bodies each. The last bodies are MTP's, and they stay together."""
+    """Write out stages that hold `counts` layers each. The last `mtp_layers` are MTP layers, and stay together."""
     left = sum(counts) - mtp_layers
     stages = []
     for count in counts:
@@ -68,7 +72,7 @@ def _balanced(
     first_load: float,
     last_load: float,
 ) -> tuple[str, ...]:
-    """`pinned` bodies go to the last stage whatever its load."""
+    """The greedy split of `balanced_stages`. The last stage gets `pinned` layers whatever its load."""
     held: dict[int, set[int]] = {}
     for direction in SCHEDULES[schedule].directions(pp, vpp):
         for stage, (rank, _) in enumerate(direction):
@@ -92,10 +96,10 @@ def _balanced(
 def balanced_stages(
     scenario: Scenario, schedule: str, pp: int, vpp: int, first_load: float, last_load: float
 ) -> tuple[str, ...]:
-    """Give each layer to the lightest rank, and there to the lightest stage.
+    """Split the layers by giving each in turn to the least loaded rank, and there to the least loaded stage.
 
-    The first and last stage start with a load, in layers. Ties go to later ranks, which hold fewer
-    micro-batches.
+    The first and the last stage start with `first_load` and `last_load`, in layers. Ties go to later ranks, which hold
+    fewer micro-batches.
     """
     layers, mtp = scenario.model.num_hidden_layers, scenario.model.num_nextn_predict_layers
     pinned = mtp if schedule in scenario.framework.mtp_with_head else 0
@@ -105,4 +109,5 @@ def balanced_stages(
 
 
 def default_stages(scenario: Scenario, schedule: str, pp: int, vpp: int) -> tuple[str, ...]:
+    """The stages of a plan that gives no layout: balanced, with the embedding and the head counted by their FLOPs."""
     return balanced_stages(scenario, schedule, pp, vpp, *_end_loads(scenario.model, scenario.training.seq_len))

@@ -7,6 +7,7 @@ from pangusim.cost.blocks import operators
 from pangusim.cost.memory_policies import policy_costs
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import Shard, shard_for
+from pangusim.cost.workload import Workload
 from pangusim.spec.model import Layer, Model
 
 MIB = 2**20
@@ -80,11 +81,14 @@ def test_eight_bit_training_halves_only_the_inputs_of_linear_layers():
 
 def test_unfused_cross_entropy_keeps_fp32_logits():
     """https://github.com/NVIDIA/Megatron-LM/pull/2256"""
-    x = Shard(Model(**DENSE | {"vocab_size": 151936}), 8192, fused_cross_entropy=False)
+    x = Shard(Model(**DENSE | {"vocab_size": 151936}), Workload.training(8192), fused_cross_entropy=False)
     assert max(op.saved_bytes for op in operators("head", x)) == 4_978_638_848
 
 
 def test_norms_are_not_split_by_tp():
     """https://github.com/cli99/llm-analysis/issues/19"""
-    whole, split = (sum(op.params for op in operators(DENSE_LAYER, Shard(Model(**DENSE), 4096, tp))) for tp in (1, 8))
+    whole, split = (
+        sum(op.params for op in operators(DENSE_LAYER, Shard(Model(**DENSE), Workload.training(4096), tp)))
+        for tp in (1, 8)
+    )
     assert split == (whole - 2 * 4096) / 8 + 2 * 4096

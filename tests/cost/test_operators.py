@@ -9,6 +9,7 @@ from scenarios import DENSE, MLA, MOE
 from pangusim.cost.blocks import blocks_of, operators
 from pangusim.cost.ops import Collective
 from pangusim.cost.shard import Shard
+from pangusim.cost.workload import Workload
 from pangusim.spec.attention_types import ATTENTION_TYPES
 from pangusim.spec.model import Model
 from pangusim.spec.scenario import Software
@@ -32,7 +33,7 @@ def test_ids_are_unique_within_a_block(name, flash_attention):
     keys = dict(ATTENTION_TYPES[name].required_keys)
     projections = MLA if "kv_lora_rank" in keys else GATED_GQA
     model = Model(**EVERY_OPTION | projections | keys | {"layer_types": [name] * 8})
-    shard = Shard(model, 4096, software=Software(flash_attention=flash_attention))
+    shard = Shard(model, Workload.training(4096), software=Software(flash_attention=flash_attention))
     for block in blocks_of(model):
         ops = operators(block, shard)
         ids = Counter(op.name for op in ops)
@@ -42,7 +43,7 @@ def test_ids_are_unique_within_a_block(name, flash_attention):
 
 def test_an_operator_states_its_kind_and_its_shape_under_each_sharding():
     model = Model(**DENSE)
-    ops = {op.name: op for op in operators(model.layers[0], Shard(model, 4096, tp=np.array([1, 8])))}
+    ops = {op.name: op for op in operators(model.layers[0], Shard(model, Workload.training(4096), tp=np.array([1, 8])))}
     kinds = [ops[name].work.kind for name in ("qkv_proj", "attention", "mlp_norm", "o_proj_reduce")]
     assert kinds == ["gemm", "attention", "vector", "collective"]
     # 32 query heads, 8 key heads and 8 value heads of 128 values.

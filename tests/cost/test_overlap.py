@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pangusim.cost.axes import DGRAD, FWD, WGRAD
-from pangusim.cost.ep_overlap import ORDERS, Node, pair_time_s
+from pangusim.cost.ep_overlap import ORDERS, Node, overlapped_time_s
 from pangusim.cost.ops import Segment
 
 # Microseconds in four layers of one DeepSeek-V3 pair, which spans 129.0 ms:
@@ -28,7 +28,7 @@ durations = st.fixed_dictionaries({node: st.integers(0, 100) for node in IDLE})
 
 def test_deepseeks_measured_nodes_give_its_measured_pair():
     layers = [IDLE | {node: times[layer] for node, times in DEEPSEEK_US.items()} for layer in range(4)]
-    assert sum(map(pair_time_s, layers)) / 1000 == pytest.approx(129.0, rel=0.05)
+    assert sum(map(overlapped_time_s, layers)) / 1000 == pytest.approx(129.0, rel=0.05)
 
 
 def test_every_order_runs_every_node_once():
@@ -37,8 +37,8 @@ def test_every_order_runs_every_node_once():
 
 def test_the_two_phases_of_different_exchanges_run_side_by_side():
     outside, inside = Node(FWD, Segment.DISPATCH_OUT), Node(DGRAD, Segment.COMBINE_UP)
-    assert pair_time_s(IDLE | {outside: 5, inside: 3}) == 5
-    assert pair_time_s(IDLE | {outside: 5, Node(FWD, Segment.DISPATCH_UP): 3}) == 8
+    assert overlapped_time_s(IDLE | {outside: 5, inside: 3}) == 5
+    assert overlapped_time_s(IDLE | {outside: 5, Node(FWD, Segment.DISPATCH_UP): 3}) == 8
 
 
 @given(durations, st.sampled_from(list(IDLE)))
@@ -46,5 +46,5 @@ def test_a_pair_lies_between_its_busiest_stream_and_its_sum_and_is_monotone(time
     streams = {node.stream for node in times}
     busiest = max(sum(time for node, time in times.items() if node.stream == stream) for stream in streams)
     forward = sum(t for node, t in times.items() if node.work == FWD and node.segment != Segment.SHARED)
-    assert max(busiest, forward) <= pair_time_s(times) <= sum(times.values())
-    assert 0 <= pair_time_s(times | {slower: times[slower] + 7}) - pair_time_s(times) <= 7
+    assert max(busiest, forward) <= overlapped_time_s(times) <= sum(times.values())
+    assert 0 <= overlapped_time_s(times | {slower: times[slower] + 7}) - overlapped_time_s(times) <= 7

@@ -1,4 +1,4 @@
-"""The blocks of a model, each as a list of operators that reads beside the paper."""
+"""The blocks of a model, each written as a list of operators in the order of its forward pass."""
 
 from collections.abc import Callable
 from functools import cache
@@ -15,25 +15,29 @@ from pangusim.spec.attention_types import ATTENTION_TYPES
 from pangusim.spec.model import Layer, Model
 
 Block = Layer | str
+"""A kind of transformer layer, or one of `embedding`, `embedding_copy`, `mtp` and `head`."""
 
 FEED_FORWARDS: dict[str, Callable[[Shard], list[Op]]] = {"dense": dense_mlp, "moe": moe}
 _function_named = cache(resolve_name)
-_ENDS = {"embedding": embedding, "embedding_copy": embedding_copy, "mtp": mtp_projection, "head": head}
+_OUTER_BLOCKS = {"embedding": embedding, "embedding_copy": embedding_copy, "mtp": mtp_projection, "head": head}
 
 
 def blocks_of(model: Model) -> tuple[Block, ...]:
-    """The distinct blocks that the model is made of."""
-    ends = ["embedding", "head"] + ["mtp"] * bool(model.num_nextn_predict_layers)
-    ends += ["embedding_copy"] * bool(model.num_nextn_predict_layers or model.tie_word_embeddings)
-    return (*dict.fromkeys(model.layers), *ends)
+    """The distinct blocks that the model is made of. This is the order of every array's `block` axis."""
+    blocks: list[Block] = [*dict.fromkeys(model.layers), "embedding", "head"]
+    if model.num_nextn_predict_layers:
+        blocks.append("mtp")
+    if model.num_nextn_predict_layers or model.tie_word_embeddings:
+        blocks.append("embedding_copy")
+    return tuple(blocks)
 
 
 def block_counts(model: Model) -> dict[Block, int]:
-    """How often one token passes each block."""
+    """How many times one token passes through each block. Each MTP layer repeats the last layer and the head."""
     mtp = model.num_nextn_predict_layers
     layers: list[Block] = [*model.layers, *model.layers[-1:] * mtp]
-    ends: dict[Block, int] = {"embedding": 1, "mtp": mtp, "head": 1 + mtp}
-    return {block: ends.get(block, layers.count(block)) for block in blocks_of(model)}
+    outer: dict[Block, int] = {"embedding": 1, "mtp": mtp, "head": 1 + mtp}
+    return {block: outer.get(block, layers.count(block)) for block in blocks_of(model)}
 
 
 def block_copies(model: Model) -> dict[Block, int]:
@@ -41,14 +45,16 @@ def block_copies(model: Model) -> dict[Block, int]:
     return block_counts(model) | {"head": 1}
 
 
-def _sublayer(shard: Shard, name: str, body: list[Op], last: Segment) -> list[Op]:
-    after = [norm(shard, f"post_{name}_norm", feeds_linear=False, segment=last)] * shard.model.sandwich_norm
-    return [norm(shard, f"{name}_norm"), *body, *after, *mix_streams(shard, name, last), residual(shard, name, last)]
+def _sublayer(shard: Shard, name: str, inner: list[Op], last: Segment) -> list[Op]:
+    """Attention or an MLP with its norms and residual. What follows `inner` belongs to the segment `last`."""
+    after = [norm(shard, f"post_{name}_norm", feeds_linear=False, segment=last)] if shard.model.sandwich_norm else []
+    return [norm(shard, f"{name}_norm"), *inner, *after, *mix_streams(shard, name, last), residual(shard, name, last)]
 
 
 def operators(block: Block, shard: Shard) -> list[Op]:
+    """The operators of one block, sized for one rank's share of a micro-batch."""
     if isinstance(block, str):
-        return _ENDS[block](shard)
+        return _OUTER_BLOCKS[block](shard)
     ops: list[Op] = []
     if block.mixer != "none":
         attention = _function_named(ATTENTION_TYPES[block.mixer].operators)

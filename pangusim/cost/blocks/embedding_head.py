@@ -5,8 +5,9 @@ from pangusim.cost.blocks.layers import elementwise, linear, norm, tp_gather, tp
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Gemm, Op, Vector
 from pangusim.cost.shard import Shard
 
-# Bytes moved for each logit. Unfused: cast, maximum, subtract, exp, sum and divide in FP32, then
-# scale and cast back, as in Ascend profiles. Fused: in place on the BF16 logits.
+# Bytes moved for each logit, in the forward and in the backward. The unfused loss casts to FP32, takes the maximum,
+# subtracts, exponentiates, sums and divides, and then scales and casts back, as in Ascend profiles. The fused loss
+# works in place on the BF16 logits.
 UNFUSED_LOSS_BYTES = (38, 14)
 FUSED_LOSS_BYTES = (12, 8)
 LOSS_KERNELS = 16
@@ -17,20 +18,21 @@ def _lookup(shard: Shard, name: str, *, owns_table: bool) -> list[Op]:
     # The backward makes a dense gradient of the whole table and adds it to the stored one.
     gradient_bytes = table * 2 * (BF16_BYTES + shard.software.grad_bytes)
     work = Vector(2 * looked_up, 2 * looked_up, gradient_bytes, kernels=6)
-    return [Op(name, work, params=table * owns_table), tp_reduce(shard, name)]
+    return [Op(name, work, params=table if owns_table else 0), tp_reduce(shard, name)]
 
 
 def embedding(shard: Shard) -> list[Op]:
+    """The lookup of input tokens in a table that is split over the TP ranks."""
     return _lookup(shard, "embedding", owns_table=True)
 
 
 def embedding_copy(shard: Shard) -> list[Op]:
-    """The table again, on a rank that needs it for a tied head or for MTP and is not the first."""
+    """A copy of the embedding table, on a later pipeline rank that needs it for a tied head or for MTP."""
     return [Op("embedding_copy", Vector(0, 0, kernels=0), params=shard.local_vocab * shard.model.hidden_size)]
 
 
 def mtp_projection(shard: Shard) -> list[Op]:
-    """What an MTP body adds to its layer: it joins the hidden state to the next token's embedding."""
+    """What multi-token prediction adds before its layer: joining the hidden state to the next token's embedding."""
     hidden = shard.model.hidden_size
     norms = elementwise(3 * shard.own_tokens * hidden, 2, 3, kernels=3)
     return [
@@ -42,11 +44,12 @@ def mtp_projection(shard: Shard) -> list[Op]:
 
 
 def head(shard: Shard) -> list[Op]:
-    """One pass. It stays in BF16 in 8-bit training."""
+    """One pass through the final norm, the output projection and the loss. It stays in BF16 in 8-bit training."""
     hidden, logits = shard.model.hidden_size, shard.tokens * shard.local_vocab
     forward, backward = FUSED_LOSS_BYTES if shard.fused_cross_entropy else UNFUSED_LOSS_BYTES
     own_weights = 0 if shard.model.tie_word_embeddings else shard.local_vocab * hidden
-    own_weights += shard.local_vocab * shard.model.lm_head_bias
+    if shard.model.lm_head_bias:
+        own_weights = own_weights + shard.local_vocab
     return [
         *merge_streams(shard),
         norm(shard, "final_norm"),

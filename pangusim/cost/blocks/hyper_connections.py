@@ -22,10 +22,10 @@ def _mixing(shard: Shard, name: str, weights: int, scales: int, segment: Segment
 
 
 def mix_streams(shard: Shard, name: str, segment: Segment) -> list[Op]:
-    """Around a sublayer: weights for its input, for its output, and from stream to stream."""
+    """The mixing around one sublayer: of the streams into its input, of its output into them, and among them."""
     return _mixing(shard, name, shard.model.hc_mult * (2 + shard.model.hc_mult), 3, segment)
 
 
 def merge_streams(shard: Shard) -> list[Op]:
-    """Before the head."""
+    """The mixing that joins the residual streams into one before the head. A model with one stream has none."""
     return _mixing(shard, "head", shard.model.hc_mult, 1, Segment.ATTENTION)

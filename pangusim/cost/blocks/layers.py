@@ -9,13 +9,13 @@ from pangusim.cost.shard import Shard
 
 
 def elementwise(elements: Column, forward: float, backward: float, kernels: Column = 1) -> Vector:
-    """`forward` and `backward` count the BF16 tensors of that size which a pass reads or writes."""
+    """Vector work in which the two passes read or write `forward` and `backward` BF16 tensors of `elements` values."""
     size = elements * BF16_BYTES
     return Vector(forward * size, backward * size, kernels=kernels)
 
 
 def norm(shard: Shard, name: str, *, feeds_linear: bool = True, segment: Segment = Segment.ATTENTION) -> Op:
-    """Over the hidden size. It saves its output for the next linear layer, or else its own input."""
+    """A norm over the hidden size. It saves its output if a linear layer follows, and otherwise its input."""
     elements = shard.own_tokens * shard.model.hidden_size
     return Op(
         name,
@@ -28,7 +28,7 @@ def norm(shard: Shard, name: str, *, feeds_linear: bool = True, segment: Segment
 
 
 def residual(shard: Shard, name: str, segment: Segment) -> Op:
-    """Stands for the sublayer's input too, which its norm saves. The backward adds two gradients."""
+    """A residual addition. Its saved tensor is the sublayer's input, which the norm's backward needs."""
     work = elementwise(shard.own_tokens * shard.model.hidden_size, 3, 3)
     return Op(f"{name}_residual", work, saved_bytes=shard.hidden_bytes, segment=segment)
 
@@ -36,15 +36,16 @@ def residual(shard: Shard, name: str, segment: Segment) -> Op:
 def linear(
     shard: Shard, name: str, rows: Column, inputs: Column, outputs: Column, *, bias: bool = False, **rest: Any
 ) -> Op:
+    """A linear layer on `rows` tokens, with this rank's share of the weights. `rest` sets further fields of `Op`."""
     work = Gemm(rows, inputs, outputs, eight_bit=shard.eight_bit)
     return Op(name, work, params=(inputs + bias) * outputs, **rest)
 
 
 def tp_gather(shard: Shard, width: Column, before: str, **rest: Any) -> Op:
-    """Ahead of a column-parallel linear layer.
+    """The TP collective ahead of the column-parallel linear layer whose id is `before`.
 
-    Its backward is a reduce-scatter and a second gather of the input, or without sequence
-    parallelism one all-reduce: two buffers either way.
+    With sequence parallelism the forward is an all-gather, and the backward is a reduce-scatter and a second gather of
+    the input. Without it there is only an all-reduce in the backward, which moves as many bytes as those two.
     """
     size = shard.tokens * width * BF16_BYTES
     forward = np.where(shard.sequence_parallel, size, 0)
@@ -53,7 +54,11 @@ def tp_gather(shard: Shard, width: Column, before: str, **rest: Any) -> Op:
 
 
 def tp_reduce(shard: Shard, after: str, **rest: Any) -> Op:
-    """Behind a row-parallel linear layer: a reduce-scatter, or else an all-reduce with no backward."""
+    """The TP collective behind the row-parallel linear layer whose id is `after`.
+
+    With sequence parallelism the forward is a reduce-scatter and the backward an all-gather. Without it the forward is
+    an all-reduce, and the backward sends nothing.
+    """
     size = shard.tokens * shard.model.hidden_size * BF16_BYTES
     backward = np.where(shard.sequence_parallel, size, 0)
     return Op(
@@ -64,5 +69,5 @@ def tp_reduce(shard: Shard, after: str, **rest: Any) -> Op:
 
 
 def activation(shard: Shard, elements: Column, kernels: Column = 1) -> Vector:
-    """SwiGLU or GELU, for an output of that many elements."""
+    """The work of SwiGLU, or of GELU in an MLP with no gate, for an output of `elements` values."""
     return elementwise(elements, 3, 5, kernels) if shard.model.gated_mlp else elementwise(elements, 2, 3, kernels)

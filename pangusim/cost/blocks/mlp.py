@@ -8,6 +8,7 @@ from pangusim.cost.shard import Shard
 
 
 def mlp(shard: Shard, part: str, width: int, modules: tuple[str, ...], segment: Segment) -> list[Op]:
+    """An MLP of intermediate size `width`, split over the TP ranks. `part` prefixes its operator ids."""
     hidden, tokens = shard.model.hidden_size, shard.tokens
     local = width / shard.tp
     fc1_width = local * (1 + shard.model.gated_mlp)
@@ -38,4 +39,5 @@ def mlp(shard: Shard, part: str, width: int, modules: tuple[str, ...], segment: 
 
 
 def dense_mlp(shard: Shard) -> list[Op]:
+    """The MLP of a layer that has no experts."""
     return mlp(shard, "dense_mlp", shard.model.intermediate_size or 0, ("mlp",), Segment.OUTPUT)

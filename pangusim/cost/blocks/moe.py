@@ -1,4 +1,7 @@
-"""The MoE block: route, dispatch, run the experts, combine. EP does not shrink any of its tensors."""
+"""The MoE block: route, dispatch, run the experts and combine.
+
+Expert parallelism shrinks none of its activations, because a rank receives about as many tokens as it sends.
+"""
 
 from typing import Any
 
@@ -13,21 +16,21 @@ from pangusim.cost.shard import Shard
 ROUTER_KERNELS = 20  # scores, top-k, token counts and the balancing loss
 FUSED_PERMUTE_KERNELS = 3
 UNFUSED_PERMUTE_KERNELS = 10
-UNFUSED_GATHER_SYNCS = 2  # it picks its tokens with two masks, whose sizes go to the host in both passes
+UNFUSED_GATHER_SYNCS = 2  # the all-gather dispatcher picks its tokens with two masks, whose sizes the host needs
 
 _MOE = ("moe",)
 _PERMUTE = ("moe", "permute")
 
 
 def _permute(shard: Shard, rows: Column) -> Vector:
-    """Moves `rows` hidden vectors, counting reads and writes."""
+    """The work of a permutation that reads and writes `rows` hidden vectors in all."""
     size = rows * shard.model.expert_input_size * BF16_BYTES
     kernels = FUSED_PERMUTE_KERNELS if shard.software.fused_permute else UNFUSED_PERMUTE_KERNELS
     return Vector(size, size, kernels=kernels * np.sign(rows), scattered=True)
 
 
 def _permuted_rows(shard: Shard) -> tuple[Column, Column]:
-    """Rows read and written on the sender's side of the exchange, and on the experts' side."""
+    """The rows that are read and written to permute tokens on the sender's side, and on the experts' side."""
     tokens, received = shard.own_tokens, shard.assignments * shard.etp
     expanded = tokens * (1 + shard.model.num_experts_per_tok)
     regrouped = np.where(shard.local_experts > 1, 2 * received, 0)
@@ -49,7 +52,7 @@ def _router(shard: Shard) -> list[Op]:
         Op(
             "top_k",
             Vector(10 * scores, 6 * scores, kernels=ROUTER_KERNELS),
-            params=experts * shard.model.router_bias,
+            params=experts if shard.model.router_bias else 0,
             saved_bytes=2 * scores,
             modules=_MOE,
             host_syncs=(np.where(masked, UNFUSED_GATHER_SYNCS, shard.dropless), masked * UNFUSED_GATHER_SYNCS),
@@ -97,16 +100,17 @@ def _shared_experts(shard: Shard) -> list[Op]:
         segment=Segment.SHARED,
     )
     ops = mlp(shard, "shared_experts", model.shared_width, modules, Segment.SHARED)
-    return ops + [gate] * model.shared_expert_gate
+    return [*ops, gate] if model.shared_expert_gate else ops
 
 
 def _latent(shard: Shard, name: str, inputs: int, outputs: int, **rest: Any) -> list[Op]:
-    """Into or out of the narrower width that latent experts work in."""
+    """A projection into or out of the narrower width that latent experts work in, if the model has one."""
     op = linear(shard, name, shard.own_tokens, inputs, outputs, part="moe_latent", modules=_MOE, **rest)
     return [op] if shard.model.moe_latent_size else []
 
 
 def moe(shard: Shard) -> list[Op]:
+    """The operators of the MoE block, sized for the rank whose experts receive the most tokens."""
     hidden = shard.model.expert_input_size
     own_bytes = shard.own_tokens * hidden * BF16_BYTES
     at_sender, at_experts = _permuted_rows(shard)

@@ -6,6 +6,7 @@ from pangusim.cost.blocks.attention.sparse import choose_keys
 from pangusim.cost.blocks.layers import elementwise, linear, tp_gather, tp_reduce
 from pangusim.cost.ops import BF16_BYTES, Attention, Column, Gemm, Op
 from pangusim.cost.shard import Shard
+from pangusim.cost.workload import Mask
 
 # Tokens pooled into one key: the two values of `compress_ratios` in DeepSeek-V4's configs.
 SPARSE_RATIO = 4
@@ -19,7 +20,7 @@ def _project(shard: Shard, name: str, rows: Column, inputs: Column, outputs: Col
 
 
 def _pool(shard: Shard, name: str, dim: int, ratio: int, part: str = _PART) -> list[Op]:
-    """A gated sum over each block of tokens, then a norm. Short blocks overlap, so they have two series."""
+    """A gated sum over each `ratio` tokens, then a norm. At the smaller ratio the sums overlap, which doubles them."""
     width = dim * (2 if ratio == SPARSE_RATIO else 1)
     pooling = elementwise(shard.own_tokens * width, 4, 6, kernels=4)
     return [
@@ -28,15 +29,17 @@ def _pool(shard: Shard, name: str, dim: int, ratio: int, part: str = _PART) -> l
     ]
 
 
-def _pooled_attention(shard: Shard, ratio: int, most: int | None) -> Op:
-    blocks, dim = shard.seq_len / ratio, shard.model.head_size
-    reach = min(most or blocks, blocks)
+def _pooled_attention(shard: Shard, ratio: int, top_k: int | None) -> Op:
+    """Attention over keys that each pool `ratio` tokens: the best `top_k` of them, or else all."""
+    dim = shard.model.head_size
+    keys = shard.workload.visible_keys(Mask(window=top_k * ratio if top_k else None), tokens_per_key=ratio)
     queries = shard.tokens * shard.model.num_attention_heads / shard.tp
-    work = Attention(queries, reach - reach**2 / (2 * blocks), reach, dim, dim)
+    work = Attention(queries, keys.causal, keys.unmasked, dim, dim)
     return Op("pooled_attention", work, "attention_core", modules=("core_attn",))
 
 
 def _layer(shard: Shard, long_range: list[Op]) -> list[Op]:
+    """Attention over the sliding window, with the `long_range` operators that reach beyond it."""
     model, tokens = shard.model, shard.tokens
     dim, width = model.head_size, model.num_attention_heads / shard.tp * model.head_size
     q_rank, o_rank, groups = model.q_lora_rank or 0, model.o_lora_rank or 0, (model.o_groups or 1) / shard.tp
@@ -47,7 +50,7 @@ def _layer(shard: Shard, long_range: list[Op]) -> list[Op]:
         _project(shard, "q_up", tokens, q_rank, width),
         Op("q_rope", elementwise(tokens * width, 4, 5, kernels=4), saved_bytes=tokens * width * BF16_BYTES),
         *long_range,
-        *attention_core(shard, 1, dim, dim, model.sliding_window),
+        *attention_core(shard, 1, dim, dim, Mask(window=model.sliding_window)),
         *sinks(shard, in_window=True),
         Op(
             "o_down",
@@ -63,20 +66,23 @@ def _layer(shard: Shard, long_range: list[Op]) -> list[Op]:
 
 
 def uncompressed(shard: Shard) -> list[Op]:
+    """A layer that attends only to its sliding window."""
     return _layer(shard, [])
 
 
 def heavily_compressed(shard: Shard) -> list[Op]:
+    """A layer that attends to its window, and to one pooled key for every 128 earlier tokens."""
     return _layer(
         shard, [*_pool(shard, "kv", shard.model.head_size, HEAVY_RATIO), _pooled_attention(shard, HEAVY_RATIO, None)]
     )
 
 
 def compressed_sparse(shard: Shard) -> list[Op]:
+    """A layer that attends to its window, and to the pooled keys of 4 tokens each that an indexer chooses."""
     long_range = [
         *_pool(shard, "kv", shard.model.head_size, SPARSE_RATIO),
         *_pool(shard, "index_k", shard.model.index_head_dim or 0, SPARSE_RATIO, "indexer"),
-        *choose_keys(shard, shard.seq_len / SPARSE_RATIO),
+        *choose_keys(shard, SPARSE_RATIO),
         _pooled_attention(shard, SPARSE_RATIO, shard.model.index_topk),
     ]
     return _layer(shard, long_range)

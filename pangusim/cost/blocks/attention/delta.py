@@ -10,6 +10,7 @@ STATE_PRODUCTS = 4  # as Megatron counts: decay the state, read it by the key, w
 
 
 def gated_delta(shard: Shard) -> list[Op]:
+    """The operators of a gated delta net, which has one decay for each head."""
     model = shard.model
     key_dim, value_dim = model.linear_key_head_dim or 0, model.linear_value_head_dim or 0
     heads = (model.linear_num_value_heads or 0) / shard.tp
@@ -24,7 +25,10 @@ def gated_delta(shard: Shard) -> list[Op]:
 
 
 def kimi_delta(shard: Shard) -> list[Op]:
-    """The decay is by channel, not by head. It and the output gate come through one head's width."""
+    """The operators of Kimi delta attention, which has one decay for each channel.
+
+    The decay and the output gate are low-rank projections whose inner size is that of one head.
+    """
     dim, heads = shard.model.linear_value_head_dim or 0, (shard.model.linear_num_value_heads or 0) / shard.tp
     width = heads * dim
     gate_bytes = shard.tokens * width * BF16_BYTES

@@ -1,4 +1,4 @@
-"""Grouped-query attention, of which multi-head attention is a case."""
+"""Grouped-query attention. Multi-head attention is the case with as many KV heads as query heads."""
 
 import numpy as np
 
@@ -6,13 +6,15 @@ from pangusim.cost.blocks.attention.core import attention_core, output_projectio
 from pangusim.cost.blocks.layers import elementwise, linear, tp_gather
 from pangusim.cost.ops import BF16_BYTES, Op
 from pangusim.cost.shard import Shard
+from pangusim.cost.workload import Mask
 
 
-def gqa(shard: Shard, window: int | None) -> list[Op]:
+def gqa(shard: Shard, mask: Mask) -> list[Op]:
+    """The operators of grouped-query attention under a mask, from the QKV projection to the output projection."""
     model, tokens = shard.model, shard.tokens
     dim, heads = model.head_size, model.num_attention_heads / shard.tp
     kv_heads, v_dim = np.maximum(model.kv_heads / shard.tp, 1), model.v_head_dim or dim
-    gate_width = heads * v_dim * model.attention_output_gate
+    gate_width = heads * v_dim if model.attention_output_gate else 0
     qk_elements = tokens * (heads + kv_heads) * dim
     qkv_elements = tokens * (heads * dim + repeated_kv_heads(shard, model.kv_heads) * (dim + v_dim))
     qk_norm = Op(
@@ -39,14 +41,14 @@ def gqa(shard: Shard, window: int | None) -> list[Op]:
             bias=model.qkv_bias,
             part="attention_projections",
         ),
-        *[qk_norm] * model.qk_norm,
+        *([qk_norm] if model.qk_norm else []),
         Op(
             "split_and_rope",
             elementwise(qkv_elements, 3, 4, kernels=4),
             saved_bytes=qkv_elements * BF16_BYTES,
             swapped_by="attention",
         ),
-        *attention_core(shard, model.kv_heads, dim, v_dim, window),
-        *[gate] * model.attention_output_gate,
+        *attention_core(shard, model.kv_heads, dim, v_dim, mask),
+        *([gate] if model.attention_output_gate else []),
         *output_projection(shard, heads * v_dim),
     ]

@@ -8,6 +8,7 @@ from pangusim.cost.shard import Shard
 
 
 def lightning(shard: Shard) -> list[Op]:
+    """The operators of lightning attention, from the input projection to the output projection."""
     dim, heads = shard.model.head_size, shard.model.num_attention_heads / shard.tp
     width = heads * dim
     qkv = shard.tokens * 3 * width

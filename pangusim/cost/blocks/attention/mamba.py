@@ -7,6 +7,7 @@ from pangusim.cost.shard import Shard
 
 
 def mamba(shard: Shard) -> list[Op]:
+    """The operators of a Mamba-2 layer, from the input projection to the output projection."""
     model = shard.model
     state_size, dim = model.linear_key_head_dim or 0, model.linear_value_head_dim or 0
     heads, groups = (model.linear_num_value_heads or 0) / shard.tp, (model.linear_num_key_heads or 0) / shard.tp

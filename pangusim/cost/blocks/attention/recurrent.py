@@ -11,7 +11,7 @@ SCAN_KERNELS = 4  # assumed: decay sums, the in-chunk solve, the pass over chunk
 
 
 def input_projection(shard: Shard, width: Column) -> list[Op]:
-    """`width` is this rank's share of every input of the mixer, gates included."""
+    """The one projection that makes Q, K, V and the gates. `width` is this rank's share of its outputs."""
     hidden = shard.model.hidden_size
     saved: dict[str, Any] = {"saved_bytes": shard.tokens * width * BF16_BYTES, "swapped_by": "attention"}
     return [
@@ -21,7 +21,7 @@ def input_projection(shard: Shard, width: Column) -> list[Op]:
 
 
 def short_convolution(shard: Shard, channels: Column) -> Op:
-    """Causal, over a few tokens of each channel, and fused with its SiLU."""
+    """A causal convolution over a few tokens of each channel, fused with its SiLU."""
     return Op(
         "convolution",
         elementwise(shard.tokens * channels, 2, 3),
@@ -33,10 +33,11 @@ def short_convolution(shard: Shard, channels: Column) -> Op:
 
 
 def scan(shard: Shard, heads: Column, key_dim: int, value_dim: int, *, products: int, params: Column) -> list[Op]:
-    """The recurrence, in which a token meets its head's state in `products` matrix-vector products.
+    """The recurrence, in which each token takes `products` matrix-vector products with its head's state.
 
-    Only those count as model FLOPs. The chunked kernel also forms scores inside each chunk, and writes
-    each chunk's state. Context parallelism trades heads for the whole sequence, as in Megatron.
+    Only those products count as model FLOPs. The chunked kernel also forms scores inside each chunk, and writes each
+    chunk's state. Context parallelism trades heads for the whole sequence, as in Megatron. `heads` and `params` are
+    this TP rank's.
     """
     head_tokens = shard.tokens * heads
     chunks = head_tokens / CHUNK_TOKENS
@@ -60,6 +61,7 @@ def scan(shard: Shard, heads: Column, key_dim: int, value_dim: int, *, products:
 
 
 def gated_norm(shard: Shard, width: Column, params: Column) -> Op:
+    """The norm of the recurrence's output, multiplied by the output gate. `width` is this rank's share of it."""
     return Op(
         "gated_norm",
         elementwise(shard.tokens * width, 3, 5),
