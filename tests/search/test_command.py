@@ -4,7 +4,7 @@ import optuna
 import pytest
 
 import pangusim
-from pangusim.planner.search import search_plans
+from pangusim.planner.outcome import best_plan
 from pangusim.spec.huggingface import from_config
 
 
@@ -51,7 +51,7 @@ def test_the_recommended_files_give_the_reported_numbers(finished, cli):
 def test_each_architecture_has_its_own_best_plan(finished):
     best = finished.json["recommended"]
     free = pangusim.load_scenario(best["scenario"]).freed(["ep", "micro_batch", "overlap"])
-    assert search_plans(free, top=1).plans[0].tokens_per_s == pytest.approx(best["estimate"]["tokens_per_s"])
+    assert best_plan(free).estimate.tokens_per_s == pytest.approx(best["estimate"]["tokens_per_s"])
     assert "mindspeed" in best["launchable"]["frameworks"]
 
 
