@@ -8,10 +8,11 @@ import numpy as np
 
 from pangusim.fabric.case import load_case
 from pangusim.io.documents import Document
-from pangusim.network.hashing import ecmp_slowdown
+from pangusim.network.hashing import busiest_uplink_share
 
 CASES = Path(__file__).parent.parent / "tests" / "data" / "fabric_cases.jsonl"
 LARGE_HOSTS = 512
+QUEUE_PAIRS = np.array([1, 4, 8, 16, 32, 256])
 
 
 def timed(case: dict[str, object]) -> tuple[float, float]:
@@ -47,7 +48,8 @@ def large_exchanges() -> None:
 
 def ecmp_table() -> None:
     for connections, uplinks in ((8, 8), (24, 24), (8, 16)):
-        cells = (f"{qps}: {ecmp_slowdown(connections, uplinks, qps):.2f}" for qps in (1, 4, 8, 16, 32, 256))
+        slowdowns = np.maximum(connections * busiest_uplink_share(connections * QUEUE_PAIRS, uplinks), 1)
+        cells = (f"{qps}: {slowdown:.2f}" for qps, slowdown in zip(QUEUE_PAIRS, slowdowns, strict=True))
         print(
             f"ECMP slowdown of {connections} connections on {uplinks} uplinks, by queue pairs:",
             *cells,

@@ -2,7 +2,7 @@
 
     python benchmarks/placement.py FOLDER
 
-FOLDER holds the load files, which are other people's data: docs/experts.md says where they come from.
+FOLDER holds the load files, which are other people's data: reports/placement-solver.md says where they come from.
 """
 
 import json
@@ -15,7 +15,7 @@ import numpy as np
 
 from pangusim.experts.arrays import device_loads, imbalance
 from pangusim.experts.loads import read_loads
-from pangusim.experts.local_search import twins
+from pangusim.experts.local_search import duplicates
 from pangusim.experts.solver import place
 
 CASES = Path(__file__).parent.parent / "tests" / "data" / "placement_cases.jsonl"
@@ -29,7 +29,7 @@ def record(counts, where):
 
 def main(folder):
     rows = []
-    print(f"{'case':34}    EPLB    ours   bound  EPLB later  ours later  twins  EPLB s  ours s")
+    print(f"{'case':34}    EPLB    ours   bound  EPLB later  ours later  dupl.  EPLB s  ours s")
     for case in map(json.loads, CASES.read_text().splitlines()):
         counts = read_loads(folder / case["load_file"]).counts
         loads = record(counts, case["load_slice"])
@@ -39,7 +39,7 @@ def main(folder):
         later = record(counts, case["later_slice"]) if "later_slice" in case else loads * np.nan
         ours, ours_later = (imbalance(device_loads(scored, placement)) for scored in (loads, later))
         figures = case["eplb"], ours, case["lower_bound"], case.get("eplb_on_later", np.nan), ours_later
-        rows.append((*figures, twins(placement).any(axis=2).mean(), case["eplb_cpu_s"], cpu_s))
+        rows.append((*figures, duplicates(placement).any(axis=2).mean(), case["eplb_cpu_s"], cpu_s))
         show(case["id"], rows[-1])
     table = np.array(rows)
     show("mean, and CPU seconds in all", (*np.nanmean(table[:, :6], axis=0), *table[:, 6:].sum(axis=0)))

@@ -1,109 +1,93 @@
 """`pangusim experts`: place experts for measured loads."""
 
-import math
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, print_json, print_table, warn
-from pangusim.errors import InputError
-from pangusim.experts.arrays import device_loads, imbalance, in_order, normalised
-from pangusim.experts.intervals import best_interval, compare_intervals
-from pangusim.experts.loads import read_loads
-from pangusim.experts.local_search import twins
-from pangusim.experts.solver import place
-from pangusim.spec.fields import MAX_DIMENSION
-from pangusim.spec.routing import Rebalance
+from pangusim.cli.common import AsJson, ReportFile, print_json, print_table, progress, warn
+from pangusim.experts.placement import DEFAULT_MOVE_COST, DEFAULT_REBALANCE, ExpertPlacement, place_experts
 
-_DEFAULT = Rebalance()
-_REPLAY = "With a step axis"
+_REPLAY = "If the file has a step axis"
 
 
 def command(
     file: Annotated[Path, typer.Argument(metavar="LOADS", help="Token counts: .npy, .npz, CSV or JSON.")],
-    devices: Annotated[int, typer.Option(min=1, help="Devices that hold one copy of the experts (EP).")],
-    spare_slots: Annotated[int, typer.Option(min=0, help="Slots for replicas, over all devices.")] = 0,
-    groups: Annotated[int, typer.Option(min=1, help="Expert groups, each kept whole on one node.")] = 1,
-    nodes: Annotated[int, typer.Option(min=1, help="Nodes that the groups are spread over.")] = 1,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Heat map: .png, .svg or .pdf.")] = None,
+    devices: Annotated[int, typer.Option(help="Devices that hold one copy of the experts (EP).")],
+    spare_slots: Annotated[int, typer.Option(help="Extra replicas of hot experts, over all devices.")] = 0,
+    groups: Annotated[int, typer.Option(help="Expert groups, each kept whole on one node.")] = 1,
+    nodes: Annotated[int, typer.Option(help="Nodes that the groups are spread over.")] = 1,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the loads as heat maps: PNG, SVG or PDF.")
+    ] = None,
     window_steps: Annotated[
-        int, typer.Option(min=1, max=MAX_DIMENSION, help="Steps in a forecast.", rich_help_panel=_REPLAY)
-    ] = _DEFAULT.window_steps,
+        int, typer.Option(help="Forecast the load from this many past steps.", rich_help_panel=_REPLAY)
+    ] = DEFAULT_REBALANCE.window_steps,
     threshold: Annotated[
         float,
         typer.Option(
-            min=0,
-            max=1e6,
-            help="Move a layer to remove more than this share of its imbalance in order.",
+            help="Move a layer's experts only if that removes more than this share of the excess load that its "
+            "busiest device has with the experts in index order.",
             rich_help_panel=_REPLAY,
         ),
-    ] = _DEFAULT.threshold,
+    ] = DEFAULT_REBALANCE.threshold,
     move_cost: Annotated[
         float,
         typer.Option(
-            min=0,
-            max=1e6,
-            help="Time to move every expert, over the experts' time in one step.",
+            help="The time to move every expert, as a multiple of the experts' compute time in one step.",
             rich_help_panel=_REPLAY,
         ),
-    ] = 1.0,
+    ] = DEFAULT_MOVE_COST,
+    report: ReportFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Place experts on devices for measured loads, and find how often to place them again."""
-    if math.isnan(threshold + move_cost):
-        raise InputError("--threshold and --move-cost must be numbers, such as 0.5")
-    loads = read_loads(file)
-    mean = normalised(loads.counts).mean(axis=0)
-    placement = place(mean, devices, spare_slots, groups, nodes)
-    before, after = in_order(mean, devices), device_loads(mean, placement)
-    result: dict[str, Any] = {
-        "imbalance_before": imbalance(before),
-        "imbalance_after": imbalance(after),
-        "repeated_slots": int(twins(placement).sum()),
-        "experts": mean.shape[1],
-        "layers": loads.layers.tolist(),
-    }
-    if len(loads.steps) > 1:
-        latest, policy = loads.latest(), Rebalance(window_steps=window_steps, threshold=threshold)
-        if len(latest.steps) < len(loads.steps):
-            warn([f"intervals are compared on the last {len(latest.steps):,} of {len(loads.steps):,} records"])
-        intervals = compare_intervals(
-            latest, policy, devices=devices, spare_slots=spare_slots, nodes=nodes, move_cost=move_cost
+    with progress("Replaying") as advance:
+        result = place_experts(
+            file,
+            devices,
+            spare_slots=spare_slots,
+            groups=groups,
+            nodes=nodes,
+            window_steps=window_steps,
+            threshold=threshold,
+            move_cost=move_cost,
+            progress=advance,
         )
-        result["best_interval_steps"] = best_interval(intervals).interval_steps
-        result["intervals"] = [asdict(interval) for interval in intervals]
-    result["placement"] = placement.tolist()
+    warn(result.warnings)
     if plot:
-        from pangusim.report.experts import load_figure
-        from pangusim.report.render.figures import save_figure
+        from pangusim.report.experts import load_charts
+        from pangusim.report.output import write_chart
 
-        save_figure(load_figure(mean, before, after, loads.layers), plot)
+        write_chart(load_charts(result), plot)
+    if report:
+        from pangusim.report.content.document import command_line
+
+        result.write_report(report, command_line("experts", file, **dict(result.settings), report=report))
     if as_json:
-        print_json(result)
+        print_json(result.to_dict())
     else:
-        _show(result, len(loads.steps))
+        _show(result)
 
 
-def _show(result: dict[str, Any], records: int) -> None:
-    first = result["placement"][0]
-    print(f"{len(result['layers'])} layers of {result['experts']} experts", end=" ")
-    print(f"on {len(first)} devices, with {len(first[0])} slots each")
-    print("Busiest device over the mean" + f", on the mean of {records:,} records" * (records > 1) + ":")
-    print(f"  in order  {result['imbalance_before']:.3f}")
-    print(f"  placed    {result['imbalance_after']:.3f}  (on the load it was fitted to)")
-    if "intervals" in result:
+def _show(result: ExpertPlacement) -> None:
+    layers, devices, slots = result.placement.shape
+    print(f"{layers} layers of {result.loads.shape[1]} experts on {devices} devices, with {slots} slots each")
+    averaged = f", on the mean of {result.records:,} records" if result.records > 1 else ""
+    print(f"Busiest device over the mean{averaged}:")
+    print(f"  in index order  {result.imbalance_before:.3f}")
+    print(f"  placed          {result.imbalance_after:.3f}  (on the load it was fitted to)")
+    if result.intervals:
         print("\nRebalancing from past steps, scored on the steps that follow:")
         rows = [
             (
-                row["interval_steps"] or "once",
-                f"{row['imbalance']:.3f}",
-                f"{row['moved_share']:.3%}",
-                f"{row['cost']:.3f}",
-                "best" * (row["interval_steps"] == result["best_interval_steps"]),
+                interval.interval_steps or "once",
+                f"{interval.imbalance:.3f}",
+                f"{interval.moved_share:.3%}",
+                f"{interval.cost:.3f}",
+                "best" if interval.interval_steps == result.best_interval_steps else "",
             )
-            for row in result["intervals"]
+            for interval in result.intervals
         ]
         print_table(("interval (steps)", "imbalance", "slots moved a step", "with moves", ""), rows, (4,))
     print("\nAdd --json for the expert in each slot.")

@@ -1,5 +1,6 @@
 """How often to rebalance, judged by replaying a recorded run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from pangusim.experts.arrays import imbalance, normalised
 from pangusim.experts.dynamic import recorded_rounds, replay
 from pangusim.experts.loads import Loads
+from pangusim.progress import Progress, no_progress
 from pangusim.spec.routing import Rebalance
 
 
@@ -23,7 +25,14 @@ class Interval:
 
 
 def compare_intervals(
-    loads: Loads, policy: Rebalance, *, devices: int, spare_slots: int, nodes: int, move_cost: float
+    loads: Loads,
+    policy: Rebalance,
+    *,
+    devices: int,
+    spare_slots: int,
+    nodes: int,
+    move_cost: float,
+    progress: Progress = no_progress,
 ) -> list[Interval]:
     """Intervals of 1, 2, 5, 10, ... steps that the records can tell apart, then placing once.
 
@@ -40,9 +49,14 @@ def compare_intervals(
         left = imbalance(result.placed)
         return Interval(interval, left, result.moved_share, left + move_cost * result.moved_share)
 
-    return [*(score(n) for n in round_numbers if spacing <= n <= span / 2), score(None)]
+    candidates = [*(n for n in round_numbers if spacing <= n <= span / 2), None]
+    intervals = []
+    for candidate in candidates:
+        intervals.append(score(candidate))
+        progress(len(intervals), len(candidates))
+    return intervals
 
 
-def best_interval(intervals: list[Interval]) -> Interval:
+def best_interval(intervals: Sequence[Interval]) -> Interval:
     """The cheapest. Of equals, the one that rebalances least."""
     return min(reversed(intervals), key=lambda interval: round(interval.cost, 9))

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pangusim.arrays import Floats, Indices
 from pangusim.errors import InputError
@@ -32,6 +33,9 @@ _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
 )
 
+LoadsSource = str | Path | ArrayLike
+"""Token counts as [layers, experts] or [steps, layers, experts]: the path of their file, or the array itself."""
+
 
 @dataclass(frozen=True)
 class Loads:
@@ -46,6 +50,11 @@ class Loads:
         """As many of the last records as can be replayed quickly."""
         kept = max(REPLAYED_VALUES // self.counts[0].size, 2)
         return Loads(self.counts[-kept:], self.steps[-kept:], self.layers)
+
+
+def as_loads(source: LoadsSource) -> Loads:
+    """Checked loads from a file's path or an array. Raises InputError if they cannot be used."""
+    return read_loads(source) if isinstance(source, str | Path) else _from_arrays("", {"loads": source})
 
 
 def read_loads(path: str | Path) -> Loads:

@@ -1,6 +1,6 @@
 """Local search on placements [layers, devices, slots]. Layers are independent and are searched together.
 
-A twin is a second replica of one expert on the same device: it takes memory and spreads no load.
+A duplicate is a second replica of one expert on the same device: it takes memory and spreads no load.
 """
 
 import numpy as np
@@ -20,7 +20,7 @@ def peaks(loads: Floats, placement: Indices) -> Floats:
     return found
 
 
-def twins(placement: Indices) -> NDArray[np.bool_]:
+def duplicates(placement: Indices) -> NDArray[np.bool_]:
     """The slots whose expert is also in an earlier slot of the same device."""
     order = np.argsort(placement, axis=-1, kind="stable")
     repeated = np.diff(np.take_along_axis(placement, order, axis=-1), axis=-1, prepend=-1) == 0
@@ -45,7 +45,7 @@ class _Search:
 
     def swap(self, layers: Indices, device: Indices, offered: Indices, limit: Floats, apart: bool) -> NDArray[np.bool_]:
         """In each of `layers`, swap one of the `offered` slots of `device` with the slot that evens the two
-        devices best, if both end below `limit`. With `apart`, no twin is made. Returns where it swapped."""
+        devices best, if both end below `limit`. With `apart`, no duplicate is made. Returns where it swapped."""
         rows = np.arange(len(layers))
         own = layers[:, None], offered, device[:, None]
         totals, total = self.totals[layers], self.totals[layers, device]
@@ -90,10 +90,10 @@ def relieve(loads: Floats, placement: Indices, enough: Floats, *, apart: bool) -
     return search.placement
 
 
-def swap_twins_apart(loads: Floats, placement: Indices, limit: Floats) -> Indices:
-    """Swap twins onto other devices, wherever no device then passes `limit`."""
+def separate_duplicates(loads: Floats, placement: Indices, limit: Floats) -> Indices:
+    """Swap duplicates onto other devices, wherever no device then passes `limit`."""
     search = _Search(loads, placement)
-    untried = twins(placement)
+    untried = duplicates(placement)
     while len(layers := np.flatnonzero(untried.any(axis=(1, 2)))):
         device, slot = np.divmod(untried[layers].reshape(len(layers), -1).argmax(axis=1), placement.shape[2])
         untried[layers, device, slot] = False
@@ -104,11 +104,11 @@ def swap_twins_apart(loads: Floats, placement: Indices, limit: Floats) -> Indice
     return search.placement
 
 
-def reassign_twins(loads: Floats, placement: Indices, limit: Floats) -> Indices:
-    """Give each twin's slot to an expert that the device lacks, wherever no device then passes `limit`."""
+def reassign_duplicates(loads: Floats, placement: Indices, limit: Floats) -> Indices:
+    """Give each duplicate's slot to an expert that the device lacks, wherever no device then passes `limit`."""
     placement = placement.copy()
     devices, experts = placement.shape[1], loads.shape[1]
-    for layer, device, slot in np.argwhere(twins(placement)):
+    for layer, device, slot in np.argwhere(duplicates(placement)):
         held = replica_counts(placement[layer, :, None], experts).astype(float)
         held[device, placement[layer, device, slot]] -= 1
         counts = held.sum(axis=0)
@@ -120,14 +120,14 @@ def reassign_twins(loads: Floats, placement: Indices, limit: Floats) -> Indices:
     return placement
 
 
-def without_free_twins(loads: Floats, placement: Indices, limit: Floats) -> Indices:
-    """Part every twin that can be parted without a device passing `limit`."""
+def without_free_duplicates(loads: Floats, placement: Indices, limit: Floats) -> Indices:
+    """Part every duplicate that can be parted without a device passing `limit`."""
     placement = placement.copy()
-    count = twins(placement).sum(axis=(1, 2))
+    count = duplicates(placement).sum(axis=(1, 2))
     layers = np.flatnonzero(count)
     while len(layers):
-        swapped = swap_twins_apart(loads[layers], placement[layers], limit[layers])
-        placement[layers] = reassign_twins(loads[layers], swapped, limit[layers])
-        count, before = twins(placement).sum(axis=(1, 2)), count
+        swapped = separate_duplicates(loads[layers], placement[layers], limit[layers])
+        placement[layers] = reassign_duplicates(loads[layers], swapped, limit[layers])
+        count, before = duplicates(placement).sum(axis=(1, 2)), count
         layers = np.flatnonzero((count < before) & (count > 0))
     return placement

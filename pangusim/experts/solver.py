@@ -6,10 +6,17 @@ It starts from the greedy placement that DeepSeek's EPLB describes, and only kee
 import numpy as np
 
 from pangusim.arrays import Floats, Indices
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.experts.arrays import normalised
 from pangusim.experts.greedy import pack, pack_replicas, replicate
-from pangusim.experts.local_search import ROUNDING, peaks, relieve, swap_twins_apart, twins, without_free_twins
+from pangusim.experts.local_search import (
+    ROUNDING,
+    duplicates,
+    peaks,
+    relieve,
+    separate_duplicates,
+    without_free_duplicates,
+)
 
 TOLERANCE = 2e-4
 """A layer within this share of its lower bound is solved."""
@@ -40,29 +47,30 @@ def place(loads: Floats, devices: int, spare_slots: int = 0, groups: int = 1, no
 def _check_shape(layers: int, experts: int, devices: int, spare_slots: int, groups: int, nodes: int) -> None:
     slots, problems = experts + spare_slots, []
     if slots % devices:
-        problems.append(
-            f"{experts} experts and {spare_slots} spare slots do not divide over {devices} devices; "
-            f"use --spare-slots {spare_slots + -slots % devices}"
-        )
+        message = f"{experts} experts and {spare_slots} spare slots do not divide over {devices} devices"
+        problems.append(Problem(message, f"use `spare_slots={spare_slots + -slots % devices}`", "devices"))
     if experts % groups:
-        problems.append(f"--groups {groups} does not divide the {experts} experts; use the model's n_group")
+        problems.append(Problem(f"{groups} does not divide the {experts} experts", "use the model's n_group", "groups"))
     if groups % nodes:
-        problems.append(f"{groups} groups do not divide over {nodes} nodes; use --groups {nodes} or a multiple")
+        message = f"{groups} groups do not divide over {nodes} nodes"
+        problems.append(Problem(message, f"use `groups={nodes}` or a multiple", "nodes"))
     if devices % nodes:
-        problems.append(f"{devices} devices do not divide over {nodes} nodes; change --devices or --nodes")
+        message = f"{devices} devices do not divide over {nodes} nodes"
+        problems.append(Problem(message, "change `devices` or `nodes`", "nodes"))
     if slots > MAX_SLOTS or layers * slots > MAX_SLOTS_IN_ALL_LAYERS:
-        problems.append(
+        message = (
             f"{layers:,} layers of {slots:,} slots is over the limit of {MAX_SLOTS:,} slots a layer and "
-            f"{MAX_SLOTS_IN_ALL_LAYERS:,} in all; use fewer spare slots or layers"
+            f"{MAX_SLOTS_IN_ALL_LAYERS:,} in all"
         )
+        problems.append(Problem(message, "use fewer spare slots or layers"))
     if problems:
         raise InputError(*problems)
 
 
 def _better(loads: Floats, first: Indices, second: Indices) -> Indices:
-    """Layer by layer. A tie goes to the one with fewer twins."""
+    """Layer by layer. A tie goes to the one with fewer duplicates."""
     gain = peaks(loads, first) - peaks(loads, second)
-    fewer = twins(second).sum(axis=(1, 2)) < twins(first).sum(axis=(1, 2))
+    fewer = duplicates(second).sum(axis=(1, 2)) < duplicates(first).sum(axis=(1, 2))
     return np.where((gain > np.where(fewer, -ROUNDING, ROUNDING))[:, None, None], second, first)
 
 
@@ -100,21 +108,21 @@ def _search(loads: Floats, devices: int, slots: int, nodes: int) -> Indices:
     if devices * slots > loads.shape[1] and 0 < len(rows) * devices**2 * slots <= _RECOUNT_WORK:
         for start in (counts[rows], _spread_counts(loads[rows], devices, slots)):
             retry(rows, pack_replicas(loads[rows], _recount(loads[rows], start, devices), devices))
-    return without_free_twins(loads, best, over_nodes(peaks(loads, best)))
+    return without_free_duplicates(loads, best, over_nodes(peaks(loads, best)))
 
 
 def _spread_counts(loads: Floats, devices: int, slots: int) -> Indices:
-    """Replica counts that need no twins, where there are experts enough for that."""
+    """Replica counts that need no duplicates, where there are experts enough for that."""
     return replicate(loads, devices * slots, devices if slots <= loads.shape[1] else None)
 
 
 def _parted(loads: Floats, greedy: Indices, enough: Floats) -> Indices:
-    """The search among placements without twins."""
+    """The search among placements without duplicates."""
     _, devices, slots = greedy.shape
     start = greedy
-    if twins(greedy).any():
+    if duplicates(greedy).any():
         start = pack_replicas(loads, _spread_counts(loads, devices, slots), devices)
-        start = swap_twins_apart(loads, start, np.full(len(loads), np.inf))
+        start = separate_duplicates(loads, start, np.full(len(loads), np.inf))
     return relieve(loads, start, enough, apart=devices * slots > loads.shape[1])
 
 

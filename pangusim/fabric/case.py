@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from pangusim.arrays import Floats, Indices
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.io import units
 from pangusim.io.documents import MAX_DOCUMENT_BYTES, Document, read_document
 from pangusim.io.files import read_text
@@ -44,7 +44,12 @@ def _table(value: object, columns: int | None, example: str) -> Floats:
     return table
 
 
+def _as_lists(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
 def _demand(value: object) -> Floats:
+    value = _as_lists(value)
     if isinstance(value, list) and not 2 <= len(value) <= MAX_HOSTS:
         raise ValueError(f"has {len(value):,} rows; give one for each host, from 2 to {MAX_HOSTS:,}")
     demand = _table(value, None, "[[0, 16], [16, 0]]")
@@ -55,7 +60,7 @@ def _demand(value: object) -> Floats:
 
 
 def _flows(value: object) -> Floats | None:
-    return None if value is None else _table(value, 4, "[[source, destination, packets, spine]]")
+    return None if value is None else _table(_as_lists(value), 4, "[[source, destination, packets, spine]]")
 
 
 def _buffer(value: object) -> float:
@@ -119,48 +124,50 @@ class Case(Spec):
     def simulate(self) -> Exchange:
         if self.flows is None:
             return simulate_demand(self.fabric, self.demand_packets * self.payload_bytes, self.queue_pairs)
-        sent = self.flows[(self.flows[:, 2] > 0) & (self.flows[:, 0] != self.flows[:, 1])]
-        source, destination, _, spine = sent.T.astype(np.intp)
-        return simulate(self.fabric, Flows(source, destination, sent[:, 2] * self.payload_bytes, spine))
+        source, destination, packets, spine = self.flows.T.astype(np.intp)
+        sent = (packets > 0) & (source != destination)
+        payload_bytes = packets[sent].astype(float) * self.payload_bytes
+        return simulate(self.fabric, Flows(source[sent], destination[sent], payload_bytes, spine[sent]))
 
     def warnings(self) -> Iterator[str]:
         if self.flows is None:
             return
         source, destination, packets, _ = self.flows.T.astype(np.intp)
-        pair, packets = source * self.hosts + destination, packets * (source != destination)
-        if np.any(np.bincount(pair, packets, self.hosts**2) != self.demand_packets.ravel()):
+        connection, packets = source * self.hosts + destination, packets * (source != destination)
+        if np.any(np.bincount(connection, packets, self.hosts**2) != self.demand_packets.ravel()):
             yield "flows do not add up to demand_packets; the flows are what was simulated"
         if self.load_balancing == "spray":
             yield "the spines in flows are ignored under spray; set load_balancing: ecmp to use them"
-        elif np.any(np.bincount(pair, packets > 0, self.hosts**2) != self.queue_pairs.ravel()):
+        elif np.any(np.bincount(connection, packets > 0, self.hosts**2) != self.queue_pairs.ravel()):
             yield "flows fix the queue pairs, so qps has no effect; remove flows to have them drawn"
 
 
-def _problems(case: Case) -> Iterator[tuple[tuple[str | int, ...], str]]:
-    """What is wrong between keys."""
+def _problems(case: Case, document: Document) -> Iterator[Problem]:
+    """The faults that show only when two keys are compared."""
     if case.host_gbps is not None and len(case.host_gbps) != case.hosts:
-        yield ("host_gbps",), f"has {len(case.host_gbps)} rates; give one for each of the {case.hosts} hosts"
+        remedy = f"give one for each of the {case.hosts} hosts"
+        yield document.problem(("host_gbps",), f"has {len(case.host_gbps)} rates", remedy)
     count = case.queue_pairs.sum() if case.flows is None else len(case.flows)
     if count > MAX_FLOWS:
         key = "qps" if case.flows is None else "flows"
-        yield (
-            (key,),
-            f"makes {count:,} flows, over the limit of {MAX_FLOWS:,}; use fewer queue pairs or hosts",
-        )
+        message = f"makes {count:,} flows, over the limit of {MAX_FLOWS:,}"
+        yield document.problem((key,), message, "use fewer queue pairs or hosts")
     if case.flows is None:
         return
-    ends, packets, spine = case.flows[:, :2], case.flows[:, 2], case.flows[:, 3]
+    source, destination, packets, spine = case.flows.T
+    ends = np.column_stack([source, destination])
     crosses = np.ptp(ends // case.hosts_per_leaf, axis=1) > 0
-    for wrong, text in [
-        (((ends < 0) | (ends >= case.hosts)).any(axis=1), f"names no host; use 0 to {case.hosts - 1}"),
-        (packets < 0, "has a negative count of packets; use 0 or more"),
+    for wrong, message, remedy in [
+        (((ends < 0) | (ends >= case.hosts)).any(axis=1), "names no host", f"use 0 to {case.hosts - 1}"),
+        (packets < 0, "has a negative count of packets", "use 0 or more"),
         (
             (case.load_balancing == "ecmp") & crosses & ((spine < 0) | (spine >= case.spines)),
-            f"leaves its leaf but names no spine; use 0 to {case.spines - 1}",
+            "leaves its leaf but names no spine",
+            f"use 0 to {case.spines - 1}",
         ),
     ]:
         if wrong.any():
-            yield ("flows", int(np.argmax(wrong))), text
+            yield document.problem(("flows", int(np.argmax(wrong))), message, remedy)
 
 
 def load_case(document: Document) -> Case:
@@ -169,7 +176,7 @@ def load_case(document: Document) -> Case:
         case = validate(Case, document.data, document)
     except InputError as error:
         raise InputError(*document.problems, *error.problems) from None
-    if problems := [*document.problems, *(document.where(key) + text for key, text in _problems(case))]:
+    if problems := [*document.problems, *_problems(case, document)]:
         raise InputError(*problems)
     return case
 
@@ -197,10 +204,14 @@ def _read_json(path: Path) -> Document | None:
     return Document(data, str(path), path.parent, problems=problems) if isinstance(data, dict) else None
 
 
-def read_case_document(path: Path) -> Document | None:
-    """The case in a YAML or JSON file, bare or under the key `case`. None if the file is a scenario."""
-    document = _read_json(path) or read_document(path)
+def case_in(document: Document) -> Document | None:
+    """The case that a document holds, bare or under the key `case`. None if the document is a scenario."""
     if isinstance(case := document.data.get("case"), dict):
         lines = {key[1:]: line for key, line in document.lines.items() if key[:1] == ("case",)}
         return dataclasses.replace(document, data=case, lines=lines)
     return None if {"model", "cluster", "training"} & document.data.keys() else document
+
+
+def read_case_document(path: Path) -> Document | None:
+    """The case in a YAML or JSON file. None if the file is a scenario."""
+    return case_in(_read_json(path) or read_document(path))

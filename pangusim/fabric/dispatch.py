@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,8 +12,9 @@ from pangusim.cost.dispatch import DISPATCHERS, Phases
 from pangusim.cost.ops import BF16_BYTES
 from pangusim.cost.pricing import SCALED_BYTE
 from pangusim.cost.shard import Shard, shard_for
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.experts.balance import device_shares, domains_reached
+from pangusim.fabric.result import FabricSimulation
 from pangusim.network.fabric import profile_fabric
 from pangusim.network.hashing import QP_THRESHOLD_BYTES
 from pangusim.network.simulation import MAX_FLOWS, MAX_HOSTS, Exchange, simulate_demand
@@ -25,18 +25,6 @@ from pangusim.spec.scenario import Scenario
 _RINGS = ("allgather", "hierarchical")
 
 
-@dataclass(frozen=True)
-class Dispatch:
-    exchange: Exchange
-    """On the scale-out fabric, or in the scale-up domain if no group leaves it."""
-    note: str
-    estimate_s: float
-    """What the step estimate charges for the same phase, with the in-node traffic that runs beside it."""
-
-    def to_dict(self) -> dict[str, object]:
-        return self.exchange.to_dict() | {"estimate_us": self.estimate_s * 1e6, "note": self.note}
-
-
 def _simulated_ranks(scenario: Scenario) -> Indices:
     """Whole groups that fill whole leaves and domains, since neighbouring groups share uplinks.
 
@@ -45,10 +33,9 @@ def _simulated_ranks(scenario: Scenario) -> Indices:
     hardware, devices = scenario.hardware, scenario.cluster.devices
     span, domain = scenario.plan.ep * scenario.plan.etp, hardware.scale_up.domain_devices
     if span > MAX_HOSTS:
-        raise InputError(
-            f"plan.ep: a group of {span:,} devices is over the limit of {MAX_HOSTS:,} for a flow-level "
-            "simulation; use `pangusim estimate`, which has the busiest-link form"
-        )
+        message = f"a group of {span:,} devices is over the limit of {MAX_HOSTS:,} for a flow-level simulation"
+        remedy = "use `pangusim estimate`, which times the exchange from its busiest link"
+        raise InputError(Problem(message, remedy, "plan.ep"))
     period = min(math.lcm(span, domain, hardware.scale_out.leaf_devices), devices)
     if period <= MAX_HOSTS:
         return np.arange(period)
@@ -60,10 +47,10 @@ def _simulated_ranks(scenario: Scenario) -> Indices:
 def _groups(scenario: Scenario, ranks: Indices) -> Iterator[list[Indices]]:
     """Each group that exchanges tokens, as its members' places in `ranks`, split by scale-up domain."""
     plan = scenario.plan
-    lanes = 1 if plan.dispatcher == "allgather" else plan.etp
+    stride = 1 if plan.dispatcher == "allgather" else plan.etp
     domains = ranks // scenario.hardware.scale_up.domain_devices
     for block in np.arange(len(ranks)).reshape(-1, plan.ep * plan.etp):
-        for members in block.reshape(-1, lanes).T:
+        for members in block.reshape(-1, stride).T:
             yield np.split(members, np.flatnonzero(np.diff(domains[members])) + 1)
 
 
@@ -90,7 +77,7 @@ def _add_group(demand: Floats, scenario: Scenario, pieces: list[Indices], shares
             copies = scenario.model.num_experts_per_tok * wanted
             demand[np.ix_(np.concatenate(others), receivers)] = copies * padding
             continue
-        # DeepEP: a token crosses to a domain at most once, to the rank in the sender's own place.
+        # DeepEP: a token crosses to a domain at most once, to the rank with the sender's own local index.
         reached = min(domains_reached(scenario.model, len(pieces)) * wanted.sum(), 1.0)
         for senders in others:
             demand[senders, np.resize(receivers, len(senders))] = reached * padding
@@ -112,7 +99,7 @@ def _estimated(scenario: Scenario, hardware: Hardware, shard: Shard, own_bytes: 
     return Phases(*(float(np.sum(time_s)) for time_s in phases))
 
 
-def _inside_domain(scenario: Scenario, shard: Shard, own_bytes: float) -> Dispatch:
+def _inside_domain(scenario: Scenario, shard: Shard, own_bytes: float) -> FabricSimulation:
     hardware = scenario.hardware
     at_once = hardware.replaced({"scale_up.latency_s": 0.0})
     ideal = at_once.replaced(
@@ -122,7 +109,7 @@ def _inside_domain(scenario: Scenario, shard: Shard, own_bytes: float) -> Dispat
         _estimated(scenario, links, shard, own_bytes).scale_up for links in (hardware, at_once, ideal)
     )
     if not time_s:
-        return Dispatch(Exchange(), "With plan.ep 1 every rank has all experts, so no token is sent.", 0.0)
+        return FabricSimulation(Exchange(), "With plan.ep 1 every rank has all experts, so no token is sent.", 0.0)
     link = "link" if hardware.scale_up.topology == "mesh" else "port"
     exchange = Exchange(
         transfer_s=transfer_s,
@@ -134,24 +121,25 @@ def _inside_domain(scenario: Scenario, shard: Shard, own_bytes: float) -> Dispat
         f"Every expert group stays inside one scale-up domain of {hardware.scale_up.domain_devices} devices. "
         f"That plane is non-blocking, so the busiest {link} sets the time and cluster.network has no effect."
     )
-    return Dispatch(exchange, note, time_s)
+    return FabricSimulation(exchange, note, time_s)
 
 
 def _across_domains(scenario: Scenario, ranks: Indices, demand: Floats) -> Exchange:
     out = scenario.hardware.scale_out
     qps = np.clip(demand // QP_THRESHOLD_BYTES, 1, out.qps if out.load_balancing == "ecmp" else 1)
     if (flows := int(qps[demand > 0].sum())) > MAX_FLOWS:
-        raise InputError(f"cluster.network.qps: makes {flows:,} flows, over the limit of {MAX_FLOWS:,}; use fewer")
+        message = f"makes {flows:,} flows, over the limit of {MAX_FLOWS:,}"
+        raise InputError(Problem(message, "use fewer queue pairs", "cluster.network.qps"))
     efficiency = out.efficiency if scenario.plan.dispatcher in _RINGS else out.all_to_all_efficiency
     fabric = profile_fabric(out.model_copy(update={"bandwidth": out.bandwidth * efficiency}), ranks)
     exchange = simulate_demand(fabric, demand, qps.astype(np.intp))
     return dataclasses.replace(exchange, lower_bound_s=exchange.lower_bound_s * efficiency)
 
 
-def simulate_dispatch(scenario: Scenario) -> Dispatch:
+def simulate_dispatch(scenario: Scenario) -> FabricSimulation:
     """One micro-batch's dispatch in a typical MoE layer, under the scenario's own plan."""
     if not scenario.model.is_moe:
-        raise InputError("model: has no routed experts, so no all-to-all; use an MoE model or a case file")
+        raise InputError(Problem("has no routed experts, so no all-to-all", "use an MoE model or a case file", "model"))
     if problems := plan_problems(scenario):
         raise InputError(*problems)
     shard = shard_for(scenario)
@@ -165,4 +153,4 @@ def simulate_dispatch(scenario: Scenario) -> Dispatch:
         f"The busiest receives {demand.sum(axis=0).max() / 2**20:,.1f} MiB."
     )
     estimate_s = _estimated(scenario, scenario.hardware, shard, own_bytes).scale_out
-    return Dispatch(_across_domains(scenario, ranks, demand), note, estimate_s)
+    return FabricSimulation(_across_domains(scenario, ranks, demand), note, estimate_s)

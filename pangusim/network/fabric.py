@@ -98,7 +98,7 @@ def link_totals(links: Indices, by_flow: Floats, size: int) -> Floats:
 
 
 @dataclass(frozen=True)
-class Routes:
+class FlowPaths:
     """Flows laid on links. The last link is unlimited: flows inside a leaf take it in place of a spine."""
 
     links: Indices
@@ -131,28 +131,28 @@ class Routes:
         return float(self.busy_s[np.isin(self.stages, (SENDER, RECEIVER))].max())
 
 
-def route(fabric: Fabric, flows: Flows) -> Routes:
+def assign_paths(fabric: Fabric, flows: Flows) -> FlowPaths:
     sprayed = fabric.load_balancing == "spray" or not fabric.leaves.any()  # one leaf has no paths to tell apart
-    paths = 1 if sprayed else fabric.spines
-    counts = [fabric.hosts, *[(int(fabric.leaves.max()) + 1) * paths] * 2, fabric.hosts]
+    trunk_links = 1 if sprayed else fabric.spines
+    counts = [fabric.hosts, *[(int(fabric.leaves.max()) + 1) * trunk_links] * 2, fabric.hosts]
     first = np.cumsum([0, *counts])
     from_leaf, to_leaf = fabric.leaves[flows.source], fabric.leaves[flows.destination]
     crosses, spine = from_leaf != to_leaf, 0 if sprayed else flows.spine
     links = np.stack(
         [
             flows.source,
-            np.where(crosses, first[UPLINK] + from_leaf * paths + spine, first[-1]),
-            np.where(crosses, first[DOWNLINK] + to_leaf * paths + spine, first[-1]),
+            np.where(crosses, first[UPLINK] + from_leaf * trunk_links + spine, first[-1]),
+            np.where(crosses, first[DOWNLINK] + to_leaf * trunk_links + spine, first[-1]),
             first[RECEIVER] + flows.destination,
         ]
     )
     stages = np.append(np.repeat(np.arange(len(STAGES)), counts), UPLINK)
     trunks = slice(first[UPLINK], first[RECEIVER])
     ports = np.ones_like(stages)
-    ports[trunks] = fabric.spines // paths
+    ports[trunks] = fabric.spines // trunk_links
     rates = np.concatenate([fabric.port_rates, ports[trunks] * fabric.uplink_rate, fabric.port_rates, [np.inf]])
     packets = flows.payload_bytes / fabric.payload_bytes
     if sprayed and fabric.spray_imbalance:
         for row in links[[UPLINK, DOWNLINK]]:
             rates /= 1 + fabric.spray_imbalance * spray_excess(row, packets, len(rates), fabric.spines)
-    return Routes(links, packets * fabric.packet_bytes, rates, ports, stages)
+    return FlowPaths(links, packets * fabric.packet_bytes, rates, ports, stages)

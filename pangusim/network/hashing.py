@@ -45,11 +45,6 @@ def busiest_uplink_share(queue_pairs: ArrayLike, uplinks: float) -> Floats:
     return np.asarray(1 / uplinks + excess * np.sqrt(qps / tabled) / qps)
 
 
-def ecmp_slowdown(connections: int, uplinks: int, qps: int) -> float:
-    """The expected time of line-rate connections out of one leaf, over their time on free links."""
-    return max(1.0, connections * float(busiest_uplink_share(connections * qps, uplinks)))
-
-
 def spray_excess(bundle: NDArray[np.intp], packets: Floats, bundles: int, uplinks: int) -> Floats:
     """How far the busiest link of each bundle is above the mean, if flows of `packets` spray blindly."""
     total = np.bincount(bundle, packets, bundles)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pangusim.arrays import Floats
-from pangusim.network.fabric import RECEIVER, SENDER, UPLINK, Routes
+from pangusim.network.fabric import RECEIVER, SENDER, UPLINK, FlowPaths
 
 STEPS = 32
 """Time steps while the senders send, and about as many again while the queues drain."""
@@ -24,9 +24,9 @@ class Incast:
     """[link]"""
 
 
-def _round_robin(routes: Routes, times_s: Floats) -> Iterator[Floats]:
+def _round_robin(paths: FlowPaths, times_s: Floats) -> Iterator[Floats]:
     """The bytes sent by each time, when a port serves its unfinished flows equally."""
-    source, size = routes.links[SENDER], routes.wire_bytes
+    source, size = paths.links[SENDER], paths.wire_bytes
     order = np.argsort(source, kind="stable")
     hosts, starts = np.unique(source[order], return_index=True)
     level = np.zeros((len(times_s), hosts[-1] + 1))
@@ -34,48 +34,48 @@ def _round_robin(routes: Routes, times_s: Floats) -> Iterator[Floats]:
         sizes = np.sort(np.append(own, 0))
         # When a flow ends, the smaller ones are sent whole and each larger one as far as this one.
         sent = np.cumsum(sizes) + sizes * np.arange(len(own), -1, -1)
-        level[:, host] = np.interp(times_s * routes.rates[host], sent, sizes)
+        level[:, host] = np.interp(times_s * paths.rates[host], sent, sizes)
     return (np.minimum(size, row.take(source)) for row in level)
 
 
-def _injections(routes: Routes, paced: bool, steps: int) -> Iterator[tuple[float, Floats]]:
+def _injections(paths: FlowPaths, paced: bool, steps: int) -> Iterator[tuple[float, Floats]]:
     """Each step's length and each flow's new bytes. After the senders end, empty steps follow for ever."""
-    sending_s = routes.port_bound_s if paced else float(routes.busy_s[routes.stages == SENDER].max())
+    sending_s = paths.port_bound_s if paced else float(paths.busy_s[paths.stages == SENDER].max())
     done = np.arange(1, steps + 1) / steps
-    sent = (routes.wire_bytes * part for part in done) if paced else _round_robin(routes, done * sending_s)
-    before = nothing = np.zeros_like(routes.wire_bytes)
+    sent = (paths.wire_bytes * part for part in done) if paced else _round_robin(paths, done * sending_s)
+    before = nothing = np.zeros_like(paths.wire_bytes)
     for after in sent:
         yield sending_s / steps, after - before
         before = after
     while True:
-        yield float(routes.busy_s.max()) / steps, nothing
+        yield float(paths.busy_s.max()) / steps, nothing
 
 
-def open_loop(routes: Routes, paced: bool = False, steps: int = STEPS) -> Incast:
+def open_loop(paths: FlowPaths, paced: bool = False, steps: int = STEPS) -> Incast:
     """Follow the bytes through unlimited buffers. A port serves flows in proportion to what they queue.
 
     If `paced`, every flow runs at its bytes over the port bound, so that all end together.
     """
-    size, hottest = len(routes.rates), routes.hottest_receiver
-    waiting = np.zeros(routes.links.shape)
+    size, hottest = len(paths.rates), paths.hottest_receiver
+    waiting = np.zeros(paths.links.shape)
     queue, peak = np.zeros((len(waiting), size)), np.zeros(size)
     now_s, samples = 0.0, []
-    for step, (step_s, moving) in enumerate(_injections(routes, paced, steps), 1):
-        room, busy_s = routes.rates * step_s, 0.0
+    for step, (step_s, moving) in enumerate(_injections(paths, paced, steps), 1):
+        room, busy_s = paths.rates * step_s, 0.0
         for stage in range(UPLINK, RECEIVER + 1):
-            arrived = np.bincount(routes.links[stage], moving, size)
+            arrived = np.bincount(paths.links[stage], moving, size)
             offered = queue[stage] + arrived
-            busy_s = max(busy_s, (offered / routes.rates).max())
+            busy_s = max(busy_s, (offered / paths.rates).max())
             if queue[stage].any() or (offered > room * (1 + 1e-9)).any():
                 queue[stage] = np.where(offered > room * (1 + 1e-9), offered - room, 0)
                 held = waiting[stage] + moving
-                waiting[stage] = held * (queue[stage] / np.maximum(offered, 1e-30)).take(routes.links[stage])
+                waiting[stage] = held * (queue[stage] / np.maximum(offered, 1e-30)).take(paths.links[stage])
                 moving = held - waiting[stage]
         backlog = queue.sum(axis=0)
         peak = np.maximum(peak, backlog)
         taken_s = step_s if step <= steps else min(step_s, busy_s)
         now_s += taken_s
-        samples.append((now_s, arrived[hottest] / (routes.rates[hottest] * taken_s), backlog.sum()))
+        samples.append((now_s, arrived[hottest] / (paths.rates[hottest] * taken_s), backlog.sum()))
         if step >= steps and not backlog.any():
             break
     time_s, arrival_ratio, backlog_bytes = np.array(samples).T

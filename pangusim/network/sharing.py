@@ -3,7 +3,7 @@
 import numpy as np
 
 from pangusim.arrays import Floats, Indices
-from pangusim.network.fabric import Routes, link_totals
+from pangusim.network.fabric import FlowPaths, link_totals
 
 STEPS = 16
 """Time steps in the busiest link's time."""
@@ -31,20 +31,20 @@ def _fill(links: Indices, wanted: Floats, room: Floats) -> Floats:
     return wanted - missing
 
 
-def max_min_time_s(routes: Routes, paced: bool = False) -> float:
+def max_min_time_s(paths: FlowPaths, paced: bool = False) -> float:
     """When the last byte leaves. If `paced`, no flow runs faster than its bytes over the port bound.
 
     Each step shares out bytes rather than rates, so what a flow frees by ending inside it is not lost.
     """
-    links, left = routes.links, routes.wire_bytes
-    limit = left / (routes.port_bound_s if paced else 1e-30)
-    step_s, now_s = float(routes.busy_s.max()) / STEPS, 0.0
+    links, left = paths.links, paths.wire_bytes
+    limit = left / (paths.port_bound_s if paced else 1e-30)
+    step_s, now_s = float(paths.busy_s.max()) / STEPS, 0.0
     while len(left):
-        busiest_s = (link_totals(links, left, len(routes.rates)) / routes.rates).max()
+        busiest_s = (link_totals(links, left, len(paths.rates)) / paths.rates).max()
         rest_s = float(max(busiest_s, (left / limit).max()))
         if rest_s <= step_s * (1 + 1e-9):
             return now_s + rest_s
-        left = left - _fill(links, np.minimum(left, limit * step_s), routes.rates * step_s)
+        left = left - _fill(links, np.minimum(left, limit * step_s), paths.rates * step_s)
         now_s += step_s
         (unfinished,) = np.nonzero(left > 0)
         links, left, limit = links.take(unfinished, axis=1), left[unfinished], limit[unfinished]

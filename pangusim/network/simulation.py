@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pangusim.arrays import Floats, Indices
-from pangusim.network.fabric import RECEIVER, SENDER, STAGES, Fabric, Flows, Routes, draw_flows, route
+from pangusim.network.fabric import RECEIVER, SENDER, STAGES, Fabric, FlowPaths, Flows, assign_paths, draw_flows
 from pangusim.network.hashing import spray_host_cores
 from pangusim.network.incast import open_loop
 from pangusim.network.ports import recovery_s
@@ -48,7 +48,7 @@ class Exchange:
     spray_host_cores: int = 0
     hash_range_s: tuple[float, float] | None = None
     """The fastest and the slowest of the drawn ECMP hashes."""
-    routes: Routes | None = dataclasses.field(default=None, repr=False, compare=False)
+    paths: FlowPaths | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def completion_s(self) -> float:
@@ -70,21 +70,21 @@ class Exchange:
         }
 
 
-def _reachable_queues(fabric: Fabric, routes: Routes, open_queues: Floats, rtt_s: float) -> Floats:
+def _reachable_queues(fabric: Fabric, paths: FlowPaths, open_queues: Floats, rtt_s: float) -> Floats:
     """Under congestion control, a queue holds no more than its flows' windows less the bytes in flight."""
     if fabric.congestion_control == "none":
         return open_queues
-    windows = routes.total(WINDOW_BDPS * rtt_s * fabric.port_rates[routes.links[SENDER]])
-    return np.asarray(np.clip(windows - routes.rates * max(rtt_s, 1e-12), 0, open_queues))
+    windows = paths.total(WINDOW_BDPS * rtt_s * fabric.port_rates[paths.links[SENDER]])
+    return np.asarray(np.clip(windows - paths.rates * max(rtt_s, 1e-12), 0, open_queues))
 
 
-def _idle_s(fabric: Fabric, routes: Routes, open_queues: Floats, rtt_s: float) -> Floats:
+def _idle_s(fabric: Fabric, paths: FlowPaths, open_queues: Floats, rtt_s: float) -> Floats:
     """The time that each link would lose if its buffer overflowed."""
-    buffers = np.minimum(open_queues, fabric.buffer_bytes * routes.ports)
+    buffers = np.minimum(open_queues, fabric.buffer_bytes * paths.ports)
     if fabric.on_overflow == "drop":
         # No one hears of a dropped packet: the link drains its buffer, then waits for the timeout.
-        return np.asarray(TIMEOUT_BASE_S + (TIMEOUT_BUFFERS - 1) * buffers / routes.rates)
-    return recovery_s((open_queues - buffers) / routes.rates, rtt_s)
+        return np.asarray(TIMEOUT_BASE_S + (TIMEOUT_BUFFERS - 1) * buffers / paths.rates)
+    return recovery_s((open_queues - buffers) / paths.rates, rtt_s)
 
 
 def _jitter_bytes(fabric: Fabric, senders: int, wire_bytes: float) -> float:
@@ -97,31 +97,31 @@ def simulate(fabric: Fabric, flows: Flows) -> Exchange:
     """Send `flows`, which all start together and none of which is empty."""
     if not len(flows.source):
         return Exchange()
-    routes, paced = route(fabric, flows), fabric.scheduler == "rate_paced"
-    incast = open_loop(routes, paced)
+    paths, paced = assign_paths(fabric, flows), fabric.scheduler == "rate_paced"
+    incast = open_loop(paths, paced)
     controlled = fabric.congestion_control != "none"
     crosses = np.any(fabric.leaves[flows.source] != fabric.leaves[flows.destination])
     latency_s = fabric.latency_s if crosses else fabric.leaf_latency_s
 
-    queues = _reachable_queues(fabric, routes, incast.peak_bytes, 2 * latency_s) / routes.ports
-    idle_s = _idle_s(fabric, routes, incast.peak_bytes, 2 * latency_s) * (queues > fabric.buffer_bytes)
-    hottest = routes.hottest_receiver
-    senders = flows.source[routes.links[RECEIVER] == hottest]
-    jitter_bytes = _jitter_bytes(fabric, len(np.unique(senders)), float(routes.wire_bytes.sum()))
+    queues = _reachable_queues(fabric, paths, incast.peak_bytes, 2 * latency_s) / paths.ports
+    idle_s = _idle_s(fabric, paths, incast.peak_bytes, 2 * latency_s) * (queues > fabric.buffer_bytes)
+    hottest = paths.hottest_receiver
+    senders = flows.source[paths.links[RECEIVER] == hottest]
+    jitter_bytes = _jitter_bytes(fabric, len(np.unique(senders)), float(paths.wire_bytes.sum()))
     sprayed = crosses and fabric.load_balancing == "spray"
     return Exchange(
-        transfer_s=max_min_time_s(routes, paced) if controlled else float(incast.time_s[-1]),
-        latency_s=latency_s + min(jitter_bytes, fabric.buffer_bytes) / float(routes.rates[hottest]),
+        transfer_s=max_min_time_s(paths, paced) if controlled else float(incast.time_s[-1]),
+        latency_s=latency_s + min(jitter_bytes, fabric.buffer_bytes) / float(paths.rates[hottest]),
         # A link with time to spare can idle for free.
-        recovery_s=float((routes.busy_s + idle_s).max() - routes.busy_s.max()),
-        lower_bound_s=routes.port_bound_s * fabric.payload_bytes / fabric.packet_bytes,
-        bottleneck=STAGES[routes.stages[np.argmax(routes.busy_s >= routes.busy_s.max() * (1 - 1e-9))]],
+        recovery_s=float((paths.busy_s + idle_s).max() - paths.busy_s.max()),
+        lower_bound_s=paths.port_bound_s * fabric.payload_bytes / fabric.packet_bytes,
+        bottleneck=STAGES[paths.stages[np.argmax(paths.busy_s >= paths.busy_s.max() * (1 - 1e-9))]],
         peak_queue_bytes=min(max(float(queues.max()), jitter_bytes, fabric.packet_bytes), fabric.buffer_bytes),
-        backlog_share=float(incast.backlog_bytes.max() / routes.wire_bytes.sum()),
+        backlog_share=float(incast.backlog_bytes.max() / paths.wire_bytes.sum()),
         incast_degree=len(senders),
         peak_arrival_ratio=float(incast.arrival_ratio.max()),
         spray_host_cores=spray_host_cores(float(fabric.port_rates.max())) if sprayed else 0,
-        routes=routes,
+        paths=paths,
     )
 
 

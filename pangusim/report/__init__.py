@@ -1,40 +1,29 @@
-"""Reports: one description, written as an offline HTML file or as Markdown with images.
+"""Reports: a result is described once, and written as an offline HTML page or as Markdown with images.
 
-    from pangusim.report.content import estimate_sections
-    from pangusim.report.content import summaries
+Users call `result.write_report(path)`. To give a new `Result` its report, add a module here with a function like
+this one, and name it in the result's `report_builder` as "pangusim.report.sizes:sizes_report":
+
     from pangusim.report.content.charts import Line, Lines
-    from pangusim.report.content.document import Column, Headline, Report, Section, Table, command_line
-    from pangusim.report.output import write_report
+    from pangusim.report.content.document import Column, Report, Section, Table
 
-    report = Report(
-        title="How long 15T tokens take",
-        subtitle=summaries.job(best.scenario),
-        answer=["Use 8,192 devices: 54 days.", summaries.how_fast(best), summaries.how_sure(best)],
-        headlines=[Headline("Days", "54", "80% range 47 to 62"), *estimate_sections.headlines(best)],
-        sections=[
-            Section("Days against devices", [
-                "A paragraph.",
-                Lines("Days to train", "Devices", "Days", [Line("Days", x, y, low=low, high=high)]),
-                Table("sizes", "Every size", frame, {"devices": Column("Devices", ",d"), ...}),
-            ]),
-            *estimate_sections.sections(best),
-            estimate_sections.scenario_section(best.scenario),
-        ],
-        assumptions=summaries.assumptions(best),
-        warnings=best.warnings,
-        command=command_line("capacity", path, tokens="15T", set=settings, report=file),
-    )
-    write_report(report, file)  # and report.frames()["sizes"] is the DataFrame
+    def sizes_report(result, command=""):
+        frame = result.to_frame()
+        chart = Lines("Days to train", "Devices", "Days", [Line("Days", frame["devices"], frame["days"])])
+        table = Table("sizes", "Every size", frame, {"devices": Column("Devices", ",d"), "days": Column("Days")})
+        return Report(
+            title="How long the run takes",
+            answer=[result.summary()],
+            sections=[Section("Days against devices", ["A paragraph.", chart, table])],
+            command=command,
+        )
 
-Give plain text everywhere: the writers escape it. The one piece of markup is `code` in backticks, in
-sentences. Keep numbers as numbers in frames; a `Column` says how the page shows them.
+Give plain text everywhere, because the renderers escape it. The only markup is `code` in backticks, in sentences.
+Keep numbers as numbers in DataFrames, and let a `Column` say how the page shows them.
 
-    document   Report, Section, Headline, Table, Column, Code, command_line
-    charts     Bars, Scatter, Lines, Timeline; `palette` has their colours
-    words      sentences about an Estimate (light enough for the terminal)
-    pieces     charts, tables and whole sections about an Estimate
-    tables     to_csv, which never writes a formula
-    output     write_report
+    content/   what a report can hold: `document`, `charts` and `palette`, and the shared sections and sentences
+    render/    how it becomes HTML with Plotly, Markdown with matplotlib images, and CSV
+    output     `write_report` and `write_chart`, which write the files
+    the rest   one module for each command's report
 
-This module imports nothing, so that commands pay only for what they use.
+This module imports nothing, so that a command loads only the libraries that it uses.
 """

@@ -1,15 +1,17 @@
-"""Writing a report, with the files that go beside it."""
+"""Writing a report with the files that go beside it, and writing charts as a picture."""
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.io.files import write_file
 from pangusim.report.content.charts import Chart
 from pangusim.report.content.document import Report, Table
 from pangusim.report.render.tables import csv_file
 
+_PICTURE_FORMATS = (".png", ".svg", ".pdf")
 _OTHER_FORMATS = (".pdf", ".docx", ".xlsx", ".png", ".csv", ".json", ".jsonl", ".yaml", ".yml")
 
 
@@ -42,9 +44,10 @@ def write_report(report: Report, path: str | Path) -> list[Path]:
     """
     path = Path(path)
     if os.path.isdir(path):
-        raise InputError(f"{path}: is a folder; name a file, such as report.html")
+        raise InputError(Problem("is a folder", "name a file, such as report.html", place=str(path)))
     if path.suffix.lower() in _OTHER_FORMATS:
-        raise InputError(f"{path}: a report is HTML or Markdown; end the name in .html or .md (the page prints to PDF)")
+        remedy = "end the name in .html or .md (the page prints to PDF)"
+        raise InputError(Problem("a report is HTML or Markdown", remedy, place=str(path)))
     if path.suffix.lower() == ".md":
         files = _markdown_files(report, path)
     else:
@@ -55,3 +58,18 @@ def write_report(report: Report, path: str | Path) -> list[Path]:
     for file, content in files.items():
         write_file(file, content)
     return list(files)
+
+
+def check_chart_path(path: str | Path) -> None:
+    """Raise InputError unless `write_chart` knows the format that `path` names. Call it before slow work."""
+    if Path(path).suffix.lower() not in _PICTURE_FORMATS:
+        raise InputError(Problem("is not a picture's name", "end it in .png, .svg or .pdf", place=str(path)))
+
+
+def write_chart(charts: Chart | Sequence[Chart], path: str | Path) -> None:
+    """Save a chart, or several one below another, as PNG, SVG or PDF according to the suffix of `path`."""
+    from pangusim.report.render.matplotlib_charts import picture
+
+    check_chart_path(path)
+    file_format = Path(path).suffix.lower().removeprefix(".")
+    write_file(Path(path), picture(charts if isinstance(charts, Sequence) else [charts], file_format))

@@ -9,7 +9,7 @@ from support import DATA, read_lines
 
 from pangusim.fabric.case import load_case
 from pangusim.io.documents import Document
-from pangusim.network.fabric import Flows, draw_flows, route
+from pangusim.network.fabric import Flows, assign_paths, draw_flows
 from pangusim.network.sharing import max_min_time_s
 
 ROWS = {row["id"]: row for row in read_lines(DATA / "fabric_cases.jsonl")}
@@ -64,7 +64,7 @@ def test_sharing_matches_an_event_driven_fluid_model():
         else:
             source, destination, packets, spine = case.flows.T.astype(int)
             flows = Flows(source, destination, packets * 4096.0, spine)
-        assert max_min_time_s(route(fabric, flows)) * 1e6 == pytest.approx(row["maxmin_fluid_us"], rel=0.003)
+        assert max_min_time_s(assign_paths(fabric, flows)) * 1e6 == pytest.approx(row["maxmin_fluid_us"], rel=0.003)
 
 
 def zipf_case(hosts, mib):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pangusim.network.fabric import draw_flows, profile_fabric
-from pangusim.network.hashing import busiest_uplink_share, ecmp_slowdown, spray_host_cores
+from pangusim.network.hashing import busiest_uplink_share, spray_host_cores
 from pangusim.network.ports import port_time_s
 from pangusim.network.simulation import simulate, simulate_demand
 from pangusim.spec.hardware import ScaleOut
@@ -29,6 +29,11 @@ MONTE_CARLO = {
 
 def roce(**changes):
     return ROCE.model_copy(update=changes)
+
+
+def ecmp_slowdown(connections, uplinks, qps):
+    """The expected time of line-rate connections out of one leaf, over their time on free links."""
+    return max(1.0, connections * float(busiest_uplink_share(connections * qps, uplinks)))
 
 
 def time_s(fabric, sent, received=0, peers=1, leaf_share=0):

@@ -1,7 +1,20 @@
+import numpy as np
 import pandas as pd
 import pytest
 
-from pangusim.report.content.charts import Activity, Bars, Limit, Line, Lines, Points, Scatter, Series, Span, Timeline
+from pangusim.report.content.charts import (
+    Activity,
+    Bars,
+    HeatMap,
+    Limit,
+    Line,
+    Lines,
+    Points,
+    Scatter,
+    Series,
+    Span,
+    Timeline,
+)
 from pangusim.report.content.document import Code, Column, Headline, Report, Section, Table
 
 
@@ -27,6 +40,7 @@ def every_block(odd_name):
         Scatter(name, name, name, points),
         Lines(name, name, name, lines, points[2:3], log_x=True, log_y=True, x_ticks=x, limit=limit),
         Timeline(name, name, name, 2, [Activity(name, [Span(0, 0, 1, name), Span(1, 1, 2)])]),
+        HeatMap(name, name, name, name, np.array([[0, 1, 9], [0.5, 1, 2]]), [3, 7]),
         Table("rows", name, frame, {name: Column(name), "change": Column("Change", "+.0%")}, highlight=[0]),
         Code(f"name: {name}\n```\n"),
     ]

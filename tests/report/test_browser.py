@@ -27,9 +27,11 @@ COMMANDS = {
     "plan": [SMALL, *FIXED, "--top=3"],
     "search": ["small-moe", *FIXED, "--trials=4", "--jobs=1"],
     "whatif": [SMALL, *FIXED, "--vary=cluster.scale.compute=0.5,2"],
+    "experts": [ROOT / "examples" / "expert_loads.csv", "--devices=8"],
+    "fabric": [ROOT / "examples" / "fabric-incast.yaml"],
     "capacity": [SMALL, *FIXED, "--tokens=100B", "--deadline=20d", "--max-devices=128"],
 }
-DRAWN_MARKS = """chart => [...chart.querySelectorAll('.trace .point, .trace .js-line')]
+DRAWN_MARKS = """chart => [...chart.querySelectorAll('.trace .point, .trace .js-line, .hm image')]
     .filter(mark => mark.getBoundingClientRect().width > 0).length"""
 
 

@@ -9,9 +9,10 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from pangusim import InputError, __version__
+from pangusim.report.content.charts import Chart
 from pangusim.report.content.document import Column, Report, Section, Table, command_line
 from pangusim.report.content.palette import CAUSE_COLOURS
-from pangusim.report.output import write_report
+from pangusim.report.output import write_chart, write_report
 from pangusim.report.render.tables import shown, to_csv
 from pangusim.step.breakdown import CAUSES
 
@@ -50,7 +51,7 @@ def test_markdown_keeps_names_as_text_and_links_to_its_files(every_block, odd_na
     assert links == {file.name.replace(" ", "%20") for file in files[1:]}
 
     images = [file for file in files if file.suffix == ".png"]
-    assert len(images) == 5
+    assert len(images) == 6
     for image in images:
         assert image.stat().st_size < 60_000 and len(Image.open(image).getcolors()) > 20
 
@@ -63,6 +64,19 @@ def test_html_is_one_file_with_each_table_as_csv_beside_it(every_block, odd_name
     frame = pd.read_csv(table)
     assert frame.iloc[0].tolist() == ["'" + odd_name, -0.25, 1]
     assert every_block.frames()["rows"].iloc[0, 0] == odd_name
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.PNG", b"\x89PNG"), ("a.svg", b"<?xml"), ("a.pdf", b"%PDF")])
+def test_any_chart_is_saved_in_the_format_of_its_name(every_block, tmp_path, name, start):
+    write_chart([block for block in every_block.blocks() if isinstance(block, Chart)], tmp_path / name)
+    content = (tmp_path / name).read_bytes()
+    assert content.startswith(start) and b"<u>x" not in content
+
+
+def test_a_picture_of_an_unknown_format_is_refused(every_block, tmp_path):
+    with pytest.raises(InputError, match=r"\.png, \.svg or \.pdf"):
+        write_chart(list(every_block.blocks())[1], tmp_path / "a.doc")
+    assert not list(tmp_path.iterdir())
 
 
 def test_tables_cannot_overwrite_each_other():

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from pangusim import Estimate, load_scenario
-from pangusim.fabric.dispatch import simulate_dispatch
+from pangusim import Estimate, load_scenario, simulate_fabric
 from pangusim.planner.search import search_plans
 from pangusim.report.content import estimate_sections, summaries
 from pangusim.report.content.document import Report, Section
@@ -33,7 +32,7 @@ def _incast_rows() -> list[tuple[Any, ...]]:
     rows = []
     for name, scheduler in (("Round robin", "round_robin"), (PACED, "rate_paced")):
         changes = {"plan.dispatcher": "alltoall", "cluster.network.scheduler": scheduler}
-        found = simulate_dispatch(load_scenario(published()[PANGU].scenario, changes)).to_dict()
+        found = simulate_fabric(published()[PANGU].scenario, changes).to_dict()
         rows.append((name, found["completion_us"], found["peak_queue_bytes"] / 1e6))
     return rows
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
+from pangusim.arrays import Floats
 from pangusim.report.content.palette import series_colour
 
 Values = Sequence[float]
@@ -58,7 +59,7 @@ class Bars:
         low = min((sum(v for v in stack if v < 0) for stack in stacks), default=0)
         high = max([0, *self.ends(), self.limit.value if self.limit else 0])
         span = high - low or 1
-        return low - 0.03 * span * (low < 0), high + span * (0.2 if self.end_labels else 0.1)
+        return low - 0.03 * span if low < 0 else low, high + span * (0.2 if self.end_labels else 0.1)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ class Line:
     """With `high`, a shaded range."""
     high: Values = ()
     dashed: bool = False
-    """For a reference, which has no markers."""
+    """A dashed line is a reference, and has no markers."""
+    markers: bool = True
+    """Turn this off for a curve of many points."""
     hover: Sequence[str] = ()
 
 
@@ -144,7 +147,25 @@ class Timeline:
     caption: str = ""
 
 
-Chart = Bars | Scatter | Lines | Timeline
+@dataclass(frozen=True, eq=False)
+class HeatMap:
+    """A grid of ratios on a logarithmic colour scale, which is blue below 1 and red above it."""
+
+    title: str
+    column_axis: str
+    row_axis: str
+    value_axis: str
+    ratios: Floats
+    """The value of each square, as [rows, columns]. The first row is at the top, and columns are numbered from 0."""
+    row_numbers: Sequence[int]
+    """The number that labels each row."""
+    _: KW_ONLY
+    colour_ticks: Values = (0.25, 0.5, 1, 2, 4)
+    """The ratios that the colour bar marks. Ratios beyond the first and the last take their colours."""
+    caption: str = ""
+
+
+Chart = Bars | Scatter | Lines | Timeline | HeatMap
 Layer = Series | Points | Line | Activity
 
 
@@ -160,6 +181,8 @@ def coloured_layers(chart: Chart) -> list[tuple[Layer, str]]:
             layers = [*chart.lines, *chart.points]
         case Timeline():
             layers = chart.activities
+        case HeatMap():
+            layers = ()
     return [(layer, series_colour(layer.colour, index)) for index, layer in enumerate(layers)]
 
 

@@ -5,6 +5,8 @@ ACCENT, HIGHLIGHT, NEUTRAL = "#1f5788", "#d9662b", "#aab4be"
 GOOD, BAD = "#2f7d6b", "#b3382c"
 SERIES = (ACCENT, HIGHLIGHT, GOOD, "#8468ab", "#c99a1e", "#5d6b79", "#5fa8d3", "#b0507a")
 """For series with no colour of their own, in turn."""
+DIVERGING = ("#1f5788", "#7fb2d8", "#f7f7f7", "#ec9a72", "#9c2a22")
+"""The colours of a heat map, evenly spaced from its lowest value to its highest."""
 
 CAUSE_COLOURS = {
     "matmul": "#173f66",

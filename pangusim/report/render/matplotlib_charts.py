@@ -1,9 +1,10 @@
-"""Charts as small PNG files."""
+"""Charts as pictures, drawn with matplotlib."""
 
 import io
 import math
 import textwrap
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
@@ -11,7 +12,8 @@ import numpy as np
 from matplotlib import font_manager, ticker
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from matplotlib.figure import Figure
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from PIL import Image
 
@@ -19,6 +21,7 @@ from pangusim.report.content.charts import (
     Activity,
     Bars,
     Chart,
+    HeatMap,
     Limit,
     Line,
     Lines,
@@ -29,13 +32,14 @@ from pangusim.report.content.charts import (
     coloured_layers,
     legend,
 )
-from pangusim.report.content.palette import BAD, GRID, INK, MUTED, NEUTRAL
+from pangusim.report.content.palette import BAD, DIVERGING, GRID, INK, MUTED, NEUTRAL
 
 WIDTH_IN, DPI = 8.0, 110
 _CJK_FONTS = ("Noto Sans CJK SC", "Microsoft YaHei", "PingFang SC", "WenQuanYi Zen Hei")
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name may hold dollar signs
     "text.color": INK,
+    "svg.fonttype": "none",  # text stays text, which can be searched and edited
     "font.size": 9,
     "axes.edgecolor": NEUTRAL,
     "axes.labelcolor": MUTED,
@@ -105,7 +109,8 @@ def _draw_plane(axes: Axes, chart: Scatter | Lines) -> None:
         if isinstance(layer, Line):
             if len(layer.low):
                 axes.fill_between(layer.x, layer.low, layer.high, color=colour, alpha=0.15, linewidth=0)
-            axes.plot(layer.x, layer.y, color=colour, **_MARKS["dashed" if layer.dashed else "front"])
+            style = _MARKS["dashed" if layer.dashed else "front"]
+            axes.plot(layer.x, layer.y, color=colour, **(style if layer.markers else style | {"marker": ""}))
         elif isinstance(layer, Points):
             axes.plot(layer.x, layer.y, color=colour, **_MARKS[layer.style])
             for x, y, text in zip(layer.x, layer.y, layer.labels, strict=False):
@@ -139,42 +144,80 @@ def _draw_timeline(axes: Axes, chart: Timeline) -> None:
     axes.set_yticks(range(0, chart.rows, math.ceil(chart.rows / 16)))
 
 
-def _height_in(chart: Chart) -> float:
+def _draw_heat_map(axes: Axes, chart: HeatMap) -> None:
+    low, high = chart.colour_ticks[0], chart.colour_ticks[-1]
+    colours = LinearSegmentedColormap.from_list("diverging", DIVERGING)
+    image = axes.imshow(
+        chart.ratios.clip(low, high), cmap=colours, norm=LogNorm(low, high), aspect="auto", interpolation="nearest"
+    )
+    axes.set(xlabel=chart.column_axis, ylabel=chart.row_axis)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, nbins="auto", min_n_ticks=1))
+    rows = range(0, len(chart.row_numbers), math.ceil(len(chart.row_numbers) / 12))
+    axes.set_yticks(rows, [str(chart.row_numbers[row]) for row in rows])
+    bar = axes.figure.colorbar(image, ax=axes, label=chart.value_axis, extend="both", pad=0.02)
+    bar.set_ticks(chart.colour_ticks, labels=[_plain(tick) for tick in chart.colour_ticks])
+    bar.minorticks_off()
+
+
+def _plot_height_in(chart: Chart) -> float:
     if isinstance(chart, Timeline):
         return min(1.3 + 0.14 * chart.rows, 5)
     if isinstance(chart, Bars) and chart.horizontal:
         lines = max((len(textwrap.wrap(name, 40)) for name in chart.categories), default=1)
         return 0.9 + len(chart.categories) * (0.09 + 0.15 * lines)
-    return 2.9 if isinstance(chart, Bars) else 3.8
+    return 2.9 if isinstance(chart, Bars | HeatMap) else 3.8
 
 
-def _draw(chart: Chart) -> Figure:
-    entries = legend(chart)
-    across = max(1, min(5, 105 // (6 + max((len(name) for name, _, _ in entries), default=0))))
-    height_in = _height_in(chart) + 0.2 * math.ceil(len(entries) / across)
-    figure = Figure(figsize=(WIDTH_IN, height_in), dpi=DPI, layout="constrained")
-    axes = figure.subplots()
-    if isinstance(chart, Bars):
-        _draw_bars(axes, chart)
-    elif isinstance(chart, Timeline):
-        _draw_timeline(axes, chart)
-    else:
-        _draw_plane(axes, chart)
-    figure.suptitle(textwrap.fill(chart.title, 90), x=0.01, ha="left", fontsize=10.5, fontweight="bold")
-    if entries:
+def _legend_columns(chart: Chart) -> int:
+    longest_name = max((len(name) for name, _, _ in legend(chart)), default=0)
+    return max(1, min(5, 105 // (6 + longest_name)))
+
+
+def _height_in(chart: Chart) -> float:
+    return _plot_height_in(chart) + 0.2 * math.ceil(len(legend(chart)) / _legend_columns(chart))
+
+
+def _draw(panel: SubFigure, chart: Chart) -> None:
+    axes = panel.subplots()
+    match chart:
+        case Bars():
+            _draw_bars(axes, chart)
+        case Timeline():
+            _draw_timeline(axes, chart)
+        case HeatMap():
+            _draw_heat_map(axes, chart)
+        case Scatter() | Lines():
+            _draw_plane(axes, chart)
+    panel.suptitle(textwrap.fill(chart.title, 90), x=0.01, ha="left", fontsize=10.5, fontweight="bold")
+    if entries := legend(chart):
         marks = [Line2D([], [], color=colour, **_MARKS[mark]) for _, colour, mark in entries]
-        names = [name for name, _, _ in entries]
-        figure.legend(marks, names, loc="outside lower center", ncols=across, frameon=False, handletextpad=0.4)
-    return figure
+        names, columns = [name for name, _, _ in entries], _legend_columns(chart)
+        panel.legend(marks, names, loc="outside lower center", ncols=columns, frameon=False, handletextpad=0.4)
+
+
+def _with_fewer_colours(png_file: io.BytesIO) -> bytes:
+    """The PNG image in 256 colours, which makes its file several times smaller."""
+    image = Image.open(png_file).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    small = io.BytesIO()
+    image.save(small, format="png", optimize=True)
+    return small.getvalue()
+
+
+def picture(charts: Sequence[Chart], file_format: str) -> bytes:
+    """A "png", "svg" or "pdf" file that shows `charts` one below another."""
+    installed = font_manager.get_font_names()
+    fonts = ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed)]
+    heights_in, file = [_height_in(chart) for chart in charts], io.BytesIO()
+    with matplotlib.rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside the image have the name
+        figure = Figure(figsize=(WIDTH_IN, sum(heights_in)), dpi=DPI, layout="constrained")
+        grid = figure.add_gridspec(len(charts), height_ratios=heights_in)
+        for row, chart in enumerate(charts):
+            _draw(figure.add_subfigure(grid[row]), chart)
+        figure.savefig(file, format=file_format)
+    return _with_fewer_colours(file) if file_format == "png" else file.getvalue()
 
 
 def png(chart: Chart) -> bytes:
-    installed = font_manager.get_font_names()
-    fonts = ["DejaVu Sans", *(name for name in _CJK_FONTS if name in installed)]
-    full, small = io.BytesIO(), io.BytesIO()
-    with matplotlib.rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside the image have the name
-        _draw(chart).savefig(full, format="png")
-    image = Image.open(full).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
-    image.save(small, format="png", optimize=True)
-    return small.getvalue()
+    """A PNG file of one chart."""
+    return picture([chart], "png")

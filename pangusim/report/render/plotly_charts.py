@@ -6,10 +6,13 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from pangusim.report.content.charts import (
     Activity,
     Bars,
     Chart,
+    HeatMap,
     Limit,
     Line,
     Lines,
@@ -19,7 +22,7 @@ from pangusim.report.content.charts import (
     Timeline,
     coloured_layers,
 )
-from pangusim.report.content.palette import BAD, GRID, INK, MUTED, NEUTRAL
+from pangusim.report.content.palette import BAD, DIVERGING, GRID, INK, MUTED, NEUTRAL
 
 Json = dict[str, Any]
 _MARKERS = {"dot": ("circle", 6), "front": ("circle", 7), "star": ("star", 17), "diamond": ("diamond", 11)}
@@ -120,12 +123,13 @@ def _plane_traces(chart: Scatter | Lines, layer: Points | Line, colour: str) -> 
             band = {"x": x + x[::-1], "y": _numbers(layer.low) + _numbers(layer.high)[::-1]}
             yield band | {"mode": "none", "fill": "toself", "fillcolor": colour + "26", "hoverinfo": "skip"}
         line = {"color": colour, "width": 2, "dash": "dash" if layer.dashed else "solid"}
-        yield trace | {"mode": "lines" if layer.dashed else "lines+markers", "line": line}
+        yield trace | {"mode": "lines+markers" if layer.markers and not layer.dashed else "lines", "line": line}
         return
     symbol, size = _MARKERS[layer.style]
     edge = {"color": "white", "width": 0 if layer.style == "dot" else 1}
+    mode = "markers+lines" if layer.style == "front" else "markers"
     yield trace | {
-        "mode": "markers" + "+lines" * (layer.style == "front") + "+text" * bool(layer.labels),
+        "mode": f"{mode}+text" if layer.labels else mode,
         "marker": {"color": colour, "symbol": symbol, "size": size, "line": edge},
         "opacity": 0.7 if layer.style == "dot" else 1,
         "line": {"color": colour, "width": 1.5},
@@ -167,6 +171,39 @@ def _timeline_layout(chart: Timeline) -> Json:
     }
 
 
+def _heat_map_trace(chart: HeatMap) -> Json:
+    """Plotly has no logarithmic colour scale, so the colours follow logarithms and the hover text gives ratios."""
+    ticks = np.log2(chart.colour_ticks)
+    bar = {
+        "title": {"text": _text(chart.value_axis), "side": "right"},
+        "tickvals": ticks.tolist(),
+        "ticktext": [f"{tick:g}" for tick in chart.colour_ticks],
+        "thickness": 12,
+        "outlinewidth": 0,
+    }
+    return {
+        "type": "heatmap",
+        "y": list(chart.row_numbers),
+        "z": np.log2(chart.ratios.clip(chart.colour_ticks[0], chart.colour_ticks[-1])).round(2).tolist(),
+        "zmin": float(ticks[0]),
+        "zmax": float(ticks[-1]),
+        "colorscale": [[index / (len(DIVERGING) - 1), colour] for index, colour in enumerate(DIVERGING)],
+        "colorbar": bar,
+        "customdata": chart.ratios.round(3).tolist(),
+        "meta": [_text(name) for name in (chart.row_axis, chart.column_axis, chart.value_axis)],
+        "hovertemplate": "%{meta[0]} %{y}<br>%{meta[1]} %{x}<br>%{meta[2]}: %{customdata}<extra></extra>",
+    }
+
+
+def _heat_map_layout(chart: HeatMap) -> Json:
+    columns = {"tickformat": "d", "tick0": 0, "dtick": math.ceil(chart.ratios.shape[1] / 8)}
+    return {
+        "xaxis": _axis(chart.column_axis, showgrid=False, zeroline=False, **columns),
+        "yaxis": _axis(chart.row_axis, showgrid=False, type="category", autorange="reversed"),
+        "height": 300,
+    }
+
+
 def figure(chart: Chart) -> Json:
     """The `data` and `layout` that Plotly.newPlot takes."""
     data: list[Json] = []
@@ -177,10 +214,15 @@ def figure(chart: Chart) -> Json:
             data.append(_bar_trace(chart, layer, colour))
         elif isinstance(layer, Points | Line) and isinstance(chart, Scatter | Lines):
             data += _plane_traces(chart, layer, colour)
-    if isinstance(chart, Bars):
-        layout = _bars_layout(chart)
-    else:
-        layout = _timeline_layout(chart) if isinstance(chart, Timeline) else _plane_layout(chart)
+    match chart:
+        case Bars():
+            layout = _bars_layout(chart)
+        case Timeline():
+            layout = _timeline_layout(chart)
+        case HeatMap():
+            data, layout = [_heat_map_trace(chart)], _heat_map_layout(chart)
+        case Scatter() | Lines():
+            layout = _plane_layout(chart)
     shared = {
         "font": {"family": _FONT, "size": 12, "color": INK},
         "margin": {"l": 8, "r": 12, "t": 20, "b": 40},
