@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.scenario import Scenario
 
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
@@ -58,5 +59,5 @@ Measurement = CollectiveTiming | GemmTiming | VectorTiming | MeasuredRun
 
 def set_of(scenario: Scenario) -> str:
     """The group of published runs that this one is most like."""
-    chip = "ascend" if scenario.hardware.stack.framework == "mindspeed" else "gpu"
-    return f"{chip}-{'moe' if scenario.model.is_moe else 'dense'}"
+    chips = FRAMEWORKS[scenario.hardware.stack.framework].chip_family
+    return f"{chips}-{'moe' if scenario.model.is_moe else 'dense'}"

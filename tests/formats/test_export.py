@@ -225,7 +225,7 @@ def test_hierarchical_all_to_all_is_tp_extending_ep(cli, pangu):
 
 def test_a_part_of_the_model_that_has_no_flag_is_named(cli, pangu):
     changes = ["--set=plan.dispatcher=alltoall", "--set=plan.recompute=none", "--set=plan.swap=[]"]
-    assert "none is known in Megatron for: sandwich_norm\n" in cli("export", pangu, "--to", "megatron", *changes).err
+    assert "no Megatron flag is known for: sandwich_norm\n" in cli("export", pangu, "--to", "megatron", *changes).err
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import ROOT, THIRD_PARTY, needs_third_party
 
 import pangusim
-from pangusim.formats.launch.importing import read_run
+from pangusim.formats.launch.importing import import_scenario
 from pangusim.measurements.reader import read_measurements
 from pangusim.spec.layout import parse_layout
 
@@ -349,4 +349,4 @@ def test_damaged_files_raise_only_input_errors(tmp_path_factory, sample, data):
     path = tmp_path_factory.getbasetemp() / name
     path.write_text(text[:at] + data.draw(damage) + text[at + data.draw(st.integers(0, 3)) :])
     with contextlib.suppress(pangusim.InputError):
-        read_run(path, {})[0].finish()
+        import_scenario(path)

@@ -1,12 +1,13 @@
 """A scenario while it is being read out of another program's file."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.io.documents import Document
 from pangusim.io.units import parse_size
 from pangusim.spec.fields import MAX_DIMENSION, validate
+from pangusim.spec.frameworks.framework import Framework
 from pangusim.spec.loading import load_scenario
 from pangusim.spec.model import Model
 from pangusim.spec.model_sources import load_model
@@ -14,13 +15,21 @@ from pangusim.spec.options import unusable_options
 from pangusim.spec.rules import plan_problems
 from pangusim.spec.scenario import Scenario
 
-USUAL_HARDWARE = {"megatron": "h100", "mindspeed": "ascend-910b2"}
+_KEYS_THAT_HARDWARE_LIMITS = ("training.precision", "plan.dispatcher")
 _OPTION_KEYS = ("plan.recompute", "plan.swap", "plan.overlap")
 _SECTIONS = ("model", "cluster", "training", "plan", "routing", "software")
 
 
 class Unknown(Exception):
-    """The file does not settle a value. Without a cause, it only waits for another unknown value."""
+    """The file does not determine a value.
+
+    `cause` says why, and is empty if the value only depends on another unknown one. `place` is `file:line`, if known.
+    """
+
+    def __init__(self, cause: str = "", place: str = "") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.place = place
 
 
 class Draft:
@@ -32,10 +41,10 @@ class Draft:
         self.values: dict[str, Any] = {}
         self.notes: list[str] = []
         self.not_understood: list[str] = []
-        self._unknown: dict[str, str] = {}
+        self._unknown: dict[str, Unknown] = {}
         self._whole_model = "model" in changes
         if self._whole_model:
-            given = load_model(self.changes.pop("model"), Document(None, "--set"), ("model",))
+            given = load_model(self.changes.pop("model"), Document(None), ("model",))
             self.values = {f"model.{k}": v for k, v in given.model_dump(exclude_defaults=True).items()}
 
     def put(self, key: str, read: Callable[[], Any]) -> None:
@@ -45,7 +54,7 @@ class Draft:
             value = read()
         except Unknown as error:
             if self.changes.get(key) is None and not replaced:
-                self._unknown[key] = str(error)
+                self._unknown[key] = error
             return
         if value is not None and not replaced:
             self.values[key] = value
@@ -65,7 +74,7 @@ class Draft:
                 return size
         except ValueError:
             pass
-        raise InputError(f"{self.name}: {key}: {str(value)[:40]} cannot be used; use from 1 to {most:,}")
+        raise InputError(Problem(f"{str(value)[:40]} cannot be used", f"use from 1 to {most:,}", key, self.name))
 
     def model(self) -> Model:
         if any(key.startswith("model.") for key in self._unknown):
@@ -82,34 +91,39 @@ class Draft:
         if text not in self.notes:
             self.notes.append(text)
 
-    def assume_hardware(self, framework: str) -> None:
+    def assume_hardware(self, framework: Framework) -> None:
         if not self.get("cluster.hardware"):
-            self.values["cluster.hardware"] = name = USUAL_HARDWARE[framework]
-            self.note(f"the file does not name its hardware: {name} is assumed; give --hardware")
+            self.values["cluster.hardware"] = name = framework.usual_hardware
+            self.note(f"the file does not name its hardware: {name} is assumed; give `hardware`")
 
-    def finish(self) -> Scenario:
+    def finish(self, give_devices: str = "`devices=N`") -> Scenario:
         """The scenario, or an InputError that names every unknown value and the option that gives it."""
         if self._unknown:
-            raise InputError(*(self._ask(key, cause) for key, cause in self._unknown.items() if cause))
+            raise InputError(*self._requests(give_devices))
         try:
             bare = self._load({k: v for k, v in self.values.items() if k not in _OPTION_KEYS}, _OPTION_KEYS)
             scenario = self._load(self.values | self._usable_options(bare), ())
             if problems := plan_problems(scenario):
                 raise InputError(*problems)
         except InputError as error:
-            raise InputError(*map(self._locate, error.problems)) from None
+            raise InputError(*(self._locate(problem, give_devices) for problem in error.problems)) from None
         return scenario
 
-    def _ask(self, key: str, cause: str) -> str:
-        option = "--devices N" if key == "cluster.devices" else f"--set {key}=VALUE"
-        place = "" if cause.startswith(f"{self.name}:") else f"{self.name}: "
-        return f"{place}{cause}; give {option}"
+    def _requests(self, give_devices: str) -> Iterator[Problem]:
+        """For each unknown value, a problem that says how to give it."""
+        for key, unknown in self._unknown.items():
+            if unknown.cause:
+                argument = give_devices if key == "cluster.devices" else f"`changes={key}=VALUE`"
+                yield Problem(unknown.cause, f"give {argument}", key, unknown.place or self.name)
 
-    def _locate(self, problem: str) -> str:
-        placeholder = problem.startswith("cluster.devices") and "cluster.devices" not in self.changes
-        hint = "; the file's node count may be a placeholder: give --devices N" * placeholder
-        assumed = "cluster.hardware" not in self.changes and f"{self.values['cluster.hardware']} " in problem
-        return f"{self.name}: {problem}{hint}" + "; or give --hardware" * assumed
+    def _locate(self, problem: Problem, give_devices: str) -> Problem:
+        """A problem of the finished scenario, placed in the imported file, with a hint if a guess may be at fault."""
+        remedies = [problem.remedy]
+        if problem.key == "cluster.devices" and "cluster.devices" not in self.changes:
+            remedies.append(f"the file's node count may be a placeholder: give {give_devices}")
+        if problem.key in _KEYS_THAT_HARDWARE_LIMITS and "cluster.hardware" not in self.changes:
+            remedies.append("or give `hardware`")
+        return problem.replaced(remedy="; ".join(filter(None, remedies)), place=problem.place or self.name)
 
     def _load(self, values: Mapping[str, Any], held_back: tuple[str, ...]) -> Scenario:
         changes = {key: value for key, value in self.changes.items() if key not in held_back}

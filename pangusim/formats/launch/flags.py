@@ -28,12 +28,6 @@ ALIASES = {
 }
 """MindSpeed's and older spellings, with the one that is read."""
 
-_MINDSPEED_ONLY = re.compile(
-    r"use-(fused-(rmsnorm|swiglu|rotary|moe)|ascend|mc2|cp-send)|context-parallel-algo|noop-layers|o2-|swap-"
-    r"|num-layer-list|schedules-method|reuse-fp32|first-k-dense|n-shared-experts|tokenizer-name-or-path|mla-"
-    r"|moe-(tp-extend|fb-|zero-mem|permutation-async|alltoall-|hierarchical)|recompute-(norm|activation-f)"
-)
-
 _NO_EFFECT = re.compile(
     # Learning rate, initialisation and losses.
     r"(^|-)(lr|seed|init|initialization|decay|eps|epsilon|coeff|loss-scale|scaling-factor|hysteresis)($|-)"
@@ -66,10 +60,6 @@ def canonical(flag: str) -> str:
     return ALIASES.get(name, name)
 
 
-def names_mindspeed(names: Iterable[str]) -> bool:
-    return any(_MINDSPEED_ONLY.match(name) for name in names)
-
-
 class Flags:
     """Each reader raises Unknown where the file does not settle the value."""
 
@@ -95,7 +85,7 @@ class Flags:
 
     def fault(self, name: str, cause: str) -> Unknown:
         line = self.flags[name].line if name in self.flags else 0
-        return Unknown(f"{self._file}:{line}: " * bool(line) + f"--{name} {cause}")
+        return Unknown(f"--{name} {cause}", f"{self._file}:{line}" if line else "")
 
     def on(self, *names: str) -> bool:
         """Whether any of these flags is passed."""
@@ -144,8 +134,8 @@ class Flags:
     def number(self, name: str) -> float | None:
         try:
             return parse_number(self.text(name)) if self.on(name) else None
-        except ValueError as error:
-            raise self.fault(name, str(error).partition(";")[0]) from None
+        except ValueError:
+            raise self.fault(name, f"is {self.text(name)[:40]!r}, not a number") from None
 
     def _integer(self, name: str, text: str, least: int) -> int:
         if not re.fullmatch(r"[-+]?\d{1,9}", text, re.ASCII) or not least <= int(text) <= MAX_DIMENSION:

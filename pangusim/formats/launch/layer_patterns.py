@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pangusim.formats.launch.draft import Unknown
 from pangusim.spec.layout import format_layout
 
-MAX_SLOTS = 2**14
+MAX_PADDED_LAYERS = 2**14
 
 
 def _evaluate(node: ast.expr) -> list[int] | int:
     match node:
-        case ast.Constant(value=int(value)) if value <= MAX_SLOTS:
+        case ast.Constant(value=int(value)) if value <= MAX_PADDED_LAYERS:
             return value
         case ast.List(elts=items) if all(isinstance(item, ast.Constant) for item in items):
             return [int(_evaluate(item) != 0) for item in items]
@@ -20,7 +20,7 @@ def _evaluate(node: ast.expr) -> list[int] | int:
             a, b = sorted(map(_evaluate, (left, right)), key=lambda side: isinstance(side, int))
             sizes = [len(side) if isinstance(side, list) else side for side in (a, b)]
             adds = isinstance(sign, ast.Add)
-            if (sum(sizes) if adds else sizes[0] * sizes[1]) <= MAX_SLOTS:
+            if (sum(sizes) if adds else sizes[0] * sizes[1]) <= MAX_PADDED_LAYERS:
                 if isinstance(b, int) and not adds:
                     return a * b
                 if isinstance(a, list) and isinstance(b, list) and adds:
@@ -31,13 +31,13 @@ def _evaluate(node: ast.expr) -> list[int] | int:
 def parse_pattern(text: str) -> list[int]:
     """A list of 0 and 1 such as `([0]*3+[1]*58)`. Megatron calls `eval` on it; this does not."""
     try:
-        if len(text) <= 4 * MAX_SLOTS and re.fullmatch(r"[\d\s,\[\]()+*]+", text, re.ASCII):
+        if len(text) <= 4 * MAX_PADDED_LAYERS and re.fullmatch(r"[\d\s,\[\]()+*]+", text, re.ASCII):
             found = _evaluate(ast.parse(text.strip(), mode="eval").body)
             if isinstance(found, list):
                 return found
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         pass
-    raise ValueError(f"is not a list of up to {MAX_SLOTS:,} layers like ([0]*3+[1]*58)")
+    raise ValueError(f"is not a list of up to {MAX_PADDED_LAYERS:,} layers like ([0]*3+[1]*58)")
 
 
 def format_pattern(marks: Sequence[bool]) -> str:
@@ -53,7 +53,7 @@ def split_evenly(layers: int, parts: int) -> list[int]:
 
 def layout_of(counts: Sequence[int], mtp_layers: int) -> str:
     """The layout with these layers in each stage, and MTP beside the head."""
-    if min(counts) < 0 or sum(counts) > MAX_SLOTS:
+    if min(counts) < 0 or sum(counts) > MAX_PADDED_LAYERS:
         raise Unknown(f"the stages cannot hold {', '.join(map(str, counts[:64]))} layers")
     stages = ["t" * count for count in counts]
     stages[0] = "E" + stages[0]

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pangusim.formats.launch.draft import Draft, Unknown
+from pangusim.formats.launch.flag_sets import flags_of, framework_whose_flags
 from pangusim.formats.launch.flags import Flag, Flags, canonical
-from pangusim.formats.launch.read_flags import read_flags
 from pangusim.formats.launch.shell_words import RESERVED
 
 WARM_UP_SHARE = 0.1
@@ -24,7 +24,6 @@ _STORED_AS = {
     "virtual-pipeline-model-parallel-size": "num-virtual-stages-per-pipeline-rank",
 }
 _NEGATED = {"add-bias-linear": "disable-bias-linear", "overlap-p2p-comm": "no-overlap-p2p-communication"}
-_MINDSPEED_NAMES = {"use-fused-rmsnorm", "context-parallel-algo", "noop-layers", "reuse-fp32-param"}
 # A dump lists every default too, so only switches that are on and sound costly are reported.
 _COSTLY = re.compile(r"overlap|recompute|offload|swap|fsdp|zero-memory|tp-2d|mc2|defer|delay|fp4|quant|lora")
 _ON_BY_DEFAULT = re.compile(r"tp-comm-|cpu-offloading-|overlap-p2p-comm|torch-fsdp2-")
@@ -34,7 +33,13 @@ class LoggedTiming(NamedTuple):
     step_time_s: float
     """The median, after the warm-up lines."""
     lines: int
+    """How many iteration lines that median is taken over."""
     peak_memory_gib: float | None
+
+    def summary(self) -> str:
+        """The step time and peak memory, in words."""
+        memory = f", peak memory {self.peak_memory_gib:.1f} GiB" if self.peak_memory_gib else ""
+        return f"{self.step_time_s:.4g} s a step (median of {self.lines} log lines){memory}"
 
 
 def _arguments(text: str) -> dict[str, tuple[str, int]]:
@@ -96,10 +101,10 @@ def read_megatron_log(text: str, name: str, changes: Mapping[str, Any]) -> Draft
     if "tensor-model-parallel-size" not in arguments:
         draft.note("the log holds only part of the arguments; the others take Megatron's defaults")
     flags = Flags(given, name)
-    framework = "mindspeed" if _MINDSPEED_NAMES & set(arguments) else "megatron"
+    framework = framework_whose_flags(lambda flag_set: not flag_set.logged_arguments.isdisjoint(arguments))
     draft.assume_hardware(framework)
     draft.put("cluster.devices", lambda: _devices(flags))
-    unread = read_flags(flags, draft, framework)
+    unread = flags_of(framework).reader(flags, draft).read()
     draft.not_understood += [
         f"--{flag}"
         for flag in unread

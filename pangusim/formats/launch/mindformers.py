@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.formats.launch.draft import Draft, Unknown
-from pangusim.formats.launch.layer_patterns import MAX_SLOTS, layout_of
+from pangusim.formats.launch.layer_patterns import MAX_PADDED_LAYERS, layout_of
 from pangusim.io.documents import Document, strict
 from pangusim.io.units import parse_size
 from pangusim.spec.fields import MAX_DIMENSION
+from pangusim.spec.frameworks.mindspeed import MINDSPEED
 from pangusim.spec.model import MAX_LAYERS
 from pangusim.spec.model_sources import load_model
 
@@ -82,7 +83,7 @@ class _Reader:
         return None if str(value).lower() == "none" else value
 
     def fault(self, key: str, cause: str) -> Unknown:
-        return Unknown(self.document.where(tuple(key.split("."))) + cause)
+        return Unknown(f"{key} {cause}", self.document.place(tuple(key.split("."))))
 
     def on(self, key: str) -> bool:
         return str(self.get(key) or "").lower() not in ("", "false", "no", "off")
@@ -96,7 +97,7 @@ class _Reader:
                 return size
         except ValueError:
             pass
-        raise self.fault(key, f"{str(self.get(key))[:40]!r} is not a whole number of 1 or more")
+        raise self.fault(key, f"is {str(self.get(key))[:40]!r}, not a whole number of 1 or more")
 
     def table(self, key: str) -> np.ndarray:
         """A number, or a list by [rank] or [chunk][rank], as [chunk][rank]."""
@@ -105,7 +106,7 @@ class _Reader:
             table = np.broadcast_to(np.array(self.get(key) or 0, dtype=np.int32), shape).astype(int)
         except (ValueError, TypeError, OverflowError):
             raise self.fault(key, f"is not a number, {shape[1]} numbers, or {shape[0]} such lists") from None
-        return table.clip(-MAX_SLOTS, MAX_SLOTS)
+        return table.clip(-MAX_PADDED_LAYERS, MAX_PADDED_LAYERS)
 
     def chunks(self) -> int:
         return 2 if self.draft.get("plan.schedule") == "zb_v" else self.draft.size("plan.vpp", most=256)
@@ -143,13 +144,15 @@ class _Reader:
         found.setdefault("qk_norm", kind.startswith("qwen3"))
         if moe and not self.get(f"{_MODEL}.model_type") and not deepseek:  # the older schema has one width
             found.setdefault("moe_intermediate_size", found.get("intermediate_size"))
-        unused = ["qk_norm", "num_key_value_heads"] * mla + [*_EXPERTS, *_OPTIONAL_FOR_EXPERTS] * (not moe)
+        unused = ["qk_norm", "num_key_value_heads"] if mla else []
+        if not moe:
+            unused += [*_EXPERTS, *_OPTIONAL_FOR_EXPERTS]
         required = [*_SHAPE, *(_EXPERTS if moe else ()), *(_MLA if mla else ())]
         required += _DEEPSEEK_KEYS if deepseek and not base else ()
 
         def value(key: str) -> Any:
             if key in required and found.get(key) is None:
-                raise Unknown(f"{key} is left to the model's own config (--set model=PATH gives all of it)")
+                raise Unknown(f"{key} is left to the model's own config (`changes=model=PATH` gives all of it)")
             return None if key in unused else found.get(key)
 
         for key in dict.fromkeys([*required, *found]):
@@ -239,8 +242,8 @@ class _Reader:
         put("plan.dispatcher", self.dispatcher)
         put("plan.recompute", self.recompute)
         put("plan.recompute_layers", self.recompute_layers)
-        put("plan.swap", lambda: ["optimizer"] * self.on("optimizer.swap"))
-        put("plan.overlap", lambda: ["tp"] * (self.size("micro_batch_interleave_num") > 1))
+        put("plan.swap", lambda: ["optimizer"] if self.on("optimizer.swap") else [])
+        put("plan.overlap", lambda: ["tp"] if self.size("micro_batch_interleave_num") > 1 else [])
         put("plan.placement", lambda: "static")
 
     def devices(self) -> int:
@@ -261,7 +264,7 @@ class _Reader:
 
     def read_job(self) -> None:
         draft = self.draft
-        draft.assume_hardware("mindspeed")
+        draft.assume_hardware(MINDSPEED)  # MindFormers runs on the same chips
         draft.put("cluster.devices", self.devices)
         draft.put("training.seq_len", self.seq_len)
         draft.put("training.global_batch", self.global_batch)
@@ -288,16 +291,15 @@ class _Reader:
 def read_mindformers(document: Document, changes: Mapping[str, Any]) -> Draft:
     data = strict(document)
     if not isinstance(data, dict) or "parallel_config" not in data:
-        raise InputError(
-            f"{document.name}: has no parallel_config, so it is not a MindFormers graph-mode YAML "
-            "(the PyNative schema is not read, and a pangusim scenario needs no import)"
-        )
+        message = "has no parallel_config, so it is not a MindFormers graph-mode YAML"
+        remedy = "the PyNative schema is not read, and a pangusim scenario needs no import"
+        raise InputError(Problem(message, remedy, place=document.name))
     draft = Draft(document.name, changes)
     reader = _Reader(document, draft)
     try:
         reader.read_model()
     except Unknown as error:
-        raise InputError(f"{error}; correct it") from None
+        raise InputError(Problem(error.cause, "correct it", place=error.place or document.name)) from None
     reader.read_plan()
     reader.read_job()
     return draft

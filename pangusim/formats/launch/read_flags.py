@@ -1,8 +1,10 @@
 """The job, plan and software settings that Megatron or MindSpeed-LLM takes from its flags."""
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
 
 from pangusim.formats.launch.draft import Draft, Unknown
 from pangusim.formats.launch.flags import Flags
@@ -50,15 +52,40 @@ _APPROXIMATIONS = {
     "use-precision-aware-optimizer": "also halves the master weights, which the estimate keeps in fp32",
     "reset-attention-mask": "makes attention cheaper on packed documents; whole sequences are costed",
     "spec": "names layer code that is not read: the model comes from the other flags",
-    "balanced-moe-experts": "is taken as dynamic placement with spare slots",
+    "balanced-moe-experts": "is taken as dynamic placement with replicas of hot experts",
 }
 
 
-class _PlanReader:
-    def __init__(self, flags: Flags, draft: Draft, framework: str) -> None:
+class FlagReader(ABC):
+    """Puts what a command's flags say into a draft scenario.
+
+    It knows the spellings of every flag set, since real scripts mix them. A subclass gives its framework's defaults.
+    Most methods return the value of the scenario key that they are named after, or raise `Unknown`.
+    """
+
+    ring_always_overlaps: ClassVar[bool]
+    """Whether ring attention overlaps its traffic without a flag that asks for it."""
+
+    def __init__(self, flags: Flags, draft: Draft) -> None:
         self.flags = flags
         self.draft = draft
-        self.mindspeed = framework == "mindspeed"
+
+    def read(self) -> list[str]:
+        """Fill the draft, whose `cluster.devices` is already set. Returns the flags that were not understood."""
+        read_model_flags(self.flags, self.draft)
+        self.read_plan()
+        self.read_training()
+        self.read_routing()
+        self.read_software()
+        for note, applies in self.approximations().items():
+            with contextlib.suppress(Unknown):
+                if applies():
+                    self.draft.note(note)
+        return self.flags.unread(moe="num-experts" in self.flags.flags)
+
+    @abstractmethod
+    def fuses_attention_by_default(self) -> bool:
+        """Whether the framework uses flash attention when no flag asks for it."""
 
     def is_moe(self) -> bool:
         return self.draft.size("model.n_routed_experts", 0) > 0
@@ -174,7 +201,9 @@ class _PlanReader:
             found += [option for option, modules in OFFLOAD_MODULES.items() if set(modules) & set(named)]
             known = [module for modules in OFFLOAD_MODULES.values() for module in modules]
             self.draft.not_understood += [f"--offload-modules {name}" for name in named if name not in known]
-        return found + ["optimizer"] * flags.on("optimizer-cpu-offload", "virtual-optimizer")
+        if flags.on("optimizer-cpu-offload", "virtual-optimizer"):
+            found.append("optimizer")
+        return found
 
     def overlap(self) -> list[str]:
         flags, size = self.flags, self.draft.size
@@ -182,8 +211,8 @@ class _PlanReader:
         ring = size("plan.cp") > size("plan.ulysses")
         hidden = {
             "tp": flags.on("tp-comm-overlap", "use-ascend-mc2", "use-ascend-coc") and size("plan.tp") > 1,
-            # Transformer Engine's ring always overlaps.
-            "cp": (flags.on("use-cp-send-recv-overlap") or (ring and not self.mindspeed)) and size("plan.cp") > 1,
+            "cp": (flags.on("use-cp-send-recv-overlap") or (ring and self.ring_always_overlaps))
+            and size("plan.cp") > 1,
             "dp": flags.on("overlap-grad-reduce"),
             "pp": not flags.on("no-overlap-p2p-communication") and chunked,
             "ep": flags.on("overlap-moe-expert-parallel-comm", "moe-fb-overlap") and size("plan.ep") > 1,
@@ -191,7 +220,7 @@ class _PlanReader:
         if not flags.on("overlap-param-gather") and hidden["dp"] and size("plan.zero", 0):
             self.draft.note("without --overlap-param-gather only gradients overlap; the estimate hides both")
         if hidden["ep"] and size("plan.pp") > 1 and not chunked:
-            self.draft.note("forward-backward overlap without virtual stages pairs nothing, and is left out")
+            self.draft.note("forward-backward overlap has no effect without virtual stages, and is left out")
             hidden["ep"] = False
         return [name for name, on in hidden.items() if on]
 
@@ -260,19 +289,15 @@ class _PlanReader:
             return "eager"
         return "graph" if "full_iteration" in (*scope, graphs) else "tuned"
 
+    def asks_for_flash_attention(self) -> bool:
+        """Whether a flag turns flash attention on."""
+        return self.flags.on("use-flash-attn", "use-fusion-attn-v2")
+
     def flash_attention(self) -> bool:
-        flags = self.flags
-        backend, asked = (
-            flags.text("attention-backend", "auto"),
-            flags.on("use-flash-attn", "use-fusion-attn-v2"),
-        )
-        by_default = not self.mindspeed and flags.text("transformer-impl") != "local"
-        if self.mindspeed and not asked:
-            self.draft.note(
-                "read as a MindSpeed script, where attention is unfused without --use-flash-attn; "
-                "--set software.flash_attention=true overrides that"
-            )
-        return backend != "unfused" and (asked or (by_default and backend != "local"))
+        """Whether attention runs as one fused kernel."""
+        backend = self.flags.text("attention-backend", "auto")
+        asked, by_default = self.asks_for_flash_attention(), self.fuses_attention_by_default()
+        return backend != "unfused" and (asked or by_default)
 
     def is_narrow(self, flag: str) -> bool:
         """Whether the precision-aware optimizer keeps this state below 32 bits."""
@@ -289,7 +314,7 @@ class _PlanReader:
         narrow = [self.is_narrow(flag) for flag in ("exp-avg-dtype", "exp-avg-sq-dtype")]
         return 2 if self.flags.on("o2-optimizer") or all(narrow) else 4
 
-    def remarks(self) -> dict[str, Callable[[], object]]:
+    def approximations(self) -> dict[str, Callable[[], object]]:
         """Where the run and the estimate part ways, each with its test."""
         flags, get = self.flags, self.draft.get
         dropouts = ("attention-dropout", "hidden-dropout")
@@ -300,31 +325,13 @@ class _PlanReader:
             "without --dualpipev-dw-detach the bubble is larger than estimated": lambda: (
                 not flags.on("dualpipev-dw-detach") and get("plan.schedule") == "dualpipe_v"
             ),
-            "without --mla-fa-without-pad, core attention is padded and slower than estimated": lambda: (
-                self.mindspeed and get("model.kv_lora_rank") and not flags.on("mla-fa-without-pad")
-            ),
             "the router is forced into balance, so a timing of this run has no expert imbalance": lambda: flags.on(
                 "moe-router-force-load-balancing"
             ),
-            "the run pads the vocabulary by over 1%; --set model.vocab_size for that": self.pads_vocabulary,
+            "the run pads the vocabulary by over 1%; `changes=model.vocab_size=N` counts that": self.pads_vocabulary,
         }
 
     def pads_vocabulary(self) -> bool:
         step = self.flags.size("make-vocab-size-divisible-by", 128) * self.draft.size("plan.tp")
         size = self.draft.size("model.vocab_size")
         return not self.flags.on("padded-vocab-size") and -size % step > 0.01 * size
-
-
-def read_flags(flags: Flags, draft: Draft, framework: str) -> list[str]:
-    """Fill the draft, whose `cluster.devices` is already put. Returns the flags that were not understood."""
-    read_model_flags(flags, draft)
-    reader = _PlanReader(flags, draft, framework)
-    reader.read_plan()
-    reader.read_training()
-    reader.read_routing()
-    reader.read_software()
-    for remark, applies in reader.remarks().items():
-        with contextlib.suppress(Unknown):
-            if applies():
-                draft.note(remark)
-    return flags.unread(moe="num-experts" in flags.flags)

@@ -24,7 +24,7 @@ def _given_stages(flags: Flags) -> tuple[str, ...]:
         raise flags.fault(LAYOUT, str(error)) from None
 
 
-def _slots(flags: Flags, draft: Draft) -> int:
+def _padded_layers(flags: Flags, draft: Draft) -> int:
     """Layers and no-op layers, with the embedding and the loss where they take a layer's place."""
     layers = draft.size("model.num_hidden_layers", most=MAX_LAYERS)
     return layers + len(noop_layers(flags)) + sum(map(flags.on, _ACCOUNTS))
@@ -41,44 +41,44 @@ def read_vpp(flags: Flags, draft: Draft) -> int:
         return 1
     if listed or chunks or not per_chunk:
         return listed // pp or chunks or 1
-    vpp, rest = divmod(slots := _slots(flags, draft), pp * per_chunk)
+    vpp, rest = divmod(layers := _padded_layers(flags, draft), pp * per_chunk)
     if rest:
-        raise flags.fault(PER_CHUNK, f"{per_chunk} does not divide {slots} layers over {pp} ranks")
+        raise flags.fault(PER_CHUNK, f"{per_chunk} does not divide {layers} layers over {pp} ranks")
     return vpp
 
 
-def _rank_slots(flags: Flags, slots: int, pp: int) -> list[int]:
+def _layers_by_rank(flags: Flags, layers: int, pp: int) -> list[int]:
     listed, ends = flags.integers("num-layer-list"), [flags.count(name) for name in ENDS]
     if pp == 1:
-        return [slots]
+        return [layers]
     if listed and not noop_layers(flags):
-        if len(listed) != pp or sum(listed) != slots:
-            raise flags.fault("num-layer-list", f"must split {slots} layers over {pp} ranks")
+        if len(listed) != pp or sum(listed) != layers:
+            raise flags.fault("num-layer-list", f"must split {layers} layers over {pp} ranks")
         return listed
     first, last = ([] if count is None else [count] for count in ends)
     middle = pp - len(first + last)
-    return first + (split_evenly(slots - sum(first + last), middle) if middle else []) + last
+    return first + (split_evenly(layers - sum(first + last), middle) if middle else []) + last
 
 
-def _stage_slots(flags: Flags, draft: Draft) -> list[int]:
-    pp, slots, schedule = _pp(draft), _slots(flags, draft), str(draft.get("plan.schedule")).lower()
+def _layers_by_stage(flags: Flags, draft: Draft) -> list[int]:
+    pp, layers, schedule = _pp(draft), _padded_layers(flags, draft), str(draft.get("plan.schedule")).lower()
     chunks = SCHEDULES[schedule].stages(pp, draft.size("plan.vpp", most=256)) // pp
     if table := flags.integers(_TABLE):  # [rank][chunk]
         if len(table) != pp * chunks:
             raise flags.fault(_TABLE, f"needs {pp} lists of {chunks}")
         return [count for chunk in range(chunks) for count in table[chunk::chunks]]
-    ranks = _rank_slots(flags, slots, pp)
+    ranks = _layers_by_rank(flags, layers, pp)
     if any(count % chunks for count in ranks):
-        raise Unknown(f"{slots} layers do not split evenly over {pp} ranks of {chunks} chunks")
+        raise Unknown(f"{layers} layers do not split evenly over {pp} ranks of {chunks} chunks")
     return [count // chunks for count in ranks] * chunks
 
 
 def read_layout(flags: Flags, draft: Draft) -> str:
     if _given_stages(flags):
         return flags.text(LAYOUT)
-    slots, empty = _stage_slots(flags, draft), noop_layers(flags)
-    slots[0] -= flags.on(_ACCOUNTS[0])
-    slots[-1] -= flags.on(_ACCOUNTS[1])
-    edges = pairwise(accumulate(slots, initial=0))
-    counts = [end - start - sum(start <= slot < end for slot in empty) for start, end in edges]
+    layers, empty = _layers_by_stage(flags, draft), noop_layers(flags)
+    layers[0] -= flags.on(_ACCOUNTS[0])
+    layers[-1] -= flags.on(_ACCOUNTS[1])
+    edges = pairwise(accumulate(layers, initial=0))
+    counts = [end - start - sum(start <= index < end for index in empty) for start, end in edges]
     return layout_of(counts, draft.size("model.num_nextn_predict_layers", 0, most=16))

@@ -42,10 +42,10 @@ def noop_layers(flags: Flags) -> set[int]:
 
 
 def _layer_count(flags: Flags) -> int:
-    slots, empty = flags.size("num-layers"), noop_layers(flags)
-    if empty and (max(empty) >= slots or len(empty) == slots):
-        raise flags.fault("noop-layers", f"must name some of the layers 0 to {slots - 1}")
-    return slots - len(empty)
+    layers, empty = flags.size("num-layers"), noop_layers(flags)
+    if empty and (max(empty) >= layers or len(empty) == layers):
+        raise flags.fault("noop-layers", f"must name some of the layers 0 to {layers - 1}")
+    return layers - len(empty)
 
 
 class _ModelReader:
@@ -62,27 +62,27 @@ class _ModelReader:
     def biased(self) -> bool:
         return not self.flags.on("disable-bias-linear")
 
-    def real_slots(self) -> list[int]:
+    def real_positions(self) -> list[int]:
         """Layer patterns count no-op layers too."""
         empty = noop_layers(self.flags)
         layers = self.draft.size("model.num_hidden_layers", most=MAX_LAYERS)
-        return [slot for slot in range(layers + len(empty)) if slot not in empty][:layers]
+        return [position for position in range(layers + len(empty)) if position not in empty][:layers]
 
     def pattern(self, name: str, every: Callable[[int, int], bool]) -> list[bool]:
-        """A flag that holds a list, or a period for `every(slot, period)`."""
-        slots = self.real_slots()
+        """A flag that holds a list, or a period for `every(position, period)`."""
+        positions = self.real_positions()
         if "[" not in self.flags.text(name):
             period = abs(self.flags.count(name, least=-1) or 1)  # MindSpeed-LLM's scripts say -1 for 1
-            return [every(slot, period) for slot in slots]
+            return [every(position, period) for position in positions]
         try:
             marks = parse_pattern(self.flags.text(name, whole=True))
         except ValueError as error:
             raise self.flags.fault(name, str(error)) from None
-        if len(marks) not in (len(slots), len(slots) + len(noop_layers(self.flags))):
-            raise self.flags.fault(name, f"lists {len(marks)} layers and the model has {len(slots)}")
-        return [bool(mark) for mark in (marks if len(marks) == len(slots) else (marks[s] for s in slots))]
+        if len(marks) not in (len(positions), len(positions) + len(noop_layers(self.flags))):
+            raise self.flags.fault(name, f"lists {len(marks)} layers and the model has {len(positions)}")
+        return [bool(mark) for mark in (marks if len(marks) == len(positions) else (marks[s] for s in positions))]
 
-    def read_frame(self) -> None:
+    def read_dimensions(self) -> None:
         flags, put = self.flags, self.put
         put("num_hidden_layers", lambda: _layer_count(flags))
         put("hidden_size", lambda: flags.size("hidden-size"))
@@ -167,14 +167,14 @@ class _ModelReader:
     def mixers(self) -> list[str] | None:
         if self.is_linear():
             name = "full-attention-interval" if self.flags.on("full-attention-interval") else "linear-attention-freq"
-            kind, marks = "gated_delta", self.pattern(name, lambda slot, n: (slot + 1) % n != 0)
+            kind, marks = "gated_delta", self.pattern(name, lambda position, n: (position + 1) % n != 0)
         elif self.flags.on("window-attn-skip-freq") and self.window():
             kind, marks = (
                 "sliding",
-                self.pattern("window-attn-skip-freq", lambda slot, n: (slot + 1) % n != 0),
+                self.pattern("window-attn-skip-freq", lambda position, n: (position + 1) % n != 0),
             )
         elif self.flags.count("interleave-sliding-window"):
-            kind, marks = "sliding", [slot % 2 == 0 for slot in self.real_slots()]
+            kind, marks = "sliding", [position % 2 == 0 for position in self.real_positions()]
         else:
             return None
         return [kind if mark else "full" for mark in marks]
@@ -223,8 +223,8 @@ class _ModelReader:
     def blocks(self) -> tuple[int | None, list[str] | None]:
         """The leading dense layers, or else every layer's kind."""
         first = self.flags.count("first-k-dense-replace", least=-1) or 0
-        marks = self.pattern("moe-layer-freq", lambda slot, period: slot % period == 0)
-        marks = [mark and slot >= first for mark, slot in zip(marks, self.real_slots(), strict=True)]
+        marks = self.pattern("moe-layer-freq", lambda position, period: position % period == 0)
+        marks = [mark and position >= first for mark, position in zip(marks, self.real_positions(), strict=True)]
         if marks == sorted(marks):
             return marks.count(False), None
         return None, ["moe" if mark else "dense" for mark in marks]
@@ -235,6 +235,6 @@ class _ModelReader:
 
 def read_model_flags(flags: Flags, draft: Draft) -> None:
     reader = _ModelReader(flags, draft)
-    reader.read_frame()
+    reader.read_dimensions()
     reader.read_attention()
     reader.read_experts()

@@ -5,17 +5,18 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.formats.launch.draft import Draft, Unknown
-from pangusim.formats.launch.flags import Flags, canonical, names_mindspeed
-from pangusim.formats.launch.read_flags import read_flags
+from pangusim.formats.launch.flag_sets import flags_of, framework_whose_flags
+from pangusim.formats.launch.flags import Flags, canonical
 from pangusim.formats.launch.shell import Command, Script, merge_words
 from pangusim.formats.launch.shell_words import known_part, origins, unknown
+from pangusim.spec.frameworks import FRAMEWORKS
+from pangusim.spec.frameworks.framework import Framework
 from pangusim.spec.profiles import load_profile
 
 HARDWARE_COMMENT = "# pangusim hardware: "
 _TRAINING_FLAGS = {"num-layers", "hidden-size", "seq-length", "micro-batch-size", "global-batch-size"}
-_ASCEND = re.compile(r"NPUS?_|_NPU|ASCEND|HCCL_|mindspeed|msrun", re.IGNORECASE)
 _SIZE_DEFAULT = r"(?!CUDA_|NCCL_|HCCL_|\w*(PORT|RANK)=)\w+=\d+"
 _SHORT_OPTIONS = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks"}
 _SLURM_VARIABLES = {
@@ -51,11 +52,10 @@ def _training_command(script: Script) -> list[str]:
     found = [command for command in script.commands if marks(command) and command.words[0][:2] != "--"]
     if not found:
         hidden = [origin for command in script.commands for word in command.words for origin in origins(word)]
-        raise InputError(
-            f"{script.name}: no command is passed Megatron's flags, such as --num-layers"
-            + (f" (not known: {', '.join(list(dict.fromkeys(hidden))[:5])})" if hidden else "")
-            + "; give the script that calls the training program, its log, or a MindFormers YAML"
-        )
+        unseen = f" (not known: {', '.join(list(dict.fromkeys(hidden))[:5])})" if hidden else ""
+        message = f"no command is passed Megatron's flags, such as --num-layers{unseen}"
+        remedy = "give the script that calls the training program, its log, or a MindFormers YAML"
+        raise InputError(Problem(message, remedy, place=script.name))
     most = max(map(marks, found))
     found = [command for command in found if marks(command) == most]
     if all(command.words == found[0].words for command in found):
@@ -70,12 +70,14 @@ def _flag_lines(text: str) -> dict[str, int]:
     return {canonical(flag): n for n, line in lines for flag in re.findall(r"--[\w-]+", line.split("#")[0])}
 
 
-def _framework(flags: Flags, text: str, draft: Draft) -> str:
-    """MindSpeed's defaults differ from Megatron's in places. `nccl` says nothing: both name it."""
-    if names_mindspeed(flags.flags) or _ASCEND.search(re.sub(r"#.*", "", text)):
-        return "mindspeed"
+def _framework(flags: Flags, text: str, draft: Draft) -> Framework:
+    """The framework whose defaults apply: the one that the script shows signs of, or else the hardware's own."""
     hardware = draft.get("cluster.hardware")
-    return load_profile(str(hardware), where="--hardware: ").hardware.stack.framework if hardware else "megatron"
+    try:
+        own = FRAMEWORKS[load_profile(str(hardware)).hardware.stack.framework] if hardware else None
+    except InputError:  # finishing the draft reports this, with the scenario's other problems
+        own = None
+    return framework_whose_flags(lambda flag_set: flag_set.recognises_script(flags, text), own)
 
 
 def _note_unseen(script: Script, words: Sequence[str], draft: Draft) -> None:
@@ -116,7 +118,7 @@ def read_launch_script(text: str, name: str, changes: Mapping[str, Any]) -> Draf
     framework = _framework(flags, text, draft)
     draft.assume_hardware(framework)
     draft.put("cluster.devices", lambda: _devices(launcher))
-    unread = read_flags(flags, draft, framework)
+    unread = flags_of(framework).reader(flags, draft).read()
     draft.not_understood += [f"--{flag}" for flag in unread]
     _note_unseen(script, words[start:], draft)
     return draft

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.formats.launch.shell_words import (
     MAX_VALUE_LENGTH,
     RESERVED,
@@ -70,10 +70,8 @@ def _parse(text: str, name: str) -> Node:
         if not found or "--" in found[2] or origins(found[2]) or found[2].count('"') % 2:
             break
         lines[row] = found[1] + unknown(found[2])
-    raise InputError(
-        f"{name}:{row + 1}: not valid bash from here on; check the quotes and brackets, "
-        "and quote values that hold | ( or )"
-    )
+    remedy = "check the quotes and brackets, and quote values that hold | ( or )"
+    raise InputError(Problem("not valid bash from here on", remedy, place=f"{name}:{row + 1}"))
 
 
 def merge_words(options: Sequence[Sequence[str]], doubt: str) -> tuple[str, ...]:
@@ -102,14 +100,15 @@ class Script(Expander):
         self._statements = 0
         self._line = 1
         if len(text) > MAX_SCRIPT_LENGTH:
-            raise InputError(f"{name}: over the limit of {MAX_SCRIPT_LENGTH:,} characters for a script")
+            message = f"over the limit of {MAX_SCRIPT_LENGTH:,} characters for a script"
+            raise InputError(Problem(message, "keep only the part that starts the training", place=name))
         try:
             self._run(_parse(RESERVED.sub("", text), name))
         except (_Exit, _Return):
             pass
         except (OverflowError, RecursionError) as error:
             cause = error if isinstance(error, OverflowError) else "calls or brackets nest too deeply"
-            raise InputError(f"{name}:{self._line}: {cause}; simplify the script") from None
+            raise InputError(Problem(str(cause), "simplify the script", place=f"{name}:{self._line}")) from None
 
     def _run(self, node: Node) -> Status:
         self._statements += 1

@@ -164,7 +164,8 @@ class Expander:
             if char == "\\":
                 escaped, end = text[end : end + 1], end + 1
                 kept = quoted and escaped not in '$`"\\'
-                yield "" if escaped == "\n" else "\\" * kept + escaped
+                backslash = "\\" if kept else ""
+                yield "" if escaped == "\n" else backslash + escaped
             elif char == '"':
                 quoted = not quoted
                 yield _QUOTED

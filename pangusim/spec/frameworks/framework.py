@@ -33,9 +33,11 @@ class Framework:
 
     title: str
     flags: str | None = None
-    """The name of the launch flags that it takes, among those that `formats.launch` reads and writes."""
+    """The launch flags that it takes, as a key of `formats.launch.flag_sets.FLAG_SETS`."""
     usual_hardware: str | None = None
     """The profile to assume for a launch script that names none."""
+    chip_family: str = "gpu"
+    """The chips that it runs on, `gpu` or `ascend`. This picks the published runs behind an estimate's range."""
     rules: tuple[Rule, ...] = ()
     """What its argument checks refuse, and what it has no flags for."""
     usable_overlap: Callable[[Scenario, str, int, bool], tuple[str, ...]] = _every_overlap

@@ -190,6 +190,7 @@ MINDSPEED = Framework(
     "MindSpeed",
     flags="mindspeed",
     usual_hardware="ascend-910b2",
+    chip_family="ascend",
     rules=_RULES,
     usable_overlap=_usable_overlap,
     per_layer_recompute=_per_layer_recompute,
