@@ -9,6 +9,7 @@ class AttentionType:
     """One value of `model.layer_types`. Linear attention and Mamba count as attention here."""
 
     title: str
+    """The name shown in output."""
     operators: str
     """The function, as `module:name`, that takes a `Shard` and returns the operators.
 

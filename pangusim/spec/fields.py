@@ -1,9 +1,12 @@
 """The base of every input class, its field types, and validation that reports all problems at once."""
 
+import ast
+import inspect
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import (
@@ -18,7 +21,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, core_schema
 
-from pangusim.errors import InputError, suggest
+from pangusim.errors import InputError, Problem, suggest
 from pangusim.io import units
 from pangusim.io.documents import Document, KeyPath
 
@@ -26,8 +29,45 @@ MAX_DIMENSION = 2**24
 MAX_DEVICES = 2**22
 
 
+def _field_docstrings(spec: type) -> dict[str, str]:
+    """The docstring under each field in the source of a class, as one line, by the field's name."""
+    definition = ast.parse(inspect.getsource(spec)).body[0]
+    found = {}
+    for statements in pairwise(ast.iter_child_nodes(definition)):
+        match statements:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                found[name] = " ".join(text.split())
+    return found
+
+
 class Spec(BaseModel):
+    """The base of every input class. It is immutable, refuses unknown keys, and raises InputError for bad values.
+
+    The docstring under each field is that key's description in the JSON schema. A validator reports a fault by
+    raising `InputError(Problem(message, remedy))`, and may add a key below its own.
+    """
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as failure:
+            raise _input_error(type(self), failure, Document(keys)) from None
+
+    # Without this mark pydantic would build nested sections through `__init__`, and lose the paths of their errors.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        # Pydantic's `use_attribute_docstrings` would do this on import, and add a sixth to every command's start-up.
+        described = handler(schema)
+        properties = handler.resolve_ref_schema(described)["properties"]
+        for base in reversed(cls.__mro__):
+            if issubclass(base, Spec):
+                for name, text in _field_docstrings(base).items():
+                    properties[name]["description"] = text
+        return described
 
     @model_validator(mode="before")
     @classmethod
@@ -39,7 +79,7 @@ class Spec(BaseModel):
 def _pick(value: object, names: tuple[str, ...]) -> str:
     name = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("-", "_")
     if name not in names:
-        raise ValueError(f"{str(value)[:40]!r} is not known; {suggest(name, names)}")
+        raise InputError(Problem(f"{str(value)[:40]!r} is not known", suggest(name, names)))
     return name
 
 
@@ -71,18 +111,22 @@ def pick_several(value: object, names: tuple[str, ...]) -> tuple[str, ...]:
     if isinstance(value, str):
         value = [] if value.strip().lower() == "none" else re.findall(r"[^\s,;+]+", value)
     if not isinstance(value, list | tuple | None):
-        raise ValueError(f"must be a list, such as [{names[0]}]")
+        raise InputError(Problem("must be a list", f"write it like [{names[0]}]"))
     picked = {_pick(item, names) for item in value or ()}
     return tuple(name for name in names if name in picked)
 
 
 def choices(literal: Any) -> BeforeValidator:
+    """Accept several of a Literal's names, as a list or as text, in any letter case."""
     return BeforeValidator(lambda value: pick_several(value, get_args(literal)))
 
 
 Size = Annotated[int, BeforeValidator(units.parse_size), Field(ge=1, le=MAX_DIMENSION)]
+"""A whole number from 1 up, in which `4k` is 4096."""
 Count = Annotated[int, BeforeValidator(units.parse_size), Field(ge=0, le=MAX_DIMENSION)]
+"""A whole number from 0 up, in which `4k` is 4096."""
 Amount = Annotated[float, BeforeValidator(units.parse_amount), Field(gt=0)]
+"""A positive number of tokens or parameters, in which `4k` is 4000."""
 Factor = Annotated[float, BeforeValidator(units.parse_number), Field(ge=1e-6, le=1e6)]
 NonNegative = Annotated[float, BeforeValidator(units.parse_number), Field(ge=0, le=1e6)]
 Share = Annotated[float, BeforeValidator(units.parse_number), Field(ge=0, le=1)]
@@ -121,33 +165,48 @@ def _suggest_key(spec: type[BaseModel], path: KeyPath) -> str:
     return suggest(path[-1], _keys_at(spec, path[:-1]))
 
 
-def _explain(spec: type[BaseModel], error: Mapping[str, Any]) -> str:
-    kind, limits, found = error["type"], error.get("ctx", {}), str(error["input"])[:40]
+def _explain(spec: type[BaseModel], error: Mapping[str, Any]) -> tuple[str, str]:
+    """The message and the remedy for one of pydantic's own errors."""
+    kind, path, limits, found = error["type"], error["loc"], error.get("ctx", {}), str(error["input"])[:40]
     if kind == "extra_forbidden":
-        section, dot, rest = str(error["loc"][-1]).partition(".")
-        if dot and field_at(spec, (*error["loc"][:-1], section)):
-            return f"dotted keys are for --set; in a file, write {section}: {{{rest}: ...}}"
-        return f"unknown key; {_suggest_key(spec, error['loc'])}"
+        section, dot, rest = str(path[-1]).partition(".")
+        if dot and field_at(spec, (*path[:-1], section)):
+            return "dotted keys are not read in a file", f"write {section}: {{{rest}: ...}}"
+        return "unknown key", _suggest_key(spec, path)
     if kind == "missing":
-        example = getattr(field_at(spec, error["loc"]), "examples", None)
-        return "is missing; add it" + (f", such as {error['loc'][-1]}: {example[0]}" if example else "")
+        examples = getattr(field_at(spec, path), "examples", None)
+        return "is missing", f"add it, such as {path[-1]}: {examples[0]}" if examples else "add it"
     if error["input"] is None:
-        return "has no value; give it one, or leave the key out"
+        return "has no value", "give it one, or leave the key out"
     if kind == "value_error":
-        return str(limits["error"])
+        return str(limits["error"]), ""
     if kind == "greater_than_equal":
-        return f"{found} is too small; use {limits['ge']:g} or more"
+        return f"{found} is too small", f"use {limits['ge']:g} or more"
     if kind == "greater_than":
-        return f"{found} is too small; use more than {limits['gt']:g}"
+        return f"{found} is too small", f"use more than {limits['gt']:g}"
     if kind == "literal_error":
-        return f"{found} is not offered; use {limits['expected']}"
+        return f"{found} is not offered", f"use {limits['expected']}"
     if kind == "less_than_equal":
-        return f"{found} is over the limit; use at most {limits['le']:,.0f}"
+        return f"{found} is over the limit", f"use at most {limits['le']:,.0f}"
     if kind in ("model_type", "dict_type"):
-        return f"must hold keys, not {found!r}; use {', '.join(_keys_at(spec, error['loc']))}"
+        return f"must hold keys, not {found!r}", f"use {', '.join(_keys_at(spec, path))}"
     if kind.startswith("bool"):
-        return f"{found!r} is not a switch; use true or false"
-    return f"{error['msg']}, not {found!r}"
+        return f"{found!r} is not a switch", "use true or false"
+    return f"{error['msg']}, not {found!r}", ""
+
+
+def _input_error(spec: type[BaseModel], failure: ValidationError, document: Document, at: KeyPath = ()) -> InputError:
+    """Every error of a failed validation, as a problem with its key and its line in `document`."""
+    problems = []
+    for error in failure.errors():
+        path, raised = (*at, *error["loc"]), error.get("ctx", {}).get("error")
+        if isinstance(raised, InputError) and error["input"] is not None:
+            for problem in raised.problems:
+                below = problem.key.split(".") if problem.key else []
+                problems.append(document.problem((*path, *below), problem.message, problem.remedy))
+        else:
+            problems.append(document.problem(path, *_explain(spec, error)))
+    return InputError(*problems)
 
 
 def field_at(spec: type[BaseModel], path: KeyPath) -> object:
@@ -158,10 +217,8 @@ def field_at(spec: type[BaseModel], path: KeyPath) -> object:
 
 
 def validate(spec: type[S], data: object, document: Document | None = None, at: KeyPath = ()) -> S:
-    """Build `spec` from `data`, which sits at the key `at` of `document`."""
+    """Build `spec` from `data`, which sits at the key `at` of `document`. Raises InputError with every problem."""
     try:
         return spec.model_validate(data)
     except ValidationError as failure:
-        source = document or Document(data)
-        problems = (source.problem((*at, *error["loc"]), _explain(spec, error)) for error in failure.errors())
-        raise InputError(*problems) from None
+        raise _input_error(spec, failure, document or Document(data), at) from None

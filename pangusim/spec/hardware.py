@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from pangusim.errors import InputError, Problem
 from pangusim.spec.fields import (
     Bytes,
     BytesPerSecond,
@@ -37,53 +38,81 @@ class Chip(Spec):
     matmul_flops: FlopsPerSecond
     """The dense BF16 peak of the cube or tensor cores. MFU is measured against it."""
     fp8_speedup: Factor
+    """The peak FLOP/s of 8-bit matmuls over that of BF16."""
     vector_flops: FlopsPerSecond
+    """The FP32 peak of the vector units."""
     precisions: Annotated[tuple[Precision, ...], choices(Precision)]
+    """The number formats that `training.precision` may name."""
     cores: Size
+    """The cores that compute a GEMM's output tiles. They work in waves, which makes small GEMMs slow."""
     tile_rows: Size
+    """The rows of the output tile that one core computes at a time."""
     tile_columns: Size
+    """The columns of the output tile that one core computes at a time."""
     memory_bytes: Bytes
-    """As the framework sees it."""
+    """The device memory that the framework sees, which is less than the datasheet's."""
     memory_bandwidth: BytesPerSecond
+    """The bandwidth of device memory."""
     power_w: Watts
-    """A device's share of its whole system."""
+    """One device's share of the power of its whole system."""
 
 
 class Kernels(Spec):
+    """How near to the chip's peaks its kernels run."""
+
     gemm_efficiency: Efficiency
+    """The rate of a GEMM over the peak, before its memory time is added."""
     gemm_memory_share: Share
     """The share of a GEMM's memory time that its compute does not hide."""
     fp8_efficiency: Efficiency
+    """The efficiency of an 8-bit GEMM over that of a BF16 one."""
     attention_efficiency: Efficiency
+    """The matmul rate of fused attention's forward pass over the peak, on long sequences."""
     attention_backward_efficiency: Efficiency
+    """The matmul rate of fused attention's backward pass over the peak, on long sequences."""
     attention_ramp_tokens: NonNegative
     """The keys a query must see for attention to reach half its long-sequence rate."""
     vector_efficiency: Efficiency
+    """The share of the memory bandwidth that elementwise kernels reach."""
     permute_efficiency: Efficiency
+    """The share of the memory bandwidth that indexed kernels, such as the token permutation, reach."""
     unfused_permute_factor: Factor
+    """The time of an unfused token permutation over that of a fused one."""
     latency_s: Seconds
+    """The fixed device time of one kernel."""
 
 
 class ScaleUp(Spec):
-    """The fast domain: a node, or a supernode of several."""
+    """The links inside a scale-up domain, which is a node or a supernode of several."""
 
     topology: Annotated[Topology, choice(Topology)]
+    """In a mesh, a group of g devices uses g - 1 links each. On a switch, a device has its whole bandwidth in any
+    group."""
     devices_per_node: Size
+    """The devices that share one host."""
     domain_devices: Size
+    """The devices in one scale-up domain. It must be whole nodes."""
     bandwidth: BytesPerSecond
-    """Of one link in a mesh; of one device on a switch."""
+    """The bandwidth of one link in a mesh, or of one device on a switch."""
     efficiency: Efficiency
+    """The share of the bandwidth that an all-gather or a send reaches."""
     all_to_all_efficiency: Efficiency
+    """The share of the bandwidth that an all-to-all of eight ranks reaches."""
     latency_s: Seconds
+    """The fixed time of one collective inside a domain."""
     crowding: Share = 0.0
     """An all-to-all's efficiency falls as the number of peers to this power."""
     dies_per_card: Size = 1
+    """The devices on one card."""
     die_bandwidth: BytesPerSecond | None = None
+    """The bandwidth between the dies of one card, which a group within one card uses."""
 
     @model_validator(mode="after")
     def _whole_nodes(self) -> Self:
         if self.domain_devices % self.devices_per_node:
-            raise ValueError(f"domain_devices must be whole nodes, such as {self.devices_per_node}")
+            raise InputError(
+                Problem("must be whole nodes", f"use a multiple of {self.devices_per_node}", "domain_devices")
+            )
         return self
 
 
@@ -91,76 +120,110 @@ class ScaleOut(Spec):
     """The leaf-spine fabric between domains, with one port a device."""
 
     bandwidth: BytesPerSecond
+    """The scale-out bandwidth of one device."""
     efficiency: Efficiency
-    """What a collective library gets of the payload rate, after packet headers."""
+    """The share of the payload rate, after packet headers, that a ring collective reaches."""
     all_to_all_efficiency: Efficiency
+    """The share of the payload rate, after packet headers, that an all-to-all reaches."""
     latency_s: Seconds
+    """The fixed time of one step of a collective between domains."""
     leaf_devices: Size
-    """Consecutive ranks that reach each other without a spine."""
+    """How many consecutive ranks reach each other without crossing a spine switch."""
     oversubscription: Annotated[Factor, Field(ge=1, le=1024)]
+    """The bandwidth of a leaf switch's device ports over that of its uplinks."""
     load_balancing: Annotated[LoadBalancing, choice(LoadBalancing)]
+    """Whether each queue pair is hashed to one uplink (ecmp), or packets use all uplinks evenly (spray)."""
     qps: Annotated[Size, Field(le=4096)]
+    """The queue pairs of each connection under ecmp."""
     scheduler: Annotated[FlowScheduler, choice(FlowScheduler)]
+    """Whether a sender serves its flows in turn (round_robin), or paces them to avoid incast (rate_paced)."""
     buffer_bytes: Bytes
+    """The size of the queue at one switch port."""
 
 
 class Host(Spec):
+    """The CPU side of a node: its memory, its storage, and the time that it takes to launch kernels."""
+
     bandwidth: BytesPerSecond
-    """Between one device and host memory."""
+    """The bandwidth between one device and host memory, while every device of the node swaps."""
     memory_bytes: Bytes
-    """Of one node, and free for swapping."""
+    """The host memory that one node has free for swapping."""
     storage_bandwidth: BytesPerSecond
-    """From one node to checkpoint storage."""
+    """The bandwidth from one node to checkpoint storage."""
     launch_s: Seconds
+    """The host time of one eager kernel launch."""
     expert_launch_share: Share
     """What each expert of a grouped GEMM costs the host, in launches."""
     sync_s: Seconds
     """The stall of one dropless MoE layer, while the host reads token counts and catches up."""
     tuned_share: Share
-    """What is left of both costs under `software.host: tuned`."""
+    """The share of the launch and stall times that is left under `software.host: tuned`."""
 
 
 class Stack(Spec):
     """The training software that this hardware usually runs."""
 
     framework: Annotated[str, OneOf(real_frameworks)]
+    """The training framework that this hardware usually runs."""
     dispatchers: Annotated[tuple[Dispatcher, ...], choices(Dispatcher), Field(min_length=1)]
+    """The token dispatchers that `plan.dispatcher` may name."""
     fused_cross_entropy: bool
+    """The loss works in place on 16-bit logits. Otherwise it keeps them in FP32."""
     keeps_expert_output: bool
     """Routing weights are applied after the experts, so their output is saved."""
     dummy_weight_gradients: bool
+    """One spare BF16 tensor is kept for each weight shape, as in Transformer Engine."""
     tp_overlap_share: Share
+    """The share of a tensor-parallel collective that its matmul can hide."""
     contention: Share
-    """Compute lost for each second of traffic that runs beside it."""
+    """The seconds of compute that are lost for each second of traffic that runs beside it."""
     straggler_spread: Share
-    """The standard deviation of one node's pace, over the mean."""
+    """The standard deviation of one node's speed, over the mean."""
     typical_skew: Share
     """`routing.skew: typical` is a Zipf exponent of this times ln(experts / 2)."""
     runtime_bytes: Bytes
+    """The device memory that the runtime takes, and that tensors cannot use."""
     communicator_bytes: Bytes
+    """The device memory that each communication group takes for its buffers."""
     fragmentation: Share
-    """Memory lost for each byte of activations and buffers, which come and go."""
+    """The memory lost to fragmentation for each byte of activations and temporary buffers."""
 
 
 class Provenance(Spec):
+    """Where a constant's value comes from."""
+
     kind: Annotated[Kind, choice(Kind)] = "assumed"
+    """Whether the value is from a datasheet, measured, fitted to measurements, or assumed."""
     source: str = "the user's profile"
+    """The document, measurement or reasoning behind the value."""
 
 
 class Hardware(Spec):
+    """The constants of one kind of cluster. Sizes are in bytes, and bandwidths in bytes a second in one direction."""
+
     format: Annotated[Count, Field(le=1)] = 1
+    """The version of the profile format."""
     name: str
+    """The name shown in output. It defaults to the file's name."""
     description: str = ""
+    """One line on the system, shown in output."""
     extrapolated: bool = False
-    """No measured training run stands behind this profile, so ranges are wider."""
+    """The profile is not validated against a measured training run, so estimates get wider ranges."""
     chip: Chip
+    """The peaks and the memory of one device."""
     kernels: Kernels
+    """How near to the chip's peaks its kernels run."""
     scale_up: ScaleUp
+    """The links inside a node or a supernode."""
     scale_out: ScaleOut
+    """The fabric between scale-up domains."""
     host: Host
+    """The host's memory, storage and launch times."""
     stack: Stack
+    """The training software that this hardware usually runs."""
 
     def constant(self, key: str) -> float:
+        """The value of a numeric constant in base units, by its dotted key, such as `chip.cores`."""
         section, name = key.split(".")
         return float(getattr(getattr(self, section), name))
 

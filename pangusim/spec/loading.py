@@ -1,7 +1,7 @@
-"""From a file or a mapping, with `--set` changes, to a validated scenario."""
+"""From a file or a mapping, with changes to some of its keys, to a validated scenario."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,12 +27,15 @@ _ALTERNATIVES = {"routing.loads": "skew", "routing.skew": "loads"}
 
 
 class _ScenarioFile(Job):
+    """A scenario as it is written, before its model and its hardware profile are read."""
+
     model: Any = Field(examples=["deepseek-v3"])
+    """A preset, a Hugging Face config.json or its folder, a model file, or a mapping of model keys."""
 
 
-def parse_value(text: str, option: str) -> Any:
-    """A value from the command line, read as in a file."""
-    return strict(parse_document(text, option))
+def parse_value(text: str, origin: str) -> Any:
+    """One value written as text, read as it would be in a file. Messages give `origin` as its place."""
+    return strict(parse_document(text, origin))
 
 
 def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
@@ -62,7 +65,7 @@ def apply_changes(document: Document, changes: Mapping[str, Any], spec: type[Bas
         for section in sections:
             inner = level.get(section) or {}
             if not isinstance(inner, Mapping):
-                raise InputError(f"{key}: {section} holds one value, not keys; set {section} itself")
+                raise InputError(Problem(f"{section} holds one value, not keys", f"set {section} itself", key))
             level[section] = dict(inner)
             level = level[section]
         if value is None and (name in level or field_at(spec, path)):
@@ -79,19 +82,21 @@ def _is_local_path(value: str) -> bool:
     return value not in profile_names() and (is_file(Path(value)) or is_file(Path(value) / "config.json"))
 
 
-def _loads_problems(document: Document) -> list[str]:
+def _loads_problems(document: Document) -> list[Problem]:
     routing = document.data.get("routing")
     if not isinstance(routing, Mapping) or not isinstance(loads := routing.get("loads"), str):
         return []
-    where, problems = document.where(("routing", "loads")), []
+    at, problems = ("routing", "loads"), []
     if "skew" in routing:
-        problems.append(f"{where}takes the place of routing.skew; keep one of them")
+        problems.append(document.problem(at, "takes the place of routing.skew", "keep one of them"))
     if not is_file(document.folder / loads):
-        problems.append(f"{where}{document.folder / loads} is not a file; check the path")
+        problems.append(document.problem(at, f"{document.folder / loads} is not a file", "check the path"))
     return problems
 
 
 def resolve_scenario(document: Document, check: Callable[[Scenario], list[Problem]]) -> Scenario:
+    """The scenario in `document`, with its model and profile read in. Raises InputError with every problem in its
+    keys, or else with those that `check` finds in the whole."""
     problems = [*document.problems, *_loads_problems(document)]
 
     def attempt(read: Callable[[], T]) -> T | None:
@@ -105,8 +110,7 @@ def resolve_scenario(document: Document, check: Callable[[Scenario], list[Proble
     job = attempt(lambda: validate(_ScenarioFile, data, document))
     model = attempt(lambda: load_model(data["model"], document, ("model",))) if "model" in data else None
     name = data["cluster"].get("hardware") if isinstance(data.get("cluster"), Mapping) else None
-    where = document.where(("cluster", "hardware"))
-    profile = attempt(lambda: load_profile(name, document.folder, where)) if isinstance(name, str) else None
+    profile = attempt(lambda: load_profile(name, document, ("cluster", "hardware"))) if isinstance(name, str) else None
     if problems or job is None or model is None or profile is None:
         raise InputError(*problems)
 
@@ -124,30 +128,38 @@ def resolve_scenario(document: Document, check: Callable[[Scenario], list[Proble
     return scenario
 
 
+def _document_of(source: ScenarioSource) -> Document:
+    if isinstance(source, Scenario):
+        source = source.to_dict()
+    if not isinstance(source, str | Path | Mapping):
+        raise InputError(Problem(f"a scenario cannot be a {type(source).__name__}", "give a file's path or a mapping"))
+    return Document(source) if isinstance(source, Mapping) else read_document(source)
+
+
 def load_scenario(source: ScenarioSource, changes: Mapping[str, Any] | None = None) -> Scenario:
     """Read a YAML or JSON file, or a mapping, and set the dotted keys in `changes`.
 
     Raises InputError with every problem found.
     """
+    return resolve_scenario(apply_changes(_document_of(source), changes or {}), given_key_problems)
+
+
+def as_scenario(source: ScenarioSource, replan: str | Iterable[str] = ()) -> Scenario:
+    """A `Scenario` as it is, and anything else loaded, without the plan keys in `replan`, as in `Scenario.freed`."""
     if isinstance(source, Scenario):
-        source = source.to_dict()
-    if not isinstance(source, str | Path | Mapping):
-        raise InputError(f"a scenario is a file's path or a mapping, not {type(source).__name__}")
-    document = Document(source) if isinstance(source, Mapping) else read_document(source)
-    return resolve_scenario(apply_changes(document, changes or {}), given_key_problems)
-
-
-def as_scenario(source: ScenarioSource) -> Scenario:
-    """A `Scenario` as it is, and anything else through `load_scenario`."""
-    return source if isinstance(source, Scenario) else load_scenario(source)
+        return source.freed(replan) if replan else source
+    return load_for_planning(source, {}, replan) if replan else load_scenario(source)
 
 
 def load_with_default_plan(path: Path, changes: Mapping[str, Any]) -> Scenario:
-    """Also checks the plan with the keys left out at their defaults, while lines are still known."""
+    """Like `load_scenario`, but the plan is checked with defaults for the keys that it leaves out. Checking here, and
+    not later in `estimate`, lets each problem name its line in the file."""
     return resolve_scenario(apply_changes(read_document(path), changes), plan_problems)
 
 
-def load_for_planning(path: Path, changes: Mapping[str, Any], replan: Sequence[str]) -> Scenario:
-    """With the `replan` keys freed before the plan is checked, since they may be what breaks it."""
-    document = apply_changes(read_document(path), changes)
-    return resolve_scenario(document, lambda whole: given_key_problems(whole.freed(replan))).freed(replan)
+def load_for_planning(source: ScenarioSource, changes: Mapping[str, Any], replan: str | Iterable[str]) -> Scenario:
+    """Like `load_scenario`, but without the plan keys in `replan`, which the planner will search. They are removed
+    before the plan is checked, since they may be what breaks it."""
+    document = apply_changes(_document_of(source), changes)
+    keys = replan if isinstance(replan, str) else list(replan)
+    return resolve_scenario(document, lambda whole: given_key_problems(whole.freed(keys))).freed(keys)

@@ -11,10 +11,12 @@ Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all",
 
 @dataclass(frozen=True)
 class CollectiveTiming:
+    """The measured time of one collective, as a benchmark such as hccl_test or nccl-tests gives it."""
+
     collective: Collective
     ranks: int
     nodes: int | None
-    """None where the file does not say."""
+    """The nodes that the ranks span, or None if the file does not say."""
     size_bytes: float
     """One rank's whole buffer: an all-gather's output, a reduce-scatter's input, all an all-to-all sends."""
     time_s: float
@@ -22,7 +24,7 @@ class CollectiveTiming:
 
 @dataclass(frozen=True)
 class GemmTiming:
-    """A 16-bit product of an m x k and a k x n matrix."""
+    """The measured time of a 16-bit product of an m x k and a k x n matrix."""
 
     m: int
     n: int
@@ -32,24 +34,31 @@ class GemmTiming:
 
 @dataclass(frozen=True)
 class VectorTiming:
+    """The measured time of an elementwise kernel."""
+
     moved_bytes: float
-    """Read and written."""
+    """The bytes that it reads and writes."""
     time_s: float
 
 
 @dataclass(frozen=True)
 class MeasuredRun:
+    """A training run's scenario, with its measured step time and perhaps its peak memory."""
+
     id: str
     scenario: Scenario
     step_time_s: float
     peak_memory_gib: float | None = None
     set: str = ""
+    """The group of runs under which its error is reported, such as `ascend-moe`."""
     family: str = ""
     """Runs of one family share their errors, so they are held out together."""
     scored: bool = True
+    """Whether it counts towards the mean error."""
     source: str = ""
     note: str = ""
     peer_name: str | None = None
+    """The name of another simulator that published a prediction for this run."""
     peer_step_time_s: float | None = None
     """Another simulator's published prediction."""
 

@@ -33,6 +33,7 @@ class RecomputeTarget:
     covers: tuple[str, ...]
     """Operator ids, as `Estimate.operators` lists them, or the modules that operators name in `Op.modules`."""
     needs: ModelPart | None = None
+    """The part that a model must have for this target to apply."""
     inside: str | None = None
     """A target that covers all of this one. The planner never names both."""
     levels: Collection[int] = ()
@@ -47,7 +48,7 @@ RECOMPUTE_TARGETS = {
         "attention between Q, K and V", ("core_attn",), levels=range(8), unfused_attention_only=True
     ),
     "mla_up_proj": RecomputeTarget("MLA's up-projections and RoPE", ("mla_up_proj",), MLA, levels=range(4, 8)),
-    "mla_kv": RecomputeTarget("the same for K and V alone", ("mla_kv",), MLA, inside="mla_up_proj", levels=(3,)),
+    "mla_kv": RecomputeTarget("MLA's up-projection of K and V", ("mla_kv",), MLA, inside="mla_up_proj", levels=(3,)),
     "layernorm": RecomputeTarget("the norms before attention and the MLP", ("layernorm",), levels=range(2, 8)),
     "mlp": RecomputeTarget("the whole dense MLP", ("mlp",), DENSE_LAYERS, levels=(5, 7)),
     "moe": RecomputeTarget("the whole MoE block, with its all-to-alls", ("moe",), EXPERTS, levels=(7,)),
@@ -65,6 +66,7 @@ class SwapTarget:
 
     description: str
     needs: ModelPart | None = None
+    """The part that a model must have for this target to apply."""
     levels: Collection[int] = ()
     """As `RecomputeTarget.levels`: which of the planner's first swap policies include it."""
 

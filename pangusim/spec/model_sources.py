@@ -14,13 +14,14 @@ CONFIG_FILE = "config.json"
 
 
 def preset_names() -> list[str]:
+    """The names of the models that ship with the package."""
     return sorted(path.stem for path in shipped("models").glob("*.yaml"))
 
 
 def _with_caveats(model: Model) -> Model:
     caveats = [attention.caveat for attention in model.attention_types.values() if attention.caveat]
     if model.num_nextn_predict_layers and "none" in model.layers[-1]:
-        caveats.append("MTP is approximated: its body is costed as the last layer, which has only one block")
+        caveats.append("MTP is approximated: its layer is costed as the last decoder layer, which has only one block")
     return model.model_copy(update={"caveats": tuple(dict.fromkeys([*model.caveats, *caveats]))})
 
 
@@ -28,12 +29,13 @@ def _from_mapping(data: Mapping[str, object], document: Document, at: KeyPath) -
     if "model_type" in data:
         return _with_caveats(from_config(data, document, at))
     if "architectures" in data:
-        raise InputError(f"{document.where((*at, 'model_type'))}is missing; add it, such as llama")
+        raise InputError(document.problem((*at, "model_type"), "is missing", "add it, such as llama"))
     return _with_caveats(validate(Model, data, document, at))
 
 
 def needs_own_keys(source: object, key: str) -> bool:
-    """Whether to spell `source` out in our keys before `key` is set: a config ignores misspelt keys."""
+    """Whether the model `source` must be converted to `Model`'s keys before `key` is set on it. A name or a path has
+    no keys to set, and a Hugging Face config would silently ignore a misspelt one."""
     is_config = isinstance(source, Mapping) and "model_type" in source and key not in source
     return isinstance(source, str) or (is_config and key not in Model.model_fields)
 
@@ -45,10 +47,8 @@ def _find(name: str, document: Document, at: KeyPath) -> Path:
     for candidate in (path, path / CONFIG_FILE):
         if is_file(candidate):
             return candidate
-    raise InputError(
-        f"{document.where(at)}{name[:200]!r} is not a preset, a file or a folder with a {CONFIG_FILE}; "
-        + suggest(name, preset_names())
-    )
+    message = f"{name[:200]!r} is not a preset, a file or a folder with a {CONFIG_FILE}"
+    raise InputError(document.problem(at, message, suggest(name, preset_names())))
 
 
 def load_model(source: object, document: Document | None = None, at: KeyPath = ()) -> Model:

@@ -8,6 +8,7 @@ class Optimizer:
     """What an optimizer keeps for each parameter, and what its step moves through memory."""
 
     title: str
+    """The name shown in output."""
     moments: int
     """The tensors of `software.moment_bytes` that it keeps for each parameter, and reads and writes every step."""
     update_bytes: int

@@ -42,7 +42,7 @@ def inapplicable_problems(scenario: Scenario) -> list[Problem]:
 
 
 def option_problems(scenario: Scenario, known: set[str]) -> list[Problem]:
-    """Options that the model cannot use, and counts of layers that have no policy to apply to."""
+    """A problem for each option that the model cannot use, and each count of layers with nothing to apply to."""
     plan = scenario.plan
     # Beside a stated `none` a count is harmless, so that a planned scenario can be varied.
     return inapplicable_problems(scenario) + [
@@ -74,6 +74,6 @@ def layout_problems(scenario: Scenario, known: set[str]) -> list[Problem]:
         problems.append(Problem(message, f"use pp at most {max(most * plan.pp // plan.stages, 1)}", "plan.pp"))
     for key in LAYER_COUNT_KEYS:
         if "pp" in known and isinstance(counts := getattr(plan, key), tuple) and len(counts) != plan.pp:
-            remedy = f"give one number, or {plan.pp} (one a pipeline rank)"
+            remedy = f"give one number, or {plan.pp} (one for each pipeline rank)"
             problems.append(Problem(f"has {len(counts)} entries", remedy, f"plan.{key}"))
     return problems

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pangusim.errors import InputError, suggest
+from pangusim.errors import InputError, Problem, suggest
 from pangusim.io.documents import Document, KeyPath, read_document
 from pangusim.io.files import is_file, shipped
 from pangusim.spec.fields import validate
@@ -19,6 +19,8 @@ _SECTIONS = {"chip", "kernels", "scale_up", "scale_out", "host", "stack"}
 
 @dataclass(frozen=True)
 class Constant:
+    """One constant of a profile, as the last file in the `extends` chain that sets it has it."""
+
     key: str
     written: Any
     """The value as the file has it, with its unit."""
@@ -28,6 +30,8 @@ class Constant:
 
 @dataclass(frozen=True)
 class Profile:
+    """A hardware profile: its validated values, its constants by dotted key, and the path of its file."""
+
     hardware: Hardware
     constants: Mapping[str, Constant]
     path: Path
@@ -35,17 +39,18 @@ class Profile:
 
 @cache
 def profile_names() -> tuple[str, ...]:
+    """The names of the profiles that ship with the package."""
     return tuple(sorted(path.stem for path in shipped("hardware").glob("*.yaml")))
 
 
-def find_profile(name: str, folder: Path, where: str = "") -> Path:
+def _find_profile(name: str, document: Document, at: KeyPath) -> Path:
     if name.strip().lower() in profile_names():
         return shipped("hardware") / f"{name.strip().lower()}.yaml"
     # Shipped families are found from anywhere, so that a copied profile still loads.
-    for path in (folder / name, shipped("hardware") / name):
+    for path in (document.folder / name, shipped("hardware") / name):
         if is_file(path):
             return path.resolve()
-    raise InputError(f"{where}{name!r} is neither a profile nor a file; {suggest(name, profile_names())}")
+    raise InputError(document.problem(at, f"{name!r} is neither a profile nor a file", suggest(name, profile_names())))
 
 
 @dataclass(frozen=True)
@@ -61,10 +66,11 @@ class _Merged(Document):
 def _chain(path: Path) -> tuple[Document, ...]:
     chain = [read_document(path)]
     while (base := chain[-1].data.get("extends")) is not None:
-        where = chain[-1].where(("extends",))
         if len(chain) > MAX_CHAIN:
-            raise InputError(f"{where}profiles extend each other in a circle; extend a shipped one")
-        chain.append(read_document(find_profile(str(base), chain[-1].folder, where)))
+            raise InputError(
+                chain[-1].problem(("extends",), "profiles extend each other in a circle", "extend a shipped one")
+            )
+        chain.append(read_document(_find_profile(str(base), chain[-1], ("extends",))))
     return tuple(chain)
 
 
@@ -73,20 +79,22 @@ def _constant(document: Document, path: KeyPath, entry: object) -> Constant:
     if not isinstance(entry, dict):
         return Constant(key, entry, Provenance(), file)
     if "value" not in entry:
-        raise InputError(f"{document.where(path)}has no value; write {{value: ..., kind: ..., source: ...}}")
+        raise InputError(document.problem(path, "has no value", "write {value: ..., kind: ..., source: ...}"))
     origin = {name: text for name, text in entry.items() if name != "value"}
     return Constant(key, entry["value"], validate(Provenance, origin, document, path), file)
 
 
 def _check_base(base: Document) -> None:
-    """One message for a forgotten `extends`, in place of one for each constant that it would bring."""
+    """Report a forgotten `extends` once, and not once for each constant that it would have supplied."""
     if "extends" not in base.data and not base.data.keys() >= _SECTIONS:
         if near := difflib.get_close_matches("extends", base.data, n=1):
-            raise InputError(f"{base.where((near[0],))}unknown key; did you mean 'extends'?")
-        raise InputError(f"{base.name}:1: lacks whole sections; add extends, such as extends: ascend-910b2")
+            raise InputError(base.problem((near[0],), "unknown key", "did you mean 'extends'?"))
+        remedy = "add extends, such as extends: ascend-910b2"
+        raise InputError(Problem("lacks whole sections", remedy, place=f"{base.name}:1"))
 
 
 def read_profile(path: Path) -> Profile:
+    """Read a profile file, with the files that it extends. Raises InputError with every problem found."""
     chain = _chain(path)
     _check_base(chain[0])
     data: dict[str, Any] = {}
@@ -117,7 +125,7 @@ def read_profile(path: Path) -> Profile:
 _read_shipped = cache(read_profile)
 
 
-def load_profile(name: str, folder: Path = Path(), where: str = "") -> Profile:
-    """A shipped profile by name, or the user's own by path."""
-    path = find_profile(name, folder, where)
+def load_profile(name: str, document: Document | None = None, at: KeyPath = (), where: str = "") -> Profile:
+    """A shipped profile by name, or the user's own by path. `name` sits at the key `at` of `document`, if any."""
+    path = _find_profile(name, document or Document(name, where.rstrip(": ")), at)
     return _read_shipped(path) if path.parent == shipped("hardware") else read_profile(path)

@@ -46,10 +46,13 @@ class PlanView:
     schedule: str = DEFAULT_SCHEDULE
     overlap: tuple[str, ...] = ()
     recompute: Mapping[str, Any] | None = None
+    """For each recomputation target, whether it is on. A target that is left out is off."""
     swap: Mapping[str, Any] | None = None
+    """For each swap target, whether it is on. A target that is left out is off."""
 
     @classmethod
     def of(cls, scenario: Scenario) -> PlanView:
+        """The view of a scenario's one plan."""
         plan = scenario.plan
         values = {key: value for key, value in plan if key not in ("layout", *LAYER_COUNT_KEYS)}
         values |= {"recompute": dict.fromkeys(plan.recomputed, True), "swap": dict.fromkeys(plan.swap, True)}
@@ -60,6 +63,7 @@ class PlanView:
         return (self.recompute or {}).get(option, False)
 
     def swaps(self, option: str) -> Any:
+        """Whether a target is named in `plan.swap`."""
         return (self.swap or {}).get(option, False)
 
     @property
@@ -69,19 +73,24 @@ class PlanView:
 
     @property
     def devices(self) -> int:
+        """The number of ranks in the cluster."""
         return self.scenario.cluster.devices
 
     @property
     def dp(self) -> Any:
+        """The number of data-parallel replicas, which is at least 1 even in a plan that breaks the rules."""
         return np.maximum(self.devices // (self.tp * self.cp * self.pp), 1)
 
     @property
     def micro_batches(self) -> Any:
+        """The micro-batches that each replica runs in a step."""
         return self.scenario.training.global_batch // (self.dp * self.micro_batch)
 
 
 @dataclass(frozen=True)
 class Rule:
+    """One condition that a valid plan must meet."""
+
     key: str
     """The dotted key to change."""
     reads: str
@@ -102,12 +111,14 @@ class Rule:
 
 
 def divisors(n: int) -> list[int]:
+    """Every divisor of `n`, in rising order."""
     low = [d for d in range(1, isqrt(n) + 1) if n % d == 0]
     return sorted({*low, *(n // d for d in low)})
 
 
 def _use(v: PlanView, key: str, options: Iterable[int]) -> str:
-    """Of `options` for the dotted `key`, the two nearest to its value among those that break fewest rules."""
+    """A remedy that names up to two of `options` for the dotted `key`. Of the options that break the fewest rules, it
+    takes those nearest to the present value."""
     section, name = key.split(".")
     part = getattr(v.scenario, section)
 
@@ -145,7 +156,8 @@ def _use_seq_len(v: PlanView) -> str:
 
 
 def _layer_key(v: PlanView, key: str) -> int:
-    """A model key that only some kinds of layer read. 0, which all sizes divide, if there are none."""
+    """The value of a model key that only some attention types read. If no layer reads it, this is 0, which every size
+    divides."""
     model = v.scenario.model
     if (value := getattr(model, key)) is None:
         return 0
@@ -154,7 +166,7 @@ def _layer_key(v: PlanView, key: str) -> int:
 
 
 def _splits_kv_heads(v: PlanView, kv_heads: int) -> Any:
-    """KV heads are shared out or repeated, but never cut."""
+    """Whether tp would cut a KV head in two. KV heads can only be shared out whole, or repeated."""
     return kv_heads > 0 and (kv_heads % v.tp != 0) & (v.tp % kv_heads != 0)
 
 
@@ -164,12 +176,13 @@ def _tp_rule(key: str, broken: Callable[[PlanView, int], Any] = lambda v, n: n >
         "tp",
         f"tp does not divide {key}",
         lambda v: broken(v, _layer_key(v, key)),
-        lambda v: f"{_layer_key(v, key)} over tp {v.tp}; {_use(v, 'plan.tp', divisors(_heads(v)))}",
+        found=lambda v: f"{_layer_key(v, key)} over tp {v.tp}",
+        remedy=lambda v: _use(v, "plan.tp", divisors(_heads(v))),
     )
 
 
-def _state_heads(v: PlanView) -> int:
-    """Context parallelism shares out a recurrent layer's heads."""
+def _linear_heads(v: PlanView) -> int:
+    """The heads that context parallelism shares out in linear attention, or 0 if the model has none."""
     model = v.scenario.model
     return gcd(*(getattr(model, a.cp_splits) for a in model.attention_types.values() if a.cp_splits))
 
@@ -205,20 +218,16 @@ RULES = (
         "",
         "the chip lacks this precision",
         lambda v: v.scenario.training.precision not in v.scenario.hardware.chip.precisions,
-        lambda v: (
-            f"{v.scenario.hardware.name} has no {v.scenario.training.precision}; "
-            f"use {' or '.join(v.scenario.hardware.chip.precisions)}"
-        ),
+        found=lambda v: f"{v.scenario.hardware.name} has no {v.scenario.training.precision}",
+        remedy=lambda v: f"use {' or '.join(v.scenario.hardware.chip.precisions)}",
     ),
     Rule(
         "plan.tp",
         "tp",
         "tp does not divide the attention heads",
         lambda v: (_heads(v) % v.tp != 0) | _splits_kv_heads(v, v.scenario.model.kv_heads),
-        lambda v: (
-            f"{_heads(v)} heads and {v.scenario.model.kv_heads} KV heads over tp {v.tp}; "
-            + _use(v, "plan.tp", divisors(_heads(v)))
-        ),
+        found=lambda v: f"{_heads(v)} heads and {v.scenario.model.kv_heads} KV heads over tp {v.tp}",
+        remedy=lambda v: _use(v, "plan.tp", divisors(_heads(v))),
     ),
     _tp_rule("swa_num_key_value_heads", _splits_kv_heads),
     _tp_rule("linear_num_key_heads"),
@@ -228,93 +237,97 @@ RULES = (
         "plan.cp",
         "tp cp",
         "tp x cp does not divide the linear attention heads",
-        lambda v: (n := _state_heads(v)) > 0 and (n % v.tp == 0) & (n % (v.tp * v.cp) != 0),
-        lambda v: (
-            f"{_state_heads(v)} over tp {v.tp} x cp {v.cp}; " + _use(v, "plan.cp", divisors(_state_heads(v) // v.tp))
-        ),
+        lambda v: (n := _linear_heads(v)) > 0 and (n % v.tp == 0) & (n % (v.tp * v.cp) != 0),
+        found=lambda v: f"{_linear_heads(v)} over tp {v.tp} x cp {v.cp}",
+        remedy=lambda v: _use(v, "plan.cp", divisors(_linear_heads(v) // v.tp)),
     ),
     Rule(
         "plan.ulysses",
         "cp ulysses",
         "ulysses does not divide cp",
         lambda v: v.cp % v.ulysses != 0,
-        lambda v: f"cp is {v.cp}; {_use(v, 'plan.ulysses', divisors(v.cp))}",
+        found=lambda v: f"cp is {v.cp}",
+        remedy=lambda v: _use(v, "plan.ulysses", divisors(v.cp)),
     ),
     Rule(
         "plan.ulysses",
         "tp ulysses",
         "ulysses does not divide a rank's attention heads",
         lambda v: (_heads(v) % v.tp == 0) & (_heads(v) % (v.tp * v.ulysses) != 0),
-        lambda v: f"a rank has {_heads(v) // v.tp}; {_use(v, 'plan.ulysses', divisors(v.cp))}",
+        found=lambda v: f"a rank has {_heads(v) // v.tp}",
+        remedy=lambda v: _use(v, "plan.ulysses", divisors(v.cp)),
     ),
     Rule(
         "training.seq_len",
         "tp cp ulysses sequence_parallel",
         "the sequence does not divide over cp and tp",
         lambda v: _seq(v) % _sequence_parts(v) != 0,
-        lambda v: f"{_seq(v)} tokens in {_sequence_parts(v)} parts; {_use_seq_len(v)}, or other cp and tp",
+        found=lambda v: f"{_seq(v)} tokens in {_sequence_parts(v)} parts",
+        remedy=lambda v: f"{_use_seq_len(v)}, or other cp and tp",
     ),
     Rule(
         "plan.ep",
         "ep",
         "ep does not divide the experts",
         lambda v: _experts(v) % v.ep != 0,
-        lambda v: (
-            (f"{_experts(v)} experts over ep {v.ep}; " if v.scenario.model.is_moe else "no layer has any; ")
-            + _use(v, "plan.ep", divisors(_experts(v)))
-        ),
+        found=lambda v: f"{_experts(v)} experts over ep {v.ep}" if v.scenario.model.is_moe else "no layer has any",
+        remedy=lambda v: _use(v, "plan.ep", divisors(_experts(v))),
     ),
     Rule(
         "plan.etp",
         "etp",
         "etp does not divide the expert width",
         lambda v: _expert_width(v) % v.etp != 0,
-        lambda v: f"etp is {v.etp}; {_use(v, 'plan.etp', divisors(_expert_width(v)))}",
+        found=lambda v: f"etp is {v.etp}",
+        remedy=lambda v: _use(v, "plan.etp", divisors(_expert_width(v))),
     ),
     Rule(
         "plan.dispatcher",
         "dispatcher",
         "the hardware profile does not list this dispatcher",
         lambda v: np.isin(v.dispatcher, v.scenario.hardware.stack.dispatchers, invert=True),
-        lambda v: (
-            f"{v.scenario.hardware.name} has no {v.dispatcher}; "
-            f"use {' or '.join(v.scenario.hardware.stack.dispatchers)}"
-        ),
+        found=lambda v: f"{v.scenario.hardware.name} has no {v.dispatcher}",
+        remedy=lambda v: f"use {' or '.join(v.scenario.hardware.stack.dispatchers)}",
     ),
     Rule(
         "cluster.devices",
         "tp cp pp",
         "tp x cp x pp does not divide the devices",
         lambda v: v.devices % (v.tp * v.cp * v.pp) != 0,
-        lambda v: f"plan.tp {v.tp} x plan.cp {v.cp} x plan.pp {v.pp} is {v.tp * v.cp * v.pp}; {_use_devices(v)}",
+        found=lambda v: f"plan.tp {v.tp} x plan.cp {v.cp} x plan.pp {v.pp} is {v.tp * v.cp * v.pp}",
+        remedy=_use_devices,
     ),
     Rule(
         "cluster.devices",
         "etp ep pp",
         "etp x ep x pp does not divide the devices",
         lambda v: (v.devices % (v.etp * v.ep * v.pp) != 0) & (v.etp * v.ep > 1),
-        lambda v: f"plan.etp {v.etp} x plan.ep {v.ep} x plan.pp {v.pp} is {v.etp * v.ep * v.pp}; " + _use_devices(v),
+        found=lambda v: f"plan.etp {v.etp} x plan.ep {v.ep} x plan.pp {v.pp} is {v.etp * v.ep * v.pp}",
+        remedy=_use_devices,
     ),
     Rule(
         "training.global_batch",
         "tp cp pp micro_batch",
         "dp x micro_batch does not divide the global batch",
         lambda v: (v.devices % (v.tp * v.cp * v.pp) == 0) & (_batch(v) % (v.dp * v.micro_batch) != 0),
-        lambda v: f"{_batch(v)} sequences over dp {v.dp} x plan.micro_batch {v.micro_batch}; {_use_batch(v)}",
+        found=lambda v: f"{_batch(v)} sequences over dp {v.dp} x plan.micro_batch {v.micro_batch}",
+        remedy=_use_batch,
     ),
     Rule(
         "training.global_batch",
         "tp cp pp vpp micro_batch",
         "more micro-batches than can be simulated",
         lambda v: (v.micro_batches > MAX_MICRO_BATCHES) | (v.micro_batches * v.pp * v.vpp > MAX_ACTIONS),
-        lambda v: f"{v.micro_batches} is over the limit for this pipeline; {_use_batch(v)}, or less",
+        found=lambda v: f"{v.micro_batches} is over the limit for this pipeline",
+        remedy=lambda v: f"{_use_batch(v)}, or less",
     ),
     Rule(
         "plan.vpp",
         "vpp schedule",
         "the schedule does not take vpp",
         lambda v: not v.traits.takes_vpp and v.vpp not in (1, v.traits.chunks),
-        lambda v: f"{v.schedule} fixes its own chunks; use vpp 1",
+        found=lambda v: f"{v.schedule} fixes its own chunks",
+        remedy=lambda v: "use vpp 1",
     ),
     Rule(
         "plan.pp",
@@ -335,18 +348,18 @@ RULES = (
         "tp cp pp vpp micro_batch schedule",
         "the micro-batch count does not suit the schedule",
         lambda v: (v.micro_batches > 0) & np.logical_not(v.traits.suits(v.micro_batches, v.pp, v.vpp)),
-        lambda v: (
+        found=lambda v: (
             f"it needs {v.traits.min_micro_batches(v.pp, v.vpp)} or more"
-            f"{', in an even number,' if v.traits.bidirectional else ''} and has {v.micro_batches}; "
-            f"{_use_batch(v)}, or a smaller plan.pp"
+            f"{', in an even number,' if v.traits.bidirectional else ''} and has {v.micro_batches}"
         ),
+        remedy=lambda v: f"{_use_batch(v)}, or a smaller plan.pp",
     ),
     Rule(
         "plan.overlap",
         "pp vpp schedule overlap",
         "the schedule cannot overlap a forward with a backward",
         lambda v: ("ep" in v.overlap) & np.logical_not(v.traits.allows_ep_overlap(v.pp, v.vpp)),
-        lambda v: "ep overlap needs 1f1b with plan.vpp 2 or more, or a DualPipe schedule; or remove ep",
+        lambda v: "use 1f1b with plan.vpp 2 or more, or a DualPipe schedule, or remove ep",
     ),
 )
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from pangusim.errors import InputError, Problem, suggest
 from pangusim.io.units import parse_size
@@ -21,14 +21,20 @@ StateBytes = Annotated[Literal[2, 4], BeforeValidator(parse_size)]
 
 
 class Scale(Spec):
-    """What-if factors on the profile."""
+    """Factors on the hardware profile's constants, to ask what other hardware would do."""
 
     compute: Factor = 1.0
+    """A factor on the peak FLOP/s of both the matrix and the vector units."""
     memory_capacity: Factor = 1.0
+    """A factor on the size of device memory."""
     memory_bandwidth: Factor = 1.0
+    """A factor on the bandwidth of device memory."""
     scale_up_bandwidth: Factor = 1.0
+    """A factor on the bandwidth inside a scale-up domain, such as a node or a supernode."""
     scale_out_bandwidth: Factor = 1.0
+    """A factor on the bandwidth between scale-up domains."""
     host_bandwidth: Factor = 1.0
+    """A factor on the bandwidth between a device and host memory."""
 
 
 _SCALED = {
@@ -42,19 +48,29 @@ _SCALED = {
 
 
 class Network(Spec):
-    """Overrides for the profile's scale-out fabric."""
+    """Settings of the scale-out fabric. One that is left out keeps the hardware profile's value."""
 
     oversubscription: Annotated[Factor, Field(ge=1, le=1024)] | None = None
+    """The bandwidth of a leaf switch's device ports over that of its uplinks."""
     load_balancing: Annotated[LoadBalancing, choice(LoadBalancing)] | None = None
+    """Whether each queue pair is hashed to one uplink (ecmp), or packets use all uplinks evenly (spray)."""
     qps: Annotated[Size, Field(le=4096)] | None = None
+    """The queue pairs of each connection under ecmp."""
     scheduler: Annotated[FlowScheduler, choice(FlowScheduler)] | None = None
+    """Whether a sender serves its flows in turn (round_robin), or paces them to avoid incast (rate_paced)."""
 
 
 class Cluster(Spec):
+    """The hardware, and how much of it the job has."""
+
     hardware: str = Field(examples=["ascend-910b2"])
+    """The name of a shipped hardware profile, or the path of your own."""
     devices: Annotated[Size, Field(le=MAX_DEVICES)] = Field(examples=[64])
+    """The number of ranks. An Atlas A3 (910C) card is two."""
     scale: Scale = Scale()
+    """Factors on the profile's compute, memory and bandwidths."""
     network: Network = Network()
+    """Overrides for the profile's scale-out fabric."""
 
     def adjust(self, profile: Hardware) -> Hardware:
         """The profile with this cluster's factors and overrides."""
@@ -68,48 +84,79 @@ class Cluster(Spec):
 
 
 class Training(Spec):
+    """The work of one training step."""
+
     seq_len: Size = Field(examples=[4096])
+    """The tokens in one sequence."""
     global_batch: Size = Field(examples=[1024])
-    """In sequences."""
+    """The sequences in one step, over all data-parallel replicas."""
     precision: Annotated[Precision, choice(Precision)] = "bf16"
+    """The number format of the linear layers' matmuls. The chip must have it."""
     optimizer: Annotated[str, OneOf(OPTIMIZERS.keys)] = "adam"
+    """The optimizer, which decides the state kept for each parameter and the cost of the update."""
 
     @property
     def tokens_per_step(self) -> int:
+        """The tokens in the global batch."""
         return self.seq_len * self.global_batch
 
     @property
     def eight_bit(self) -> bool:
+        """Whether the linear layers' matmuls are in an 8-bit format."""
         return self.precision in ("fp8", "mxfp8")
 
 
 class Software(Spec):
+    """The training framework, and its switches that change time or memory."""
+
     framework: Annotated[str, OneOf(FRAMEWORKS.keys)] = ANY_FRAMEWORK
+    """The framework whose rules the plan must also meet. With `any`, it need meet no framework's."""
     host: Annotated[HostMode, choice(HostMode)] = "eager"
+    """How the host launches kernels: one by one (eager), queued and with few synchronisations (tuned), or as one
+    captured step (graph)."""
     flash_attention: bool = True
+    """Attention is one fused kernel. Otherwise the score matrix goes through memory and is saved."""
     grouped_gemm: bool = True
+    """A rank's experts run as one grouped GEMM. Otherwise each expert is its own kernel."""
     fused_permute: bool = True
+    """Tokens are sorted by expert in one fused kernel. Otherwise separate index kernels do it."""
     grad_bytes: StateBytes = 4
+    """The bytes of each gradient value, as it is stored and sent."""
     moment_bytes: StateBytes = 4
+    """The bytes of each value in the optimizer's moments."""
     reuse_fp32_param: bool = False
+    """The BF16 weight is the upper half of the FP32 master weight, which saves 2 bytes a parameter."""
 
 
 class Job(Spec):
     """The sections that a scenario and a search space share."""
 
     cluster: Cluster = Field(examples=["{hardware: ascend-910b2, devices: 64}"])
+    """The hardware, and how much of it the job has."""
     training: Training = Field(examples=["{seq_len: 4096, global_batch: 1024}"])
+    """The sequence length, the batch, the precision and the optimizer."""
     plan: Plan = Plan()
+    """As much of the parallel plan as is fixed."""
     routing: Routing = Routing()
+    """How the router spreads tokens over the experts."""
     software: Software = Software()
+    """The training framework and its switches."""
 
 
 class Scenario(Job):
-    """Made by `load_scenario`, which resolves the model and the profile."""
+    """A validated training job, with its model and hardware profile read in. `load_scenario` makes one."""
 
     model: Model
+    """The shape of the model. A file may give a preset, a Hugging Face config or a path in its place."""
     hardware: Hardware
     """The profile, with `cluster.scale` and `cluster.network` applied."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_resolved(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and "hardware" not in data:
+            raise InputError(Problem("a Scenario is not built from a file's keys", "pass them to load_scenario"))
+        return data
 
     @property
     def framework(self) -> Framework:
@@ -123,7 +170,7 @@ class Scenario(Job):
 
     @property
     def moment_bytes_per_param(self) -> int:
-        """The optimizer's state for one parameter, without the master weight."""
+        """The bytes of the optimizer's state for one parameter, without the master weight."""
         return self.optimizer.moments * self.software.moment_bytes
 
     def to_dict(self) -> dict[str, Any]:
@@ -133,6 +180,7 @@ class Scenario(Job):
         return {"model": model} | {key: value for key, value in job.items() if value}
 
     def with_plan(self, plan: Plan) -> Self:
+        """A copy with another plan. The plan is not checked against the rest."""
         return self.model_copy(update={"plan": plan})
 
     def freed(self, keys: str | Iterable[str]) -> Self:

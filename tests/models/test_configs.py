@@ -117,9 +117,9 @@ def test_approximations_are_named_once(family, name):
         (DENSE | {"layer_types": ["conv"] * 6}, "layer_types: layers of type 'conv' are unsupported"),
         (DENSE | {"layer_types": ["full_attention", "mamba"]}, "layer_types: has 2 entries"),
         (DENSE | {"num_hidden_layers": 10**7}, "num_hidden_layers: 10000000 is over the limit"),
-        (DENSE | {"num_experts_per_tok": 2}, "need n_routed_experts"),
+        (DENSE | {"num_experts_per_tok": 2}, "n_routed_experts: is missing or 0"),
         (DENSE | {"model_type": "minimax_m1"}, "layer_types: is missing"),
-        (DENSE | {"model_type": "qwen3_next"}, "gated_delta layers need linear_num_value_heads"),
+        (DENSE | {"model_type": "qwen3_next"}, "linear_num_value_heads: is missing, and gated_delta layers"),
         (MOE | {"moe_intermediate_size": [64, 32]}, "moe_intermediate_size: differs from layer to layer"),
     ],
 )

@@ -19,7 +19,7 @@ STORED = DATA / "stored"
 
 def own_profile(folder, text):
     (folder / "own.yaml").write_text(text)
-    return load_profile("own.yaml", folder)
+    return load_profile(str(folder / "own.yaml"))
 
 
 @pytest.mark.parametrize("name", profile_names())
@@ -73,7 +73,7 @@ def test_a_profiles_errors_come_at_once_with_their_lines(tmp_path):
         ("extends: h100\nchip: fast", "own.yaml:2: chip: must hold keys"),
         (
             "extends: h100\nscale_up:\n  domain_devices: 12",
-            "own.yaml:2: scale_up: domain_devices must be whole",
+            "own.yaml:3: scale_up.domain_devices: must be whole",
         ),
     ],
 )

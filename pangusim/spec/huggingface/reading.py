@@ -38,6 +38,7 @@ class _Config(Document):
         return min(given, key=lambda name: self.data[name] is None, default=None)
 
     def values(self, keys: Iterable[str]) -> dict[str, Any]:
+        """The config's value, or else its family's default, for each of `keys` that has either."""
         found = {
             key: self.data[name] if (name := self.spelling(key)) else self.family.defaults.get(key) for key in keys
         }
@@ -49,9 +50,6 @@ class _Config(Document):
 
     def problem(self, path: KeyPath, message: str, remedy: str = "") -> Problem:
         return self.source.problem(self._in_source(path), message, remedy)
-
-    def where(self, path: KeyPath) -> str:
-        return self.source.where(self._in_source(path))
 
 
 def _family_name(model_type: object) -> str:
@@ -84,8 +82,8 @@ def _same_in_every_layer(config: _Config, values: Mapping[str, Any]) -> dict[str
     """Hunyuan writes a list, with an entry a layer, where others write a number."""
     lists = {key: value for key, value in values.items() if isinstance(value, list) and value}
     if varying := [key for key, value in lists.items() if value.count(value[0]) < len(value)]:
-        cause = "differs from layer to layer, which is unsupported; give one value for all layers"
-        raise InputError(*(config.where((key,)) + cause for key in varying))
+        message, remedy = "differs from layer to layer, which is unsupported", "give one value for all layers"
+        raise InputError(*(config.problem((key,), message, remedy) for key in varying))
     return {**values, **{key: value[0] for key, value in lists.items()}}
 
 
@@ -171,14 +169,13 @@ def _caveats(config: _Config, types: list[str]) -> list[str]:
 
 def _open(data: Mapping[str, Any], document: Document, at: KeyPath) -> tuple[_Config, list[str]]:
     values, paths, types = _unwrap(data)
-    where = document.where((*at, "model_type"))
+    type_key = (*at, "model_type")
     if not types:
-        raise InputError(f"{where}is empty; name the model's family, such as llama")
+        raise InputError(document.problem(type_key, "is empty", "name the model's family, such as llama"))
     if types[0] in UNSUPPORTED:
-        raise InputError(
-            f"{where}{types[0]} is unsupported, as it has {UNSUPPORTED[types[0]]}; "
-            "describe the nearest model in pangusim's own keys (docs/models.md)"
-        )
+        message = f"{types[0]} is unsupported, as it has {UNSUPPORTED[types[0]]}"
+        remedy = "describe the nearest model in pangusim's own keys (docs/models.md)"
+        raise InputError(document.problem(type_key, message, remedy))
     family = next((FAMILIES[name] for name in types if name in FAMILIES), PLAIN)
     return _Config(values, source=document, at=at, paths=paths, family=family), types
 
@@ -194,7 +191,7 @@ def from_config(data: Mapping[str, Any], document: Document | None = None, at: K
         pattern = _pattern(config)
         layers = layers_of(pattern)
     except PatternError as error:
-        raise InputError(config.where((error.key,)) + error.cause) from None
+        raise InputError(*(config.problem((p.key,), p.message, p.remedy) for p in error.problems)) from None
     except InputError as error:
         raise InputError(*dict.fromkeys([*error.problems, *_key_problems(config, values)])) from None
     values = _implied(values, pattern) | values
@@ -208,7 +205,7 @@ def from_config(data: Mapping[str, Any], document: Document | None = None, at: K
     return validate(Model, kept | own | _layer_keys(layers), config)
 
 
-def _key_problems(config: _Config, values: Mapping[str, Any]) -> tuple[str, ...]:
+def _key_problems(config: _Config, values: Mapping[str, Any]) -> tuple[Problem, ...]:
     """Faults in the sizes that every model has, to report along with those of the layer pattern."""
     keys = [key for key, about in Model.model_fields.items() if about.is_required()]
     try:
