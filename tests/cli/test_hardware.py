@@ -1,6 +1,8 @@
 import pytest
 from support import ROOT
 
+import pangusim
+
 NAMES = sorted(path.stem for path in (ROOT / "hardware").glob("*.yaml"))
 
 
@@ -33,3 +35,14 @@ def test_an_own_profile_shows_its_changes_over_the_base(cli, tmp_path):
 def test_a_misspelt_name_gets_the_nearest(cli):
     run = cli("hardware", "cloudmatrix")
     assert run.status == 2 and "cloudmatrix384" in run.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "column", "cell"), [((), "name", "a100-80g"), (("ascend-910b2",), "key", "chip.cores")]
+)
+def test_the_function_gives_what_the_command_prints(cli, tmp_path, arguments, column, cell):
+    result = pangusim.describe_hardware(*arguments)
+    assert result.to_dict() == cli("hardware", *arguments, "--json").json()
+    assert cell in result.to_frame()[column].tolist()
+    assert result.summary() in repr(result) and len(repr(result)) < 200
+    assert cell in result.write_report(tmp_path / "hardware.md")[0].read_text(encoding="utf-8")

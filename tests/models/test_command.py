@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+import pangusim
+
 
 @pytest.mark.parametrize(
     ("preset", "expected"),
@@ -51,3 +53,18 @@ def test_bad_input_exits_2(cli, arguments, message):
     result = cli("model", *arguments)
     assert (result.status, result.out) == (2, "")
     assert message in result.err
+
+
+def test_the_function_gives_what_the_command_prints(cli, tmp_path):
+    result = pangusim.describe_model("deepseek-v3", seq_len="4k")
+    assert result.to_dict() == cli("model", "deepseek-v3", "--json").json()
+    assert result.layers == [(3, "full attention + dense MLP"), (58, "full attention + MoE")]
+    assert result.to_frame()["flops_per_token"].sum() == 259_992_950_784
+    assert "671B parameters, of which 37.55B are active" in repr(result) and len(repr(result)) < 200
+    assert "671B parameters" in result.write_report(tmp_path / "model.md")[0].read_text(encoding="utf-8")
+
+
+def test_the_function_names_its_own_argument():
+    with pytest.raises(pangusim.InputError) as caught:
+        pangusim.describe_model("deepseek-v3", seq_len=0)
+    assert [(problem.key, problem.place) for problem in caught.value.problems] == [("seq_len", "")]
