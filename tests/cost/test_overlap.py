@@ -1,4 +1,4 @@
-"""The timeline of a forward-backward pair."""
+"""The timeline of an overlapped forward and backward."""
 
 import pytest
 from hypothesis import given
@@ -8,7 +8,7 @@ from pangusim.cost.axes import DGRAD, FWD, WGRAD
 from pangusim.cost.ep_overlap import ORDERS, Node, overlapped_time_s
 from pangusim.cost.ops import Segment
 
-# Microseconds in four layers of one DeepSeek-V3 pair, which spans 129.0 ms:
+# Microseconds in four layers of one overlapped DeepSeek-V3 forward and backward, which span 129.0 ms:
 # https://github.com/deepseek-ai/profile-data (44960242), train.json.
 DEEPSEEK_US = {
     Node(DGRAD, Segment.COMBINE_OUT): (4380, 5224, 6207, 7266),
