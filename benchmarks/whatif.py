@@ -6,10 +6,7 @@ python benchmarks/whatif.py
 import time
 from pathlib import Path
 
-from pangusim import load_scenario
-from pangusim.capacity.budget import CapacityRequest
-from pangusim.capacity.sizing import size_cluster
-from pangusim.whatif.table import vary
+from pangusim import load_scenario, plan_capacity, what_if
 
 JOB = Path(__file__).parent.parent / "examples" / "pangu-job.yaml"
 AXES = {"cluster.scale.scale_out_bandwidth": [0.25, 0.5, 1, 2, 4], "cluster.scale.memory_capacity": [1, 1.5]}
@@ -17,10 +14,10 @@ AXES = {"cluster.scale.scale_out_bandwidth": [0.25, 0.5, 1, 2, 4], "cluster.scal
 
 def main():
     scenario, start = load_scenario(JOB), time.process_time()
-    rows = vary(scenario, AXES).rows
+    rows = what_if(scenario, vary=AXES).rows
     print(f"whatif, {len(rows)} points: {time.process_time() - start:.1f} CPU seconds", flush=True)
     start = time.process_time()
-    tried = size_cluster(scenario, CapacityRequest(tokens="15T", deadline="60d")).tried
+    tried = plan_capacity(scenario, tokens="15T", deadline="60d").tried
     print(f"capacity, 15T tokens in 60 days, {len(tried)} sizes: {time.process_time() - start:.1f} CPU seconds")
 
 

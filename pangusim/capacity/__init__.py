@@ -1,1 +1,1 @@
-"""Questions that plan many scenarios: what if (`whatif`), and how many devices for how long (`sizing`)."""
+"""How many devices a training run needs and how long it takes, with failures and checkpoints counted."""

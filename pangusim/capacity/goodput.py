@@ -1,10 +1,12 @@
-"""The share of a run's time that is kept as training, after failures, restarts and checkpoints."""
+"""Goodput: the share of a run's time that is useful training, after failures, restarts and checkpoints."""
 
 import math
 from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Real
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from pangusim.cost.counts import count_model
 from pangusim.spec.fields import Bytes, BytesPerSecond, NonNegative, Seconds, Spec, choice
@@ -12,20 +14,37 @@ from pangusim.spec.scenario import Scenario
 
 DAY_S = 86400.0
 RATED_DEVICES = 8  # published failure rates count nodes of this size
-PUBLISHED_RATES = (2.3, 6.5)  # measured on two A100 clusters (arXiv 2410.21680, second-hand)
+# Failures in 1,000 days of 8 devices, measured on two A100 clusters (arXiv 2410.21680, second-hand).
+PUBLISHED_RATES = (2.3, 6.5)
 STORAGE_BANDWIDTH = 2e12  # bytes a second; measured, what Llama 3's storage sustained (arXiv 2407.21783)
-WEIGHT_BYTES = 2 + 4  # a checkpoint holds the 16-bit weight and its FP32 master, beside two moments
+WEIGHT_BYTES = 2 + 4  # besides the optimizer's moments, a checkpoint holds the 16-bit weight and its FP32 master
 
 PresetName = Literal["published", "huawei"]
 
 
+def _numbers_in(unit: str) -> BeforeValidator:
+    """Read a Python number as an amount of `unit`. Text must still name its own unit."""
+    return BeforeValidator(lambda value: f"{value} {unit}" if isinstance(value, Real) else value)
+
+
+def _timedelta_as_text(value: object) -> object:
+    return f"{value.total_seconds()} s" if isinstance(value, timedelta) else value
+
+
+Duration = Annotated[Seconds, BeforeValidator(_timedelta_as_text)]
+"""A time in seconds, which is given as a `timedelta` or as text with a unit."""
+
+
 @dataclass(frozen=True)
 class Preset:
+    """A named set of defaults for how often a job fails and how long it takes to restart."""
+
     failure_rate: float
-    """Failures in 1000 days of 8 devices."""
+    """The failures in 1,000 days of 8 devices."""
     restart_s: float
-    """Before the checkpoint is read back."""
+    """The time that a restart takes, without the time to read the checkpoint."""
     source: str
+    """Where the figures come from, in words that a report can quote."""
 
 
 PRESETS: dict[PresetName, Preset] = {
@@ -43,53 +62,70 @@ PRESETS: dict[PresetName, Preset] = {
 
 
 class Reliability(Spec):
-    """What is left out comes from the preset, the model and the hardware profile."""
+    """How a job fails and saves. A field that is left out comes from the preset, the model or the hardware profile."""
 
     preset: Annotated[PresetName, choice(PresetName)] = "published"
+    """The entry of PRESETS that supplies the default failure rate and restart time."""
     failure_rate: NonNegative | None = None
-    restart: Seconds | None = None
-    """From a failure until training runs again, with the checkpoint read back."""
-    checkpoint_size: Annotated[Bytes, Field(ge=1)] | None = None
-    checkpoint_bandwidth: BytesPerSecond | None = None
-    """Of the whole job."""
-    checkpoint_interval: Annotated[Seconds, Field(ge=1)] | None = None
+    """The failures in 1,000 days of 8 devices."""
+    restart: Duration | None = None
+    """The seconds from a failure until training runs again, including the time to read the checkpoint."""
+    checkpoint_size: Annotated[Bytes, Field(ge=1), _numbers_in("B")] | None = None
+    """The bytes of one checkpoint."""
+    checkpoint_bandwidth: Annotated[BytesPerSecond, _numbers_in("B/s")] | None = None
+    """The bytes per second at which the whole job writes and reads a checkpoint."""
+    checkpoint_interval: Annotated[Duration, Field(ge=1)] | None = None
+    """The seconds of training between two checkpoints."""
 
     @property
     def rate(self) -> float:
+        """The failure rate that applies: the given one, or else the preset's."""
         return PRESETS[self.preset].failure_rate if self.failure_rate is None else self.failure_rate
 
 
 @dataclass(frozen=True)
 class Goodput:
+    """The goodput of a job on one cluster, with the figures that it was computed from."""
+
     share: float
+    """The share of the wall-clock time that is useful training, from 0 to 1."""
     failures_per_day: float
+    """The expected failures of the whole job in one day."""
     restart_s: float
+    """The time from a failure until training runs again."""
     checkpoint_bytes: float
     checkpoint_s: float
     """How long one save blocks training."""
     interval_s: float | None
-    """Training time between saves. None where nothing fails, so that nothing is saved."""
+    """The training time between two checkpoints. It is None if nothing fails and no interval was given."""
 
 
-def best_interval_s(save_s: float, uptime_s: float) -> float:
-    """Young's and Daly's interval, for a mean time to failure of `uptime_s`."""
-    return math.sqrt(2 * save_s * uptime_s)
+def best_interval_s(save_s: float, mttf_s: float) -> float:
+    """Return Young's and Daly's checkpoint interval, for a save of `save_s` and a mean time to failure of `mttf_s`."""
+    return math.sqrt(2 * save_s * mttf_s)
 
 
-def kept_share(interval_s: float, save_s: float, restart_s: float, uptime_s: float) -> float:
-    """An interval over the expected time to finish and save it, under exponential failures (Daly 2006)."""
-    exposure = (interval_s + save_s) / uptime_s
-    # In negative exponents, so that a hopeless job underflows to zero.
-    return interval_s / uptime_s * math.exp(-restart_s / uptime_s - exposure) / -math.expm1(-exposure)
+def goodput_share(interval_s: float, save_s: float, restart_s: float, mttf_s: float) -> float:
+    """Return one checkpoint interval divided by the expected time to finish and save it (Daly 2006).
+
+    The time to the job's next failure is exponentially distributed, with the mean `mttf_s`.
+    """
+    exposure = (interval_s + save_s) / mttf_s
+    # The exponents are negative, so that a job which fails constantly underflows to zero and does not overflow.
+    return interval_s / mttf_s * math.exp(-restart_s / mttf_s - exposure) / -math.expm1(-exposure)
 
 
 def checkpoint_bytes(scenario: Scenario) -> float:
+    """Return the size of a checkpoint that holds one copy of the weights and of the optimizer's state."""
     counts = count_model(scenario.model, scenario.training.seq_len)
     return (counts.total_params + counts.mtp_params) * float(WEIGHT_BYTES + scenario.moment_bytes_per_param)
 
 
 def goodput(scenario: Scenario, reliability: Reliability, step_time_s: float = 0.0) -> Goodput:
-    """Saves block training, and come no more often than once a step."""
+    """Return the goodput of the scenario's cluster.
+
+    A save blocks training. Where there are failures, checkpoints are at least one step of `step_time_s` apart.
+    """
     devices, hardware = scenario.cluster.devices, scenario.hardware
     nodes = math.ceil(devices / hardware.scale_up.devices_per_node)
     size = reliability.checkpoint_size or checkpoint_bytes(scenario)
@@ -103,7 +139,7 @@ def goodput(scenario: Scenario, reliability: Reliability, step_time_s: float = 0
     if failures_per_day < 1e-12:
         share = interval_s / (interval_s + save_s) if interval_s else 1.0
     else:
-        uptime_s = DAY_S / failures_per_day
-        interval_s = max(interval_s or best_interval_s(save_s, uptime_s), step_time_s)
-        share = kept_share(interval_s, save_s, restart_s, uptime_s)
+        mttf_s = DAY_S / failures_per_day
+        interval_s = max(interval_s or best_interval_s(save_s, mttf_s), step_time_s)
+        share = goodput_share(interval_s, save_s, restart_s, mttf_s)
     return Goodput(share, failures_per_day, restart_s, size, save_s, interval_s)

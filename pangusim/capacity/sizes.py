@@ -1,4 +1,4 @@
-"""The sizes of cluster that could have a plan at all."""
+"""The cluster sizes that could have a plan, found without running the planner."""
 
 import math
 from collections.abc import Iterable
@@ -11,20 +11,24 @@ from pangusim.spec.scenario import Scenario
 
 
 def fewest_devices(scenario: Scenario) -> int:
-    """A floor: the weights and gradients, fully sharded, with everything else swapped out."""
+    """Return a lower bound on the cluster's size: the devices that the fully sharded weights and gradients fill."""
     params = count_model(scenario.model, scenario.training.seq_len).total_params
     return math.ceil(params * (2 + scenario.software.grad_bytes) / scenario.hardware.chip.memory_bytes)
 
 
-def _products(factors: Iterable[Iterable[int]], most: int) -> set[int]:
+def _products(factors: Iterable[Iterable[int]], max_devices: int) -> set[int]:
     products = {1}
     for values in factors:
-        products = {product * value for value in values for product in products if product * value <= most}
+        products = {product * value for value in values for product in products if product * value <= max_devices}
     return products
 
 
-def possible_sizes(scenario: Scenario, most: int) -> list[int]:
-    """Whole nodes that are tp x cp x pp x dp, where dp divides the batch and the fixed plan keys allow it."""
+def possible_sizes(scenario: Scenario, max_devices: int) -> list[int]:
+    """Return the sizes up to `max_devices` that could have a plan, smallest first.
+
+    Such a size is a whole number of nodes and equals tp x cp x pp x dp, for degrees that the model and the fixed plan
+    keys allow and a dp that divides the global batch.
+    """
     model, training, plan = scenario.model, scenario.training, scenario.plan
     given = plan.given()
     free = {
@@ -34,12 +38,12 @@ def possible_sizes(scenario: Scenario, most: int) -> list[int]:
     }
     factors = [[given[key]] if key in given else values for key, values in free.items()]
     factors.append(divisors(training.global_batch // plan.micro_batch))
-    step = math.lcm(scenario.hardware.scale_up.devices_per_node, plan.ep * plan.etp * plan.pp)
+    multiple = math.lcm(scenario.hardware.scale_up.devices_per_node, plan.ep * plan.etp * plan.pp)
     fewest = fewest_devices(scenario)
-    return sorted(size for size in _products(factors, most) if size % step == 0 and size >= fewest)
+    return sorted(size for size in _products(factors, max_devices) if size % multiple == 0 and size >= fewest)
 
 
 def round_sizes(sizes: Iterable[int]) -> list[int]:
-    """For each doubling, the size with the most factors of two. A power of two stands for its own."""
-    octaves = groupby(sizes, lambda size: (size - 1).bit_length())
-    return [max(octave, key=lambda size: size & -size) for _, octave in octaves]
+    """Pick from each doubling, such as 33 to 64, the size with the most factors of two. `sizes` must be ascending."""
+    doublings = groupby(sizes, lambda size: (size - 1).bit_length())
+    return [max(doubling, key=lambda size: size & -size) for _, doubling in doublings]

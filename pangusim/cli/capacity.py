@@ -1,14 +1,14 @@
 """`pangusim capacity`: how many devices a run needs, and how long it takes."""
 
 import sys
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
-from pangusim.capacity.budget import DEFAULT_MAX_DEVICES, DEFAULT_PUE, CapacityRequest
 from pangusim.capacity.goodput import PRESETS
-from pangusim.capacity.sizing import Sizing, size_cluster
+from pangusim.capacity.request import DEFAULT_MAX_DEVICES, DEFAULT_PUE
+from pangusim.capacity.result import CapacityResult, NoSuitableSize
+from pangusim.capacity.sizing import plan_capacity
 from pangusim.cli.common import (
     AsJson,
     Replan,
@@ -22,9 +22,7 @@ from pangusim.cli.common import (
     say,
     warn,
 )
-from pangusim.errors import Infeasible, InputError
 from pangusim.report.content import summaries
-from pangusim.spec.fields import validate
 
 _PUBLISHED = PRESETS["published"]
 
@@ -34,36 +32,28 @@ def _option(metavar: str, text: str, default: object = False, panel: str = "Opti
     return typer.Option(None, metavar=metavar, help=text, show_default=shown, rich_help_panel=panel)
 
 
-def _question(options: Mapping[str, str | None]) -> CapacityRequest:
-    try:
-        return validate(CapacityRequest, {name: value for name, value in options.items() if value is not None})
-    except InputError as error:
-        parts = (problem.partition(": ") for problem in error.problems)
-        raise InputError(*(f"--{name.replace('_', '-')}: {text}" for name, _, text in parts)) from None
-
-
-def _print(sizing: Sizing) -> None:
+def _print(result: CapacityResult) -> None:
     from pangusim.report.capacity import sentences, sizes_table
     from pangusim.report.render.tables import shown
 
-    say(summaries.job(sizing.scenario))
+    say(summaries.job(result.scenario))
     print()
-    table = shown(sizes_table(sizing))
+    table = shown(sizes_table(result))
     print_table(table.headings, table.rows, text_columns=(len(table.headings) - 1,))
     print()
-    say(table.caption, f"Sizes tried: {' '.join(str(trial.devices) for trial in sizing.tried)}.")
-    if sizing.recommended:
+    say(table.caption, f"Sizes tried: {' '.join(str(trial.devices) for trial in result.tried)}.")
+    if result.recommended:
         print()
-        say(*sentences(sizing))
+        say(*sentences(result))
 
 
 def command(
     scenario: ScenarioFile,
     tokens: Annotated[str, typer.Option(metavar="N", help="Tokens to train on, such as 15T.")],
-    deadline: str | None = _option("TIME", "Such as 60d. Without it: how long on the scenario's cluster."),
+    deadline: str | None = _option("TIME", "The time allowed, such as 60d. Without it, time the scenario's own cluster."),
     price: str | None = _option("N", "The price of one device-hour, in any currency."),
     max_devices: str | None = _option("N", "The largest size to try.", DEFAULT_MAX_DEVICES),
-    pue: str | None = _option("N", "Facility power over system power.", DEFAULT_PUE),
+    pue: str | None = _option("N", "The facility's power divided by that of the systems in it.", DEFAULT_PUE),
     preset: str | None = _option(
         "NAME",
         "Defaults for failures and restarts: published, or huawei (vendor claims).",
@@ -71,26 +61,26 @@ def command(
         "Goodput",
     ),
     failure_rate: str | None = _option(
-        "N", "Failures in 1000 days of 8 devices. 0 gives goodput 1.", _PUBLISHED.failure_rate, "Goodput"
+        "N", "Failures in 1,000 days of 8 devices; 0 means that nothing fails.", _PUBLISHED.failure_rate, "Goodput"
     ),
     restart: str | None = _option(
         "TIME",
-        "From a failure until training runs again.",
-        f"{_PUBLISHED.restart_s / 60:g} min and the reload",
+        "The time from a failure until training runs again.",
+        f"{_PUBLISHED.restart_s / 60:g} min, plus reading the checkpoint",
         "Goodput",
     ),
-    checkpoint_size: str | None = _option("BYTES", "Such as 10TB.", "weights and optimizer state", "Goodput"),
+    checkpoint_size: str | None = _option("BYTES", "The size of one checkpoint, such as 10TB.", "weights and optimizer state", "Goodput"),
     checkpoint_bandwidth: str | None = _option(
-        "RATE", "Of the whole job, such as 200GB/s.", "the nodes' storage links, up to 2 TB/s", "Goodput"
+        "RATE", "How fast the whole job saves, such as 200GB/s.", "the nodes' storage links, up to 2 TB/s", "Goodput"
     ),
-    checkpoint_interval: str | None = _option("TIME", "Such as 30min.", "the best", "Goodput"),
+    checkpoint_interval: str | None = _option("TIME", "The training time between checkpoints, such as 30min.", "the Young-Daly optimum", "Goodput"),
     settings: Settings = None,
     replan: Replan = "",
     report: ReportFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Find the smallest cluster that meets a deadline, or how long the scenario's own takes."""
-    options = {
+    options: dict[str, Any] = {
         "tokens": tokens,
         "deadline": deadline,
         "price": price,
@@ -103,23 +93,24 @@ def command(
         "checkpoint_bandwidth": checkpoint_bandwidth,
         "checkpoint_interval": checkpoint_interval,
     }
-    question, job = _question(options), read_job(scenario, settings, replan)
-    with progress("Planning each size") as advance:
-        sizing = size_cluster(job, question, advance)
-    if report and sizing.rows:
-        from pangusim.report.capacity import capacity_report
+    job, failure = read_job(scenario, settings, replan), None
+    try:
+        with progress("Planning each size") as advance:
+            result = plan_capacity(job, **options, progress=advance)
+    except NoSuitableSize as error:  # the sizes that do have a plan are still worth showing
+        result, failure = error.result, error
+    if report:
         from pangusim.report.content.document import command_line
-        from pangusim.report.output import write_report
 
         line = command_line("capacity", scenario, **options, set=settings, replan=replan, report=report)
-        write_report(capacity_report(sizing, line), report)
-    if sizing.rows and not as_json:
-        _print(sizing)
+        result.write_report(report, line)
+    if not as_json:
+        _print(result)
         if report:
             say(f"Wrote {report}")
     sys.stdout.flush()
-    warn(sizing.warnings)
-    if sizing.reason:
-        raise Infeasible(sizing.reason, partial=sizing.to_dict())
+    warn(result.warnings)
+    if failure:
+        raise failure
     if as_json:
-        print_json(sizing.to_dict())
+        print_json(result.to_dict())

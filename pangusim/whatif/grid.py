@@ -1,73 +1,73 @@
-"""`--vary key=a,b,c` arguments as the points of a grid."""
+"""The grid of a what-if: every combination of the values that are given for some scenario keys."""
 
 import itertools
+import json
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import os
+from collections.abc import Iterable, Mapping
 
-from pangusim.errors import InputError
-from pangusim.spec.loading import Changes, parse_value
+import numpy as np
+
+from pangusim.errors import InputError, Problem
+from pangusim.spec.loading import Changes
 
 MAX_POINTS = 100
 
-_PIECES = re.compile(r"\"[^\"]*\"|'[^']*'|.", re.DOTALL)
+Axes = Mapping[str, Iterable[object]]
+"""Dotted scenario keys, each with the values to try for it."""
 
 
-def _split(text: str) -> list[str]:
-    """At the commas outside brackets and quotes."""
-    values, depth = [""], 0
-    for piece in _PIECES.findall(text):
-        depth += (piece in "[{(") - (piece in "]})")
-        if piece in ",\uff0c" and depth == 0:
-            values.append("")
-        else:
-            values[-1] += piece
-    return [value.strip() for value in values]
+def _refusal(message: str, remedy: str) -> InputError:
+    return InputError(Problem(message, remedy, "vary"))
 
 
-def _axis(argument: str) -> tuple[str, list[Any]]:
-    key, equals, text = (part.strip() for part in argument.partition("="))
-    if not equals or not key:
-        raise InputError(f"--vary {argument}: expected key=a,b,c, such as --vary cluster.devices=64,128")
-    texts = _split(text)
-    if not all(texts):
-        raise InputError(f"--vary {key}: a value is empty; write them as {key}=a,b,c")
-    if len(texts) > MAX_POINTS:
-        raise InputError(f"--vary {key}: {len(texts):,} values is over the limit of {MAX_POINTS}; use fewer")
-    if grouped := next((text for text in texts if re.fullmatch(r"0\d\d", text)), None):
-        raise InputError(f"--vary {key}: {grouped} looks like part of a number; write 1024, not 1,024")
-    return key, [parse_value(text, f"--vary {key}") for text in texts]
+def _plain(value: object) -> object:
+    """Convert a NumPy value or a path to the form that a scenario file would hold."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f"a {type(value).__name__} is not a scenario value")
 
 
-def parse_axes(arguments: Iterable[str]) -> dict[str, list[Any]]:
-    axes: dict[str, list[Any]] = {}
-    for key, values in map(_axis, arguments):
-        if key in axes:
-            raise InputError(f"--vary {key}: is given twice; put all its values in one list")
-        axes[key] = values
-    return axes
+def _axis_values(key: object, given: object) -> list[object]:
+    """Check the values of one key, and return them as plain JSON data."""
+    if not isinstance(key, str) or not key:
+        raise _refusal(f"{key!r} is not a scenario key", "use a dotted key, such as cluster.devices")
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise _refusal(f"the values of {key} are not a list", "put them in one, such as [32, 64]")
+    values = list(itertools.islice(given, MAX_POINTS + 1))
+    if not values:
+        raise _refusal(f"{key} has no values", "give it at least one")
+    if len(values) > MAX_POINTS:
+        raise _refusal(f"{key} is over the limit of {MAX_POINTS} values", "use fewer")
+    try:
+        return list(json.loads(json.dumps(values, default=_plain)))
+    except (TypeError, ValueError) as error:
+        raise _refusal(f"{key} has an unusable value ({error})", "use numbers, text, lists and mappings") from None
 
 
-def grid_points(axes: Mapping[str, Sequence[Any]]) -> list[Changes]:
-    """Every combination. The last key changes fastest."""
-    if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
-        raise InputError(
-            f"--vary: a grid of {count:,} points is over the limit of {MAX_POINTS}; use fewer values or keys"
-        )
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+def grid_points(axes: Axes) -> list[Changes]:
+    """Return the changes for every combination of the values in `axes`. The last key changes fastest."""
+    if not isinstance(axes, Mapping):
+        raise _refusal("is not a mapping of scenario keys to values", "write it like {'cluster.devices': [32, 64]}")
+    values = [_axis_values(key, given) for key, given in axes.items()]
+    if (count := math.prod(map(len, values))) > MAX_POINTS:
+        raise _refusal(f"a grid of {count:,} points is over the limit of {MAX_POINTS}", "use fewer values or keys")
+    return [dict(zip(axes, point, strict=True)) for point in itertools.product(*values)]
 
 
 def format_value(value: object) -> str:
-    """As `--vary` and `--set` read it."""
+    """Write a scenario value as one line of YAML, which reads back as the same value."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key}: {format_value(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(format_value, value))}]"
     if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
+        return json.dumps(value)
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def format_changes(changes: Changes) -> str:
+    """Write changes as `key=value, key=value`."""
     return ", ".join(f"{key}={format_value(value)}" for key, value in changes.items())

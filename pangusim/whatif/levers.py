@@ -1,13 +1,15 @@
-"""The single changes that `whatif` ranks when it is not told what to vary."""
+"""The levers: single changes that might speed a job up, which `what_if` ranks when it is not told what to vary."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
+from pangusim.spec.frameworks import ANY_FRAMEWORK
 from pangusim.spec.loading import Changes
 from pangusim.spec.scenario import Scenario
 
-MORE_QPS = 4
-_NUMERICS = "It changes the arithmetic, so check the loss curve."
+QUEUE_PAIR_FACTOR = 4
+_NUMERICS_CAVEAT = "It changes the arithmetic, so check the loss curve."
 _RESOURCES = {
     "compute": "compute",
     "memory_capacity": "memory capacity",
@@ -16,16 +18,20 @@ _RESOURCES = {
     "scale_out_bandwidth": "scale-out bandwidth",
     "host_bandwidth": "host bandwidth",
 }
-_HOSTS = {"tuned": "Tuned kernel launches", "graph": "Whole-step graph capture"}
+_HOST_MODES = {"tuned": "Tuned kernel launches", "graph": "Whole-step graph capture"}
 
 
 @dataclass(frozen=True)
 class Lever:
-    kind: str
-    """hardware, software, network or routing."""
+    """One change to the hardware, the software, the network or the routing that might speed a job up."""
+
+    kind: Literal["hardware", "software", "network", "routing"]
     name: str
+    """A short title for tables, such as "Packet spraying"."""
     changes: Changes
+    """The dotted scenario keys that the lever sets, with their values."""
     caveat: str = ""
+    """A sentence on what to check before acting on the gain, if there is anything."""
 
 
 def _hardware(scenario: Scenario) -> Iterator[Lever]:
@@ -36,7 +42,7 @@ def _hardware(scenario: Scenario) -> Iterator[Lever]:
 def _software(scenario: Scenario) -> Iterator[Lever]:
     software = scenario.software
     for host in {"eager": ("tuned", "graph"), "tuned": ("graph",), "graph": ()}[software.host]:
-        yield Lever("software", _HOSTS[host], {"software.host": host})
+        yield Lever("software", _HOST_MODES[host], {"software.host": host})
     switches = {"flash_attention": "Flash attention", "reuse_fp32_param": "FP32 parameter reuse"}
     if scenario.model.is_moe:
         switches |= {"grouped_gemm": "Grouped GEMM", "fused_permute": "Fused permute"}
@@ -45,13 +51,13 @@ def _software(scenario: Scenario) -> Iterator[Lever]:
         yield Lever("software", f"{name} {'on' if on else 'off'}", {f"software.{key}": on})
     for key, name in (("grad_bytes", "gradients"), ("moment_bytes", "optimizer moments")):
         if getattr(software, key) == 4:
-            yield Lever("software", f"16-bit {name}", {f"software.{key}": 2}, _NUMERICS)
+            yield Lever("software", f"16-bit {name}", {f"software.{key}": 2}, _NUMERICS_CAVEAT)
     for precision in scenario.hardware.chip.precisions:
         if precision.endswith("fp8") and not scenario.training.eight_bit:
-            yield Lever("software", f"{precision.upper()} training", {"training.precision": precision}, _NUMERICS)
-    if software.framework != "any":
+            yield Lever("software", f"{precision.upper()} training", {"training.precision": precision}, _NUMERICS_CAVEAT)
+    if software.framework != ANY_FRAMEWORK:
         caveat = f"{software.framework} may refuse the plan."
-        yield Lever("software", "No framework rules", {"software.framework": "any"}, caveat)
+        yield Lever("software", "No framework rules", {"software.framework": ANY_FRAMEWORK}, caveat)
 
 
 def _network(scenario: Scenario) -> Iterator[Lever]:
@@ -62,8 +68,8 @@ def _network(scenario: Scenario) -> Iterator[Lever]:
         yield Lever("network", "A non-blocking fabric", {"cluster.network.oversubscription": 1})
     if fabric.load_balancing == "ecmp":
         yield Lever("network", "Packet spraying", {"cluster.network.load_balancing": "spray"})
-        qps = MORE_QPS * fabric.qps
-        yield Lever("network", f"{qps} queue pairs a connection", {"cluster.network.qps": qps})
+        qps = QUEUE_PAIR_FACTOR * fabric.qps
+        yield Lever("network", f"{qps} queue pairs per connection", {"cluster.network.qps": qps})
     if fabric.scheduler == "round_robin" and scenario.model.is_moe:
         yield Lever("network", "Rate-paced all-to-all", {"cluster.network.scheduler": "rate_paced"})
 
@@ -72,9 +78,9 @@ def _routing(scenario: Scenario) -> Iterator[Lever]:
     routing = scenario.routing
     if scenario.model.is_moe and (routing.loads or routing.skew != "none"):
         changes: Changes = {"routing.skew": "none"} | ({"routing.loads": None} if routing.loads else {})
-        yield Lever("routing", "Forced balance", changes, "It is a ceiling: no real router is this even.")
+        yield Lever("routing", "Forced balance", changes, "This is an upper bound: no real router is this even.")
 
 
 def levers(scenario: Scenario) -> list[Lever]:
-    """Those that apply to this model and hardware."""
+    """Return the levers that apply to the scenario's model and hardware, without those that it already uses."""
     return [lever for group in (_hardware, _software, _network, _routing) for lever in group(scenario)]

@@ -1,89 +1,73 @@
-"""What would change: a grid of changes to a scenario, or its levers, each planned again."""
+"""`what_if`: change a scenario in several ways, find the best plan for each, and compare them."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from pangusim.errors import Infeasible, InputError, Problem
-from pangusim.planner.outcome import Outcome, Progress, best_plan, changed, fixed_key_remedy, try_plan
-from pangusim.spec.loading import Changes
+from pangusim.planner.outcome import Outcome, best_plan, changed, fixed_key_remedy, try_plan
+from pangusim.progress import Progress, no_progress
+from pangusim.spec.loading import Changes, ScenarioSource, as_scenario
 from pangusim.spec.options import inapplicable_problems
 from pangusim.spec.plan import Plan
 from pangusim.spec.scenario import Scenario
-from pangusim.step.result import Estimate
-from pangusim.whatif.grid import grid_points
-from pangusim.whatif.levers import Lever, levers
+from pangusim.whatif.grid import Axes, grid_points
+from pangusim.whatif.levers import levers
+from pangusim.whatif.result import WhatIfResult, WhatIfRow
+
+_KEYS_THAT_NAME_FILES = ("model", "cluster.hardware")
 
 
-@dataclass(frozen=True)
-class Row:
-    changes: Changes
-    estimate: Estimate | None
-    reason: str | None
-    base: Estimate | None
-    lever: Lever | None = None
+def what_if(
+    scenario: ScenarioSource,
+    vary: Axes | None = None,
+    *,
+    replan: str | Iterable[str] = (),
+    progress: Progress = no_progress,
+) -> WhatIfResult:
+    """Find the best plan for each of several changes to a scenario, and compare them with the unchanged base.
 
-    @property
-    def speedup(self) -> float | None:
-        """In tokens a second, which also compares other batches and sequence lengths."""
-        return self.estimate.tokens_per_s / self.base.tokens_per_s if self.estimate and self.base else None
+    `vary` maps dotted scenario keys to lists of values, as in `{"cluster.devices": [32, 64]}`, and every combination
+    becomes a row. Without it, the rows are the levers that apply to the scenario, with the fastest first.
 
-    @property
-    def too_close(self) -> bool | None:
-        return self.base.too_close_to(self.estimate) if self.estimate and self.base else None
+    The plan keys that the scenario gives stay fixed, except those in `replan` (`"all"` frees every one).
+    A point where no plan fits is a row with a `reason`.
 
-    @property
-    def plan_changes(self) -> Changes | None:
-        """The keys of the new plan that differ from the base's."""
-        if not (self.estimate and self.base):
-            return None
-        old, new = (e.plan.model_dump(mode="json") for e in (self.base, self.estimate))
-        return {key: value for key, value in new.items() if value != old[key]}
-
-    def to_dict(self) -> dict[str, Any]:
-        lever = self.lever and {"name": self.lever.name, "kind": self.lever.kind, "caveat": self.lever.caveat}
-        return {
-            "changes": self.changes,
-            "lever": lever,
-            "speedup": self.speedup,
-            "too_close_to_call": self.too_close,
-            "plan_changes": self.plan_changes,
-            "reason": self.reason,
-            "estimate": self.estimate and self.estimate.to_dict(),
-        }
+    Raises InputError, before any planning, if a value is invalid at every point where it appears.
+    Without `vary`, raises Infeasible if neither the base nor any lever has a plan.
+    """
+    base = as_scenario(scenario, replan)
+    if vary is None or vary == {}:
+        return _rank_levers(base, progress)
+    return _compare(base, grid_points(vary), progress)
 
 
-@dataclass(frozen=True)
-class WhatIf:
-    scenario: Scenario
-    base: Row
-    rows: tuple[Row, ...]
-    """A grid's points in order, or the levers with the best first."""
-
-    @property
-    def of_levers(self) -> bool:
-        return self.rows[0].lever is not None
-
-    @property
-    def ranked(self) -> list[Row]:
-        """Fastest first. Rows with no plan come last."""
-        return sorted(self.rows, key=lambda row: -row.estimate.tokens_per_s if row.estimate else 0)
-
-    @property
-    def warnings(self) -> list[str]:
-        """The base's, then those of the fastest row."""
-        estimates = (self.base.estimate, self.ranked[0].estimate)
-        old, new = (estimate.warnings if estimate else () for estimate in estimates)
-        found = [warning if warning in new else f"In the base: {warning}" for warning in old]
-        return found + [f"In the fastest row: {warning}" for warning in new if warning not in old]
-
-    def to_dict(self) -> dict[str, Any]:
-        rows = [row.to_dict() for row in self.rows]
-        return {"base": self.base.to_dict(), "rows": rows, "warnings": self.warnings}
+def _rank_levers(base: Scenario, progress: Progress) -> WhatIfResult:
+    applicable = levers(base)
+    result = _compare(base, [lever.changes for lever in applicable], progress)
+    if not any(row.estimate for row in (result.base, *result.rows)):
+        raise Infeasible(f"{result.base.reason} No single lever makes it fit.", partial=result.to_dict())
+    rows = (dataclasses.replace(row, lever=lever) for row, lever in zip(result.rows, applicable, strict=True))
+    result = dataclasses.replace(result, rows=tuple(rows))
+    return dataclasses.replace(result, rows=tuple(result.ranked))
 
 
-def _resolve(base: Scenario, changes: Changes) -> Scenario | InputError:
+def _compare(base: Scenario, points: Sequence[Changes], progress: Progress) -> WhatIfResult:
+    scenarios = [_apply(base, changes) for changes in points]
+    _refuse_bad_values(points, scenarios)
+    outcomes = _plan_all([base, *scenarios], progress)
+    rows = []
+    for changes, scenario, outcome in zip([{}, *points], [base, *scenarios], outcomes, strict=True):
+        reason = outcome.reason
+        if reason and isinstance(scenario, Scenario) and "plan" not in changes:
+            fixed = [key for key in base.plan.given() if f"plan.{key}" not in changes]
+            reason += fixed_key_remedy(scenario, fixed)
+        rows.append(WhatIfRow(changes, outcome.estimate, reason, base=outcomes[0].estimate))
+    return WhatIfResult(base, rows[0], tuple(rows[1:]))
+
+
+def _apply(base: Scenario, changes: Changes) -> Scenario | InputError:
+    """Return the changed scenario, or the error that says why the changes are invalid together."""
     try:
         scenario = changed(base, changes)
     except InputError as error:
@@ -92,73 +76,46 @@ def _resolve(base: Scenario, changes: Changes) -> Scenario | InputError:
     return InputError(*unusable) if unusable and any(key.startswith("plan.") for key in changes) else scenario
 
 
-def _about(key: str, problem: str) -> bool:
-    """Whether a message opens with this key, its section or a key inside it."""
-    named = problem.partition(": ")[0]
-    return f"{key}.".startswith(f"{named}.") or named.startswith(f"{key}.")
+def _is_about(problem: Problem, key: str) -> bool:
+    """Whether a problem is with this key, with its section, with a key inside it, or with the file that it names."""
+    if problem.place:  # the base is already loaded, so a file is read only because a changed key names it
+        return key in _KEYS_THAT_NAME_FILES
+    return f"{key}.".startswith(f"{problem.key}.") or problem.key.startswith(f"{key}.")
 
 
-def _refuse_bad_values(points: Sequence[Changes], resolved: Sequence[Scenario | InputError]) -> None:
-    """A value that is at fault wherever it appears is bad input, not a finding."""
-    faults: dict[tuple[str, str], list[list[Problem]]] = {}
-    for changes, point in zip(points, resolved, strict=True):
-        problems = point.problems if isinstance(point, InputError) else ()
+def _refuse_bad_values(points: Sequence[Changes], scenarios: Sequence[Scenario | InputError]) -> None:
+    """Raise InputError for each value that is at fault at every point where it appears, such as a misspelt name."""
+    problems_by_value: dict[tuple[str, str], list[list[Problem]]] = defaultdict(list)
+    for changes, scenario in zip(points, scenarios, strict=True):
+        problems = scenario.problems if isinstance(scenario, InputError) else ()
         for key, value in changes.items():
-            own = [
-                p
-                for p in problems
-                if _about(key, p) or (key in ("model", "cluster.hardware") and str(value) in p.partition(": ")[0])
-            ]
-            faults.setdefault((key, repr(value)), []).append(own)
-    if problems := tuple(dict.fromkeys(p for found in faults.values() if all(found) for p in found[0])):
-        raise InputError(*(f"--vary {problem}" for problem in problems))
+            problems_by_value[key, repr(value)].append([problem for problem in problems if _is_about(problem, key)])
+    if refused := [problem for by_point in problems_by_value.values() if all(by_point) for problem in by_point[0]]:
+        raise InputError(*dict.fromkeys(refused))
 
 
-def _with_seeds(scenario: Scenario, own: Outcome, seeds: Iterable[Plan]) -> Outcome:
-    others = (try_plan(scenario, seed) for seed in seeds if not own.estimate or seed != own.estimate.plan)
-    found = list(filter(None, [own.estimate, *others]))
-    return Outcome(min(found, key=lambda estimate: estimate.step_time_s)) if found else own
+def _plan_all(scenarios: Sequence[Scenario | InputError], progress: Progress) -> list[Outcome]:
+    """Plan every scenario, then let each one try the best plans of the others.
 
-
-def _plan_all(points: Sequence[Scenario | InputError], progress: Progress) -> list[Outcome]:
-    """Each point also tries every other's plan, so that a lucky search passes for neither gain nor loss."""
+    The planner ends with a local search, which may find a plan for one scenario and miss it for the next.
+    Sharing the plans keeps that from showing as an effect of the change.
+    """
     outcomes: list[Outcome] = []
-    for point in points:
-        progress(len(outcomes), len(points))
+    for scenario in scenarios:
+        progress(len(outcomes), len(scenarios))
         outcomes.append(
-            Outcome(None, f"{'. '.join(point.problems)}.") if isinstance(point, InputError) else best_plan(point)
+            Outcome(None, f"{'. '.join(scenario.problems)}.") if isinstance(scenario, InputError) else best_plan(scenario)
         )
-    seeds = dict.fromkeys(outcome.estimate.plan for outcome in outcomes if outcome.estimate)
+    progress(len(outcomes), len(scenarios))
+    plans = dict.fromkeys(outcome.estimate.plan for outcome in outcomes if outcome.estimate)
     return [
-        _with_seeds(point, own, seeds) if isinstance(point, Scenario) else own
-        for point, own in zip(points, outcomes, strict=True)
+        _fastest_of(scenario, own, plans) if isinstance(scenario, Scenario) else own
+        for scenario, own in zip(scenarios, outcomes, strict=True)
     ]
 
 
-def _compare(scenario: Scenario, points: Sequence[Changes], progress: Progress) -> WhatIf:
-    resolved = [_resolve(scenario, changes) for changes in points]
-    _refuse_bad_values(points, resolved)
-    outcomes = _plan_all([scenario, *resolved], progress)
-    rows = []
-    for changes, point, outcome in zip([{}, *points], [scenario, *resolved], outcomes, strict=True):
-        reason = outcome.reason
-        if reason and isinstance(point, Scenario) and "plan" not in changes:
-            reason += fixed_key_remedy(point, [k for k in scenario.plan.given() if f"plan.{k}" not in changes])
-        rows.append(Row(changes, outcome.estimate, reason, outcomes[0].estimate))
-    return WhatIf(scenario, rows[0], tuple(rows[1:]))
-
-
-def vary(scenario: Scenario, axes: Mapping[str, Sequence[Any]], progress: Progress = lambda *_: None) -> WhatIf:
-    """Plan every combination of the values of some dotted keys. The plan keys given stay fixed."""
-    return _compare(scenario, grid_points(axes), progress)
-
-
-def rank_levers(scenario: Scenario, progress: Progress = lambda *_: None) -> WhatIf:
-    """Raises Infeasible if nothing fits, with any lever or with none."""
-    pulled = levers(scenario)
-    answer = _compare(scenario, [lever.changes for lever in pulled], progress)
-    if not any(row.estimate for row in (answer.base, *answer.rows)):
-        raise Infeasible(f"{answer.base.reason} No single lever makes it fit.", partial=answer.to_dict())
-    rows = (dataclasses.replace(row, lever=lever) for row, lever in zip(answer.rows, pulled, strict=True))
-    answer = dataclasses.replace(answer, rows=tuple(rows))
-    return dataclasses.replace(answer, rows=tuple(answer.ranked))
+def _fastest_of(scenario: Scenario, own: Outcome, plans: Iterable[Plan]) -> Outcome:
+    """Return the scenario's own outcome, unless one of `plans` is valid for it and faster."""
+    others = (try_plan(scenario, plan) for plan in plans if not own.estimate or plan != own.estimate.plan)
+    found = list(filter(None, [own.estimate, *others]))
+    return Outcome(min(found, key=lambda estimate: estimate.step_time_s)) if found else own
