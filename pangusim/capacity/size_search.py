@@ -13,13 +13,13 @@ from pangusim.capacity.goodput import DAY_S, goodput
 from pangusim.capacity.request import DEFAULT_MAX_DEVICES, CapacityRequest
 from pangusim.capacity.run_estimate import RunEstimate
 from pangusim.capacity.sizes import possible_sizes, round_sizes
-from pangusim.planner.outcome import best_plan, changed
+from pangusim.planner.outcome import Outcome, best_plan, changed
+from pangusim.planner.ranking import MAX_REFINEMENT_GAIN
 from pangusim.progress import Progress
 from pangusim.spec.scenario import Scenario
 
 MIN_GOODPUT = 0.01  # below this, the job fails about as fast as it restarts
 NEIGHBOUR_MARGIN = 1.05  # assumed: no size beats the throughput per device of the sizes around it by more than this
-REFINEMENT_GAIN = 1.08  # assumed: the most that the planner's refinement adds to a screened plan
 WORTHWHILE_DAYS_RATIO = 0.95  # a larger size is worthwhile if it cuts the days to less than this share
 MAX_SIZES_WITHOUT_GAIN = 2  # the search stops growing the cluster after this many round sizes in a row gain too little
 
@@ -29,12 +29,22 @@ class SizeTrial:
     """One cluster size that was planned, with the run on it or the reason why there is none."""
 
     devices: int
+    outcome: Outcome
+    """The planner's answer for this size."""
     run: RunEstimate | None
-    reason: str | None
+    """None if no plan fits, or if goodput is under MIN_GOODPUT."""
     refined: bool
     """False if the size was only screened, which skips the planner's refinement."""
-    has_plan: bool
-    """Whether a plan fits. A size with a plan still has no `run` if its goodput is under MIN_GOODPUT."""
+
+    @property
+    def reason(self) -> str | None:
+        """Why there is no run on this size, or None if there is one."""
+        if self.run or self.outcome.estimate is None:
+            return self.outcome.reason
+        return (
+            f"On {self.devices:,} devices, failures and checkpoints leave under {MIN_GOODPUT:.0%} of the time for "
+            "training; check the failure rate, the restart time and the checkpoint settings."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the entry of `tried` in the JSON of `pangusim capacity`."""
@@ -73,16 +83,8 @@ class SizeSearch:
 
     def _trial(self, devices: int, refine: bool) -> SizeTrial:
         outcome = best_plan(changed(self.scenario, {"cluster.devices": devices}), refine=refine)
-        if outcome.estimate is None:
-            return SizeTrial(devices, None, outcome.reason, refine, has_plan=False)
-        run = RunEstimate(outcome.estimate, self.request)
-        if run.goodput.share >= MIN_GOODPUT:
-            return SizeTrial(devices, run, None, refine, has_plan=True)
-        reason = (
-            f"On {devices:,} devices, failures and checkpoints leave under {MIN_GOODPUT:.0%} of the time for "
-            "training; check the failure rate, the restart time and the checkpoint settings."
-        )
-        return SizeTrial(devices, None, reason, refine, has_plan=True)
+        run = RunEstimate(outcome.estimate, self.request) if outcome.estimate else None
+        return SizeTrial(devices, outcome, run if run and run.goodput.share >= MIN_GOODPUT else None, refine)
 
     def runs(self) -> list[RunEstimate]:
         """Return the runs found so far, on the smallest cluster first."""
@@ -149,7 +151,7 @@ class SizeSearch:
             return self.plan(devices) is not None
         outcome = best_plan(changed(self.scenario, {"cluster.devices": devices, "training.global_batch": batch}))
         if outcome.estimate is None:
-            self.trials[devices] = SizeTrial(devices, None, outcome.reason, refined=True, has_plan=False)
+            self.trials[devices] = SizeTrial(devices, outcome, run=None, refined=True)
         return outcome.estimate is not None
 
     def smallest_within(self, days: float) -> RunEstimate | None:
@@ -164,7 +166,7 @@ class SizeSearch:
                 continue
             if devices in self.trials or self._days_lower_bound(devices) <= days:
                 run = self.plan(devices, refine=False)
-                if run and run.days <= REFINEMENT_GAIN * days:
+                if run and run.days <= MAX_REFINEMENT_GAIN * days:
                     run = self.plan(devices)
                 if run and run.days <= days:
                     return run

@@ -9,7 +9,7 @@ from pangusim.capacity.run_estimate import RunEstimate
 from pangusim.capacity.size_search import SizeSearch
 from pangusim.capacity.sizes import fewest_devices
 from pangusim.errors import Infeasible
-from pangusim.planner.outcome import fixed_key_remedy
+from pangusim.planner.outcome import blame_fixed_keys
 from pangusim.progress import Progress, no_progress
 from pangusim.spec.fields import validate
 from pangusim.spec.loading import ScenarioSource, as_scenario
@@ -118,9 +118,9 @@ def _why_own_size_fails(search: SizeSearch) -> str:
     scenario, trial = search.scenario, search.trials.get(search.own_devices)
     if trial is None or not trial.reason:
         return f"The weights and gradients alone take {fewest_devices(scenario):,} devices."
-    if trial.has_plan:
+    if trial.outcome.estimate:  # a plan fits, but the job fails too often
         return trial.reason
-    return trial.reason + fixed_key_remedy(scenario, list(scenario.plan.given()))
+    return blame_fixed_keys(trial.outcome, scenario, list(scenario.plan.given())).explanation
 
 
 def _why_deadline_is_missed(search: SizeSearch, fastest: RunEstimate) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from pangusim.errors import Infeasible, InputError, Problem
-from pangusim.planner.outcome import Outcome, best_plan, changed, fixed_key_remedy, try_plan
+from pangusim.planner.outcome import Outcome, best_plan, blame_fixed_keys, changed, try_plan
 from pangusim.progress import Progress, no_progress
 from pangusim.spec.loading import Changes, ScenarioSource, as_scenario
 from pangusim.spec.options import inapplicable_problems
@@ -58,10 +58,11 @@ def _compare(base: Scenario, points: Sequence[Changes], progress: Progress) -> W
     outcomes = _plan_all([base, *scenarios], progress)
     rows = []
     for changes, scenario, outcome in zip([{}, *points], [base, *scenarios], outcomes, strict=True):
-        reason = outcome.reason
-        if reason and isinstance(scenario, Scenario) and "plan" not in changes:
+        if outcome.estimate is None and isinstance(scenario, Scenario) and "plan" not in changes:
             fixed = [key for key in base.plan.given() if f"plan.{key}" not in changes]
-            reason += fixed_key_remedy(scenario, fixed)
+            reason = blame_fixed_keys(outcome, scenario, fixed).explanation
+        else:
+            reason = outcome.reason
         rows.append(WhatIfRow(changes, outcome.estimate, reason, base=outcomes[0].estimate))
     return WhatIfResult(base, rows[0], tuple(rows[1:]))
 
@@ -103,9 +104,7 @@ def _plan_all(scenarios: Sequence[Scenario | InputError], progress: Progress) ->
     outcomes: list[Outcome] = []
     for scenario in scenarios:
         progress(len(outcomes), len(scenarios))
-        outcomes.append(
-            Outcome(None, f"{'. '.join(scenario.problems)}.") if isinstance(scenario, InputError) else best_plan(scenario)
-        )
+        outcomes.append(Outcome.invalid(scenario.problems) if isinstance(scenario, InputError) else best_plan(scenario))
     progress(len(outcomes), len(scenarios))
     plans = dict.fromkeys(outcome.estimate.plan for outcome in outcomes if outcome.estimate)
     return [

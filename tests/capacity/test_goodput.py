@@ -5,8 +5,9 @@ import pytest
 from support import RUNS
 
 from pangusim import estimate, load_scenario
-from pangusim.capacity.budget import Budget, CapacityRequest, batch_warnings, useful_batch_tokens
-from pangusim.capacity.goodput import Reliability, checkpoint_bytes, goodput, kept_share
+from pangusim.capacity.request import CapacityRequest
+from pangusim.capacity.run_estimate import RunEstimate, batch_warnings, useful_batch_tokens
+from pangusim.capacity.goodput import Reliability, checkpoint_bytes, goodput, goodput_share
 
 DEEPSEEK = load_scenario(RUNS["deepseek-v3-h800-001"]["scenario"])
 
@@ -16,7 +17,7 @@ def on(devices):
 
 
 @pytest.mark.parametrize(
-    ("devices", "rate", "save_s", "restart_s", "uptime_h", "interval_s", "share"),
+    ("devices", "rate", "save_s", "restart_s", "mttf_h", "interval_s", "share"),
     [
         (2048, 6.5, 60, 600, 14.42, 2496, 0.9417),
         (6144, 6.5, 60, 600, 4.81, 1441, 0.8877),
@@ -26,7 +27,7 @@ def on(devices):
         (131072, 6.5, 60, 600, 0.23, 312, 0.3155),
     ],
 )
-def test_goodput_table(devices, rate, save_s, restart_s, uptime_h, interval_s, share):
+def test_goodput_table(devices, rate, save_s, restart_s, mttf_h, interval_s, share):
     given = Reliability(
         failure_rate=rate,
         restart=f"{restart_s} s",
@@ -34,22 +35,22 @@ def test_goodput_table(devices, rate, save_s, restart_s, uptime_h, interval_s, s
         checkpoint_bandwidth="1 TB/s",
     )
     found = goodput(on(devices), given)
-    assert 24 / found.failures_per_day == pytest.approx(uptime_h, abs=0.005)
+    assert 24 / found.failures_per_day == pytest.approx(mttf_h, abs=0.005)
     assert found.interval_s == pytest.approx(interval_s, abs=0.5)
     assert found.share == pytest.approx(share, abs=5e-5)
 
 
 def test_the_formula_agrees_with_a_replay_of_random_failures():
-    interval_s, save_s, restart_s, uptime_s, saves = 900, 60, 600, 3600, 40_000
+    interval_s, save_s, restart_s, mttf_s, saves = 900, 60, 600, 3600, 40_000
     draw, clock_s = random.Random(0), 0.0
     for _ in range(saves):
         needed_s = interval_s + save_s
-        while (failure_s := draw.expovariate(1 / uptime_s)) < needed_s:
+        while (failure_s := draw.expovariate(1 / mttf_s)) < needed_s:
             clock_s += failure_s
             needed_s = restart_s + interval_s + save_s
         clock_s += needed_s
     replayed = saves * interval_s / clock_s
-    assert kept_share(interval_s, save_s, restart_s, uptime_s) == pytest.approx(replayed, rel=0.01)
+    assert goodput_share(interval_s, save_s, restart_s, mttf_s) == pytest.approx(replayed, rel=0.01)
 
 
 def test_without_failures_only_asked_for_checkpoints_cost_time():
@@ -82,12 +83,12 @@ def test_a_checkpoint_is_14_bytes_a_parameter():
 
 
 def test_deepseek_v3_takes_180k_device_hours_a_trillion_tokens():
-    budget = Budget(estimate(DEEPSEEK), CapacityRequest(tokens="1T", failure_rate=0, price=2, pue=1.2))
-    assert budget.device_hours == pytest.approx(180e3, rel=0.1)
-    assert budget.days == pytest.approx(3.7, rel=0.1)
-    assert budget.days_range[0] < budget.days < budget.days_range[1]
-    assert budget.cost == pytest.approx(2 * budget.device_hours)
-    assert budget.energy_mwh == pytest.approx(budget.device_hours * 1.275e-3 * 1.2)
+    run = RunEstimate(estimate(DEEPSEEK), CapacityRequest(tokens="1T", failure_rate=0, price=2, pue=1.2))
+    assert run.device_hours == pytest.approx(180e3, rel=0.1)
+    assert run.days == pytest.approx(3.7, rel=0.1)
+    assert run.days_range[0] < run.days < run.days_range[1]
+    assert run.cost == pytest.approx(2 * run.device_hours)
+    assert run.energy_mwh == pytest.approx(run.device_hours * 1.275e-3 * 1.2)
 
 
 def test_the_batch_warning_follows_the_moe_law():

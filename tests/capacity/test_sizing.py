@@ -1,9 +1,12 @@
+import pickle
+from datetime import timedelta
+
 import pytest
 
-from pangusim import best_plans, load_scenario
-from pangusim.capacity.budget import Budget, CapacityRequest
+from pangusim import Cancelled, Infeasible, InputError, best_plans, load_scenario, plan_capacity
+from pangusim.capacity.request import CapacityRequest
+from pangusim.capacity.run_estimate import RunEstimate
 from pangusim.capacity.sizes import possible_sizes, round_sizes
-from pangusim.capacity.sizing import size_cluster
 
 FIXED = {"tp": 1, "pp": 2, "ep": 8}
 
@@ -18,16 +21,16 @@ def test_the_search_finds_what_planning_every_size_finds(job):
     changes = {"training.global_batch": 240, "cluster.scale.memory_capacity": 0.07}
     scenario = load_scenario(job(), changes)
     plans = every_size(scenario, 128)
-    budgets = [Budget(plan, CapacityRequest(tokens="1T")) for plan in plans]
-    assert budgets[0].devices > 8
-    assert {budget.devices for budget in budgets} <= set(possible_sizes(scenario, 128))
-    for target in (budgets[1], budgets[len(budgets) // 2]):
+    runs = [RunEstimate(plan, CapacityRequest(tokens="1T")) for plan in plans]
+    assert runs[0].devices > 8
+    assert {run.devices for run in runs} <= set(possible_sizes(scenario, 128))
+    for target in (runs[1], runs[len(runs) // 2]):
         days = target.days * 1.001
-        sizing = size_cluster(scenario, CapacityRequest(tokens="1T", deadline=f"{days} d", max_devices=128))
-        assert sizing.rows[0].devices == budgets[0].devices
-        assert sizing.recommended.devices == min(b.devices for b in budgets if b.days <= days)
-        safe = min((b.devices for b in budgets if b.days_range[1] <= days), default=None)
-        assert (sizing.safe and sizing.safe.devices) == safe
+        result = plan_capacity(scenario, tokens="1T", deadline=f"{days} d", max_devices=128)
+        assert result.rows[0].devices == runs[0].devices
+        assert result.recommended.devices == min(run.devices for run in runs if run.days <= days)
+        safe = min((run.devices for run in runs if run.days_range[1] <= days), default=None)
+        assert (result.safe and result.safe.devices) == safe
 
 
 def test_fixed_keys_leave_few_sizes(job):
@@ -78,6 +81,7 @@ def test_a_cluster_that_is_too_small_is_told_the_smallest_that_fits(cli, job):
 def test_a_job_that_never_gets_going_is_infeasible(cli, job):
     result = cli("capacity", job(FIXED), "--tokens", "1T", "--failure-rate", "1e6", "--json")
     assert result.status == 1 and result.json()["rows"] == [] and "failure rate" in result.err
+    assert "--replan" not in result.err  # the fixed plan keys are not to blame
 
 
 @pytest.mark.parametrize(
@@ -112,8 +116,60 @@ def test_an_oversized_cluster_is_brought_down_to_the_smallest_that_meets_the_dea
     changes = {"cluster.devices": 1024, "training.global_batch": 1024, "cluster.scale.memory_capacity": 0.07}
     scenario = load_scenario(job(), changes)
     plans = every_size(scenario, 32)
-    days = Budget(plans[-1], CapacityRequest(tokens="1T")).days
-    sizing = size_cluster(scenario, CapacityRequest(tokens="1T", deadline=f"{days * 1.001} d"))
-    assert sizing.recommended.devices == 32
-    sizing = size_cluster(scenario, CapacityRequest(tokens="1T"))
-    assert sizing.rows[0].devices == plans[0].scenario.cluster.devices > 8
+    days = RunEstimate(plans[-1], CapacityRequest(tokens="1T")).days
+    result = plan_capacity(scenario, tokens="1T", deadline=f"{days * 1.001} d")
+    assert result.recommended.devices == 32
+    result = plan_capacity(scenario, tokens="1T")
+    assert result.rows[0].devices == plans[0].scenario.cluster.devices > 8
+
+
+def test_the_function_gives_what_the_command_prints(cli, job, tmp_path):
+    path = job(FIXED)
+    options = ["--tokens", "100B", "--deadline", "30d", "--price", "2", "--restart", "5min"]
+    options += ["--checkpoint-size", "2TB", "--checkpoint-bandwidth", "100GB/s"]
+    result = plan_capacity(
+        path,
+        tokens=100e9,
+        deadline=timedelta(days=30),
+        price=2,
+        restart=timedelta(minutes=5),
+        checkpoint_size=2e12,
+        checkpoint_bandwidth=100e9,
+    )
+    printed = cli("capacity", path, *options, "--json").json()
+    assert result.to_dict() == printed and printed["recommended"]["checkpoint_s"] == 20
+
+    frame = result.to_frame()
+    for key in ("devices", "days", "cost"):
+        assert frame[key].tolist() == [row[key] for row in printed["rows"]]
+    assert frame[frame.recommended].devices.tolist() == [16]
+    assert "100B tokens take" in repr(result) and len(repr(result)) < 120
+    page, *_ = result.write_report(tmp_path / "capacity.html")
+    assert "Use 16 x ascend-910b2" in page.read_text()
+
+
+def test_a_missed_deadline_raises_with_the_sizes_that_have_a_plan(job):
+    with pytest.raises(Infeasible) as raised:
+        plan_capacity(job(FIXED), tokens="15T", deadline="1d", max_devices=32)
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert "`max_devices`" in error.remedy and "--" not in error.reason
+    assert error.result.recommended is None and error.result.to_frame().devices.tolist() == [16, 32]
+
+
+def test_replan_frees_a_key_that_does_not_suit_the_cluster(job):
+    path = job(FIXED | {"ep": 16})  # ep x pp is 32, on 16 devices
+    assert plan_capacity(path, tokens="1T", max_devices=16, replan=["ep"]).recommended.estimate.plan.ep <= 8
+
+
+def test_bad_arguments_are_problems_under_their_own_names(job):
+    with pytest.raises(InputError) as raised:
+        plan_capacity(job(), tokens=-1, deadline=60, max_devices="many")  # 60 could be days or seconds
+    assert {problem.key for problem in raised.value.problems} == {"tokens", "deadline", "max_devices"}
+
+
+def test_progress_can_cancel(job):
+    def cancel(done, total):
+        raise Cancelled
+
+    with pytest.raises(Cancelled):
+        plan_capacity(job(FIXED), tokens="1T", progress=cancel)

@@ -1,11 +1,16 @@
+import itertools
+import json
 from contextlib import suppress
+from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pangusim import InputError
-from pangusim.whatif.grid import format_value, grid_points, parse_axes
+from pangusim.cli.whatif import parse_axes
+from pangusim.whatif.grid import format_value, grid_points
 
 
 @pytest.mark.parametrize(
@@ -54,3 +59,26 @@ def test_refusals(arguments, message):
 def test_damaged_arguments_raise_only_input_errors(text):
     with suppress(InputError):
         assert grid_points(parse_axes([f"key={text}"]))
+
+
+def test_python_values_become_plain_data():
+    points = grid_points({"a": np.array([32]), "b": range(1), "c": [Path("mine.yaml")], "d": [("moe_act",)]})
+    assert json.dumps(points) == '[{"a": 32, "b": 0, "c": "mine.yaml", "d": ["moe_act"]}]'
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [
+        (["cluster.devices=32,64"], "not a mapping"),
+        ({"cluster.devices": "32,64"}, "not a list"),
+        ({"cluster.devices": 32}, "not a list"),
+        ({"cluster.devices": []}, "no values"),
+        ({"cluster.devices": itertools.count(1)}, "over the limit"),
+        ({"cluster.devices": [object()]}, "unusable value"),
+        ({1: [2]}, "not a scenario key"),
+    ],
+)
+def test_a_malformed_grid_is_a_problem_with_vary(axes, message):
+    with pytest.raises(InputError, match=message) as raised:
+        grid_points(axes)
+    assert [problem.key for problem in raised.value.problems] == ["vary"]

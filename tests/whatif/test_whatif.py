@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pangusim import estimate, load_scenario
+from pangusim import Cancelled, InputError, estimate, load_scenario, what_if
 from pangusim.planner.outcome import Outcome
 from pangusim.spec.scenario import Scale
 from pangusim.whatif import table
@@ -39,7 +39,7 @@ def test_a_row_that_fails_on_a_fixed_key_names_it_and_the_remedy(cli, job):
     arguments = ["whatif", job(FIXED), "--vary", "cluster.devices=8,16", "--json"]
     failed, planned = cli(*arguments).json()["rows"]
     assert failed["estimate"] is None and planned["reason"] is None
-    assert "plan.ep" in failed["reason"] and "--replan" in failed["reason"]
+    assert "plan.ep" in failed["reason"] and "`replan=all`" in failed["reason"]
     assert cli(*arguments, "--replan", "ep").json()["rows"][0]["estimate"]["fits"]
 
 
@@ -87,7 +87,7 @@ def test_a_broken_profile_is_bad_input(cli, job, tmp_path):
 )
 def test_better_hardware_never_gives_a_slower_plan(job, resource, factors, hardware):
     scenario = load_scenario(job(), {"cluster.hardware": hardware}).freed(["recompute", "swap"])
-    answer = table.vary(scenario, {f"cluster.scale.{resource}": factors})
+    answer = what_if(scenario, {f"cluster.scale.{resource}": factors})
     rows = dict(zip([1, *factors], [answer.base, *answer.rows], strict=True))
     rates = [rows[factor].estimate.tokens_per_s if rows[factor].estimate else 0 for factor in sorted(rows)]
     assert rates == sorted(rates) and rates[-1] > 0
@@ -100,7 +100,7 @@ def test_a_point_takes_a_later_points_plan_where_its_own_search_was_unlucky(job,
 
     monkeypatch.setattr(table, "best_plan", unlucky)
     scenario = load_scenario(job(), {"cluster.scale.compute": 4})
-    answer = table.vary(scenario, {"cluster.scale.compute": [2]})
+    answer = what_if(scenario, {"cluster.scale.compute": [2]})
     assert answer.base.estimate.plan.tp == 1 and answer.rows[0].speedup < 1
 
 
@@ -127,4 +127,40 @@ def test_the_report_leads_with_the_best_point_and_keeps_failed_rows(cli, job, tm
     assert "Where nothing fits" in page and "pangusim whatif" in page
     with open(tmp_path / "whatif-rows.csv", encoding="utf-8-sig") as file:
         base, failed, best = csv.DictReader(file)
-    assert "--replan" in failed["reason"] and float(best["tokens_per_s"]) > float(base["tokens_per_s"])
+    assert "--replan all" in result.out and "replan" in failed["reason"]
+    assert float(best["tokens_per_s"]) > float(base["tokens_per_s"])
+
+
+def test_the_function_gives_what_the_command_prints(cli, job, tmp_path):
+    path, calls = job(FIXED), []
+    result = what_if(path, vary={"cluster.devices": [8, 32]}, progress=lambda *call: calls.append(call))
+    printed = cli("whatif", path, "--vary", "cluster.devices=8,32", "--json").json()
+    assert result.to_dict() == printed
+    assert calls == [(0, 3), (1, 3), (2, 3), (3, 3)]
+
+    frame = result.to_frame()
+    assert frame["cluster.devices"].tolist() == [8, 32]
+    assert frame.reason.notna().tolist() == [True, False]
+    assert frame.tokens_per_s[1] == printed["rows"][1]["estimate"]["tokens_per_s"]
+    assert "the fastest is cluster.devices=32" in repr(result) and len(repr(result)) < 120
+    page, *_ = result.write_report(tmp_path / "whatif.html")
+    assert "What if: cluster.devices" in page.read_text()
+
+
+def test_replan_frees_a_key_that_does_not_suit_the_cluster(job):
+    path = job(FIXED | {"ep": 16})  # ep x pp is 32, on 16 devices
+    assert what_if(path, vary={"cluster.devices": [8]}, replan="ep").rows[0].estimate.plan.ep <= 4
+
+
+def test_a_bad_value_is_a_problem_with_its_key(job):
+    with pytest.raises(InputError) as raised:
+        what_if(job(), vary={"cluster.devices": [16, -8]})
+    assert [problem.key for problem in raised.value.problems] == ["cluster.devices"]
+
+
+def test_progress_can_cancel(job):
+    def cancel(done, total):
+        raise Cancelled
+
+    with pytest.raises(Cancelled):
+        what_if(job(FIXED), progress=cancel)
