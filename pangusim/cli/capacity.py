@@ -50,7 +50,9 @@ def _print(result: CapacityResult) -> None:
 def command(
     scenario: ScenarioFile,
     tokens: Annotated[str, typer.Option(metavar="N", help="Tokens to train on, such as 15T.")],
-    deadline: str | None = _option("TIME", "The time allowed, such as 60d. Without it, time the scenario's own cluster."),
+    deadline: str | None = _option(
+        "TIME", "The time allowed, such as 60d. Without it, time the scenario's own cluster."
+    ),
     price: str | None = _option("N", "The price of one device-hour, in any currency."),
     max_devices: str | None = _option("N", "The largest size to try.", DEFAULT_MAX_DEVICES),
     pue: str | None = _option("N", "The facility's power divided by that of the systems in it.", DEFAULT_PUE),
@@ -69,11 +71,15 @@ def command(
         f"{_PUBLISHED.restart_s / 60:g} min, plus reading the checkpoint",
         "Goodput",
     ),
-    checkpoint_size: str | None = _option("BYTES", "The size of one checkpoint, such as 10TB.", "weights and optimizer state", "Goodput"),
+    checkpoint_size: str | None = _option(
+        "BYTES", "The size of one checkpoint, such as 10TB.", "weights and optimizer state", "Goodput"
+    ),
     checkpoint_bandwidth: str | None = _option(
         "RATE", "How fast the whole job saves, such as 200GB/s.", "the nodes' storage links, up to 2 TB/s", "Goodput"
     ),
-    checkpoint_interval: str | None = _option("TIME", "The training time between checkpoints, such as 30min.", "the Young-Daly optimum", "Goodput"),
+    checkpoint_interval: str | None = _option(
+        "TIME", "The training time between checkpoints, such as 30min.", "the Young-Daly optimum", "Goodput"
+    ),
     settings: Settings = None,
     replan: Replan = "",
     report: ReportFile = None,

@@ -24,7 +24,7 @@ from pangusim.errors import InputError, Problem
 from pangusim.report.content import summaries
 from pangusim.spec.loading import parse_value
 from pangusim.whatif.grid import MAX_POINTS, format_changes
-from pangusim.whatif.result import WhatIfRow, WhatIfResult
+from pangusim.whatif.result import WhatIfResult, WhatIfRow
 from pangusim.whatif.table import what_if
 
 Vary = Annotated[

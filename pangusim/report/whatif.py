@@ -10,7 +10,7 @@ from pangusim.report.content.palette import ACCENT, BAD, NEUTRAL
 from pangusim.step.breakdown import CAUSES
 from pangusim.step.result import Estimate
 from pangusim.whatif.grid import format_changes, format_value
-from pangusim.whatif.result import WhatIfRow, WhatIfResult
+from pangusim.whatif.result import WhatIfResult, WhatIfRow
 
 MAX_BARS = 30
 MAX_COMPARED = 4
@@ -187,7 +187,9 @@ def whatif_report(result: WhatIfResult, command: str = "") -> Report:
     best = result.ranked[0]
     charts: list[Block] = [_chart(result)] if best.estimate else []
     sections = [
-        Section("What each lever buys" if result.compares_levers else "What each point gives", [*charts, _table(result)])
+        Section(
+            "What each lever buys" if result.compares_levers else "What each point gives", [*charts, _table(result)]
+        )
     ]
     if failed := failures(result):
         sections.append(Section("Where nothing fits", failed))

@@ -54,7 +54,9 @@ def _software(scenario: Scenario) -> Iterator[Lever]:
             yield Lever("software", f"16-bit {name}", {f"software.{key}": 2}, _NUMERICS_CAVEAT)
     for precision in scenario.hardware.chip.precisions:
         if precision.endswith("fp8") and not scenario.training.eight_bit:
-            yield Lever("software", f"{precision.upper()} training", {"training.precision": precision}, _NUMERICS_CAVEAT)
+            yield Lever(
+                "software", f"{precision.upper()} training", {"training.precision": precision}, _NUMERICS_CAVEAT
+            )
     if software.framework != ANY_FRAMEWORK:
         caveat = f"{software.framework} may refuse the plan."
         yield Lever("software", "No framework rules", {"software.framework": ANY_FRAMEWORK}, caveat)

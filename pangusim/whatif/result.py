@@ -125,7 +125,9 @@ class WhatIfResult(Result):
 
 def _record(row: WhatIfRow) -> dict[str, object]:
     lever, estimate = row.lever, row.estimate
-    changed = {"lever": lever.name, "kind": lever.kind, "changes": format_changes(row.changes)} if lever else row.changes
+    changed = (
+        {"lever": lever.name, "kind": lever.kind, "changes": format_changes(row.changes)} if lever else row.changes
+    )
     return {
         **changed,
         "speedup": row.speedup,
