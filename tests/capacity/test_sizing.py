@@ -145,7 +145,7 @@ def test_the_function_gives_what_the_command_prints(cli, job, tmp_path):
     assert frame[frame.recommended].devices.tolist() == [16]
     assert "100B tokens take" in repr(result) and len(repr(result)) < 120
     page, *_ = result.write_report(tmp_path / "capacity.html")
-    assert "Use 16 x ascend-910b2" in page.read_text()
+    assert "ends within 30 days" in page.read_text()
 
 
 def test_a_missed_deadline_raises_with_the_sizes_that_have_a_plan(job):
