@@ -18,8 +18,8 @@ from pangusim.cli.common import (
     say,
     warn,
 )
-from pangusim.errors import InputError
-from pangusim.io.files import write_file
+from pangusim.errors import InputError, Problem
+from pangusim.formats.chrome_trace import write_trace
 from pangusim.report.content import summaries
 from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
@@ -72,7 +72,7 @@ def _print_memory(result: Estimate) -> None:
             ranks,
             stage.layers,
             *(f"{getattr(stage, key):.1f}" for key in columns.values()),
-            "over" * (stage.peak_memory_gib > result.memory_limit_gib),
+            "over" if stage.peak_memory_gib > result.memory_limit_gib else "",
         )
         for ranks, stage in summaries.folded_stages(result.stages)
     ]
@@ -103,20 +103,14 @@ def command(
 ) -> None:
     """Predict the step time, throughput and memory of one plan."""
     if trace and trace.resolve() == scenario.resolve():
-        raise InputError(f"--trace {trace}: would overwrite the scenario; choose another name")
+        raise InputError(Problem(f"{trace} would overwrite the scenario", "choose another name", "trace"))
     result = estimate(read_scenario(scenario, settings, default_plan=True))
     if trace:
-        from pangusim.formats.chrome_trace import chrome_trace
-        from pangusim.step.simulation import Simulation
-
-        write_file(trace, chrome_trace(Simulation(result.scenario)))
+        write_trace(result.scenario, trace)
     if report:
         from pangusim.report.content.document import command_line
-        from pangusim.report.estimate import estimate_report
-        from pangusim.report.output import write_report
 
-        line = command_line("estimate", scenario, set=settings, report=report)
-        write_report(estimate_report(result, line), report)
+        result.write_report(report, command_line("estimate", scenario, set=settings, report=report))
     if as_json:
         print_json(result.to_dict())
     else:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from pangusim.arrays import Floats
-from pangusim.cost.axes import FWD, FWD_BWD_OVERLAP
+from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP
 from pangusim.cost.memory_policies import recompute_mask
 from pangusim.cost.ops import Attention, Collective, Gemm, Op, TokenDispatch
-from pangusim.step.simulation import AS_PLANNED, Simulation
+from pangusim.step.simulation import ONLY_SHARDING, Simulation
 
 CAUSES = {
     "matmul": "dense matmuls",
@@ -31,19 +31,26 @@ CAUSES = {
 }
 """The keys of `breakdown_s`, in order, with the words for each."""
 USEFUL = ("matmul", "experts", "attention")
+"""The causes that do the model's own FLOPs."""
 DIMENSIONS = ("tp", "cp", "ep", "pp", "dp")
+"""The causes that are the traffic of a parallel dimension."""
+_ROUNDING_SHARE = 1e-12  # of a step: a difference of equal sums leaves this much, and it may be negative
 
 
 @dataclass(frozen=True)
 class Breakdown:
+    """The time of a step by cause, and how busy each pipeline rank is."""
+
     causes_s: dict[str, float]
+    """The time for each key of `CAUSES`. Together they add up to the step."""
     hidden_s: dict[str, float]
-    """By dimension, traffic that ran under other work."""
+    """For each parallel dimension, the traffic that runs under other work."""
     busy_s: Floats
-    """[rank]"""
+    """[rank] the time that it spends on its actions."""
 
 
 def cause_of(op: Op) -> str:
+    """Return the key of `CAUSES` that an operator's time counts under."""
     match op.work:
         case Gemm(has_weights=True):
             return "experts" if op.routed else "matmul"
@@ -56,13 +63,18 @@ def cause_of(op: Op) -> str:
     return "vector"
 
 
-def _add_operators(sim: Simulation, passes: Floats, causes_s: dict[str, float], hidden_s: dict[str, float]) -> None:
-    """`passes` is [variant, block]: how often a rank runs each block in a step."""
-    for block, counts in zip(sim.blocks, passes.T, strict=True):
-        repeats = counts @ recompute_mask(block, sim.recomputes)
-        exposed, hidden = block.time_s[..., AS_PLANNED], block.hidden_s[..., AS_PLANNED]
-        once_s, again_s = exposed.sum(axis=0) * counts.sum(), exposed[FWD] * repeats
-        under_s = hidden.sum(axis=0) * counts.sum() + hidden[FWD] * repeats
+def block_runs(sim: Simulation) -> Floats:
+    """[variant, block] how many micro-batches a rank takes through each block in a step, as a mean over the ranks."""
+    return np.asarray(sim.mean_pass_counts[DGRAD] + sim.mean_pass_counts[FWD_BWD_OVERLAP])
+
+
+def _add_operators(sim: Simulation, causes_s: dict[str, float], hidden_s: dict[str, float]) -> None:
+    """Add the time of every operator to its cause, as if no forward overlapped a backward."""
+    for block, runs in zip(sim.blocks, block_runs(sim).T, strict=True):
+        repeats = runs @ recompute_mask(block, sim.recomputes)
+        exposed, hidden = block.time_s[..., ONLY_SHARDING], block.hidden_s[..., ONLY_SHARDING]  # [pass, op]
+        once_s, again_s = exposed.sum(axis=0) * runs.sum(), exposed[FWD] * repeats
+        under_s = hidden.sum(axis=0) * runs.sum() + hidden[FWD] * repeats
         for op, once, again, under in zip(block.ops, once_s.tolist(), again_s.tolist(), under_s.tolist(), strict=True):
             cause = cause_of(op)
             causes_s[cause] += once
@@ -71,52 +83,57 @@ def _add_operators(sim: Simulation, passes: Floats, causes_s: dict[str, float], 
                 hidden_s[cause] += under
 
 
-def break_down(sim: Simulation) -> Breakdown:
-    schedule, timeline, timer, state = sim.schedule, sim.timeline, sim.timer, sim.state
-    costs = sim.costs.take([AS_PLANNED])
-    busy_s = schedule.type_counts @ timeline.durations_s
-    moves = schedule.type_counts.mean(axis=0)
-    pass_kinds = (moves @ sim.assignment.pass_counts).reshape(4, -1, len(sim.blocks))
-    causes_s, hidden_s = dict.fromkeys(CAUSES, 0.0), dict.fromkeys(DIMENSIONS, 0.0)
+def _add_block_effects(sim: Simulation, causes_s: dict[str, float], hidden_s: dict[str, float]) -> None:
+    """Add EP overlap, the host, swapping and ZeRO's traffic, each as the change that it makes to those before it."""
+    counts, policies = sim.mean_pass_counts, sim.policies
 
-    def per_rank(time_s: Floats) -> float:
-        """Adds up [way, block, variant, swap, plan] times."""
-        return float(np.einsum("wvb,wbv->", pass_kinds, time_s[..., 0, AS_PLANNED]))
+    def in_step_s(time_s: Floats) -> float:
+        """Add up [pass_kind, block, variant] times over a step."""
+        return float(np.einsum("kvb,kbv->", counts, time_s))
 
-    # Each effect is what it adds to the ones before it.
-    passes = pass_kinds[1] + pass_kinds[FWD_BWD_OVERLAP]
-    _add_operators(sim, passes, causes_s, hidden_s)
-    policies = sim.policies
-    hidden_s["ep"] = max(sum(causes_s.values()) - per_rank(policies.device_s), 0.0)
+    hidden_s["ep"] = max(sum(causes_s.values()) - in_step_s(policies.device_s), 0.0)
     causes_s["ep"] -= hidden_s["ep"]
-    causes_s["host"] = per_rank(policies.with_host_s - policies.device_s)
-    causes_s["swap"] = per_rank(policies.time_s - policies.with_host_s)
-    causes_s["dp"] = float(pass_kinds.ravel() @ costs.time_s.ravel()) - per_rank(policies.time_s)
+    causes_s["host"] = in_step_s(policies.with_host_s - policies.device_s)
+    causes_s["swap"] = in_step_s(policies.time_s - policies.with_host_s)
+    causes_s["dp"] = float(counts.ravel() @ sim.costs.time_s.ravel()) - in_step_s(policies.time_s)
 
-    # The pipeline again, with free sends and every weight in place, leaves only the bubble.
-    end_s = float(timeline.ends_s.max())
-    start_s = float(timeline.released_s[0])
-    unhindered = dataclasses.replace(costs, send_s=0 * costs.send_s, gather_s=0 * costs.gather_s)
-    ideal_s = float(timer.timelines(unhindered)[0].ends_s.max()) if schedule.pp > 1 else end_s - start_s
-    causes_s["bubble"] = ideal_s - sum(causes_s.values())
-    causes_s["pp"] = end_s - start_s - ideal_s
 
-    held = sim.assignment.rank_held.reshape(schedule.pp, -1, len(sim.blocks)).sum(axis=1)
-    last = int((held @ (costs.update_s + costs.gather_s * (not timer.dp_overlap))[: held.shape[1]]).argmax())
-    causes_s["optimizer"] = float(held[last] @ state.update_s[:, AS_PLANNED])
-    causes_s["placement"] = float(held[last] @ state.placement_s[:, AS_PLANNED])
+def break_down(sim: Simulation) -> Breakdown:
+    """Split the time of a simulated step by cause."""
+    schedule, timeline, timer, state, costs = sim.schedule, sim.timeline, sim.timer, sim.state, sim.costs
+    causes_s, hidden_s = dict.fromkeys(CAUSES, 0.0), dict.fromkeys(DIMENSIONS, 0.0)
+    _add_operators(sim, causes_s, hidden_s)
+    _add_block_effects(sim, causes_s, hidden_s)
+
+    # Timing the pipeline again, with free sends and every weight in place, leaves the bubble as its only waiting.
+    start_s, end_s = float(timeline.released_s[0]), float(timeline.ends_s.max())
+    unhindered_s = end_s - start_s
+    if schedule.pp > 1:
+        unhindered = dataclasses.replace(
+            costs, send_s=np.zeros_like(costs.send_s), gather_s=np.zeros_like(costs.gather_s)
+        )
+        unhindered_s = float(timer.timeline(unhindered.terms_s).ends_s.max())
+    causes_s["bubble"] = unhindered_s - sum(causes_s.values())
+    causes_s["pp"] = end_s - start_s - unhindered_s
+
+    # Every rank waits for the one whose optimizer step is the longest.
+    blocks = len(sim.blocks)
+    held = np.einsum("rvb->rb", sim.assignment.rank_held.reshape(schedule.pp, -1, blocks))  # summed over the variants
+    serial_s = costs.update_s if timer.dp_overlap else costs.update_s + costs.gather_s
+    slowest = held[(held @ serial_s[:blocks]).argmax()]
+    causes_s["optimizer"] = float(slowest @ state.update_s)
+    causes_s["placement"] = float(slowest @ state.placement_s)
     gather_s = timeline.update_s - causes_s["optimizer"] - causes_s["placement"]
     causes_s["dp"] += gather_s + start_s + float(timeline.reduced_s.max()) - end_s
     causes_s["stragglers"] = timeline.step_time_s * (1 - 1 / timer.straggler_factor)
 
-    traffic_s = held.mean(axis=0) @ (state.reduce_s + state.gather_s)
-    traffic_s += passes.sum(axis=0) @ (state.forward_traffic_s + state.backward_traffic_s)
-    sends_s = moves @ schedule.type_sends * costs.send_s[0]
-    hidden_s["dp"] = max(float(traffic_s[AS_PLANNED]) - causes_s["dp"], 0.0)
+    dp_traffic_s = held.mean(axis=0) @ (state.reduce_s + state.gather_s)
+    dp_traffic_s += block_runs(sim).sum(axis=0) @ (state.forward_traffic_s + state.backward_traffic_s)
+    sends_s = schedule.type_counts.mean(axis=0) @ schedule.type_sends * costs.send_s
+    hidden_s["dp"] = max(float(dp_traffic_s) - causes_s["dp"], 0.0)
     hidden_s["pp"] = max(float(sends_s) - causes_s["pp"], 0.0)
 
     def cleaned(parts: dict[str, float]) -> dict[str, float]:
-        """Differences of equal sums leave rounding dust, which may be negative."""
-        return {name: value if value > timeline.step_time_s * 1e-12 else 0.0 for name, value in parts.items()}
+        return {name: value if value > timeline.step_time_s * _ROUNDING_SHARE else 0.0 for name, value in parts.items()}
 
-    return Breakdown(cleaned(causes_s), cleaned(hidden_s), busy_s)
+    return Breakdown(cleaned(causes_s), cleaned(hidden_s), schedule.type_counts @ timeline.durations_s)

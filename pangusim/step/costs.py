@@ -1,81 +1,125 @@
-"""Everything that one block costs under one plan, for a column of plans."""
+"""The time and memory of each block, with its memory policy and its share of the model states put together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from pangusim.arrays import Floats
+from pangusim.arrays import Floats, Indices
+from pangusim.cost.axes import PASS_KINDS
 from pangusim.cost.ep_overlap import with_contention
 from pangusim.cost.memory_policies import PolicyCosts
 from pangusim.cost.model_states import StateCosts
 from pangusim.cost.ops import Column
+from pangusim.cost.shard import Shard
 
 MEMORY_CATEGORIES = 8
 STATIC, BUFFERS, SAVED, SAVED_BY_IMBALANCE, RESTORED, WORKING, HOST_STATIC, HOST_SAVED = range(MEMORY_CATEGORIES)
-"""The `use` axis of memory."""
-UPDATE, GATHER, REDUCE = range(4, 7)
-"""After the four ways, the rest of the `kind` axis of terms."""
-INPUT_GRAD_SHARE = 2 / 3  # of ZeRO's backward traffic; the weight gradient has the rest beside it
+"""The `category` axis of memory.
+
+On the device: the model states; the framework's buffers; activations saved for the backward; the part of those that
+comes from one layer's passing load imbalance; activations recomputed or swapped back for a deferred weight gradient;
+and the working set of a running backward. On the host: swapped model states, and swapped activations.
+"""
+TERM_KINDS = range(len(PASS_KINDS) + 3)
+UPDATE, GATHER, REDUCE = TERM_KINDS[len(PASS_KINDS) :]
+"""The `term_kind` axis has the pass kinds, then the optimizer step, the weight gather and the gradient reduction."""
+POLICY_VARIANTS = ((True, True), (True, False), (False, True), (False, False))
+"""The `variant` axis, as (recomputed, swapped). Layers differ so when a policy covers only the first of a chunk."""
+INPUT_GRAD_SHARE = 2 / 3  # of ZeRO's backward traffic runs beside the input gradient, the rest beside the weight's
+NO_POLICY = -1  # in a list of recomputations or swaps that ends with the empty one
+
+_BLOCK_AXIS_OF_COSTS = -2  # [..., block, plan]
+_BLOCK_AXIS_OF_POLICIES = -4  # [..., block, recompute, swap, sharding]
+
+PolicyPick = tuple[Indices | int, Indices | int, Indices | int]
+"""Each plan's index along the recompute, swap and sharding axes of a `PolicyCosts`."""
 
 
 @dataclass(frozen=True)
 class Costs:
-    """The last axis of every array is the plan."""
+    """What each block costs on one device, for many plans at once.
+
+    The last axis of every array is the plan, unless `take` has picked a single one. After `join_variants` the block
+    axis is variant x block.
+    """
 
     time_s: Floats
-    """[way, block] for one micro-batch."""
+    """[pass_kind, block, plan] the time for one micro-batch."""
     memory_bytes: Floats
-    """[use, block]"""
+    """[category, block, plan]"""
     update_s: Floats
-    """[block] once a step, like the next two."""
+    """[block, plan] the optimizer step, with any moving of experts. It runs once a step."""
     reduce_s: Floats
+    """[block, plan] the gradient reduction after the last micro-batch."""
     gather_s: Floats
+    """[block, plan] the weight gather before the first micro-batch."""
     send_s: Floats
+    """[plan] one send to the next pipeline stage."""
     limit_bytes: Floats
+    """[plan] how much of the device's memory tensors may take."""
 
     @property
     def terms_s(self) -> Floats:
+        """[term, plan] every time that the step's time depends on."""
         return stack_terms(self.time_s, self.update_s, self.gather_s, self.reduce_s, self.send_s)
 
-    def take(self, plans: Any) -> Self:
+    def take(self, plans: int | slice | Sequence[int] | Indices) -> Self:
+        """Return the costs of some of the plans. An integer picks one plan and drops the plan axis."""
         return type(self)(**{name: value[..., plans] for name, value in vars(self).items()})
 
 
 def stack_terms(time: Floats, update: Floats, gather: Floats, reduce: Floats, send: Floats) -> Floats:
-    """[kind x block + 1, ...] all that the time of a step depends on, or a weight for each of those."""
+    """Stack the times of `Costs`, or a weight for each, into [term, ...]: term_kind x block, and the send last."""
     return np.concatenate([*time, update, gather, reduce, send[None]])
 
 
 def by_kind(terms: Floats) -> Floats:
-    """[kind, block, ...] a view of all terms but the last, which is the send."""
-    return terms[:-1].reshape(REDUCE + 1, -1, *terms.shape[1:])
+    """Return a view of [term, ...] as [term_kind, block, ...], without the send."""
+    return terms[:-1].reshape(len(TERM_KINDS), -1, *terms.shape[1:])
+
+
+def variant_picks(recompute: Indices | int, swap: Indices | int, sharding: Indices | int) -> list[PolicyPick]:
+    """Return a pick for each variant, into policies whose last recomputation and last swap are the empty ones."""
+    return [
+        (recompute if recomputed else NO_POLICY, swap if swapped else NO_POLICY, sharding)
+        for recomputed, swapped in POLICY_VARIANTS
+    ]
 
 
 def join_variants(variants: Sequence[Costs]) -> Costs:
-    """One variant's blocks after another's, for a plan whose policy covers only some of its layers."""
-    return Costs(
+    """Join the costs of each variant into one `Costs`, whose block axis is variant x block."""
+    joined = {
+        name: np.concatenate([getattr(variant, name) for variant in variants], axis=_BLOCK_AXIS_OF_COSTS)
+        for name, value in vars(variants[0]).items()
+        if value.ndim > 1
+    }
+    return Costs(**vars(variants[0]) | joined)
+
+
+def stack_blocks(policies: Sequence[PolicyCosts]) -> PolicyCosts:
+    """Stack the policy costs of each block into arrays of [..., block, recompute, swap, sharding]."""
+    return PolicyCosts(
         **{
-            name: value if value.ndim == 1 else np.concatenate([getattr(v, name) for v in variants], axis=-2)
-            for name, value in vars(variants[0]).items()
+            name: np.stack([getattr(policy, name) for policy in policies], axis=_BLOCK_AXIS_OF_POLICIES)
+            for name in vars(policies[0])
         }
     )
 
 
-def stack_blocks(policies: Sequence[PolicyCosts]) -> PolicyCosts:
-    """One array for all blocks, with the block axis just before [recompute, swap, sharding]."""
-    return PolicyCosts(
-        **{name: np.stack([getattr(policy, name) for policy in policies], axis=-4) for name in vars(policies[0])}
-    )
+def transient_load_share(shard: Shard) -> Floats:
+    """[sharding] the share of the busiest rank's expert load that differs from layer to layer, and so averages out."""
+    return np.broadcast_to(1 - shard.load.persistent / shard.load.device, shard.tp.shape)
 
 
 def with_zero_traffic_s(
     time_s: Floats, forward_s: Floats, backward_s: Floats, contention: float, port_s: Column = 0.0
 ) -> Floats:
-    """[way, block, plan] times, with the traffic that ZeRO 2 and 3 add to every micro-batch.
+    """Add the traffic of ZeRO 2 and 3 in every micro-batch to [pass_kind, block, plan] times.
 
-    It cannot hide in `port_s`, when the block's own exchanges hold the scale-out port.
+    `forward_s` and `backward_s` are that traffic, as [block, plan]. It hides under the block's work, except during
+    `port_s`, when the block's own dispatch and combine hold the scale-out port.
     """
     if not backward_s.any():
         return time_s
@@ -86,7 +130,7 @@ def with_zero_traffic_s(
 
 def combine(
     policies: PolicyCosts,
-    pick: tuple[Any, Any, Any],
+    pick: PolicyPick,
     state: StateCosts,
     *,
     transient_load_share: Column,
@@ -95,18 +139,18 @@ def combine(
     dp_overlap: bool,
     contention: float,
 ) -> Costs:
-    """`pick` is each plan's (recompute, swap, sharding) index into `policies`.
+    """Put together the costs of many plans, from the memory policy that each picks and from its model states.
 
-    `transient_load_share` is the part of the busiest rank's load that is one layer's bad luck, and so
-    averages out over the layers of a rank.
+    `policies` comes from `stack_blocks`. `transient_load_share`, `send_s` and `limit_bytes` are [plan].
     """
     index = (..., *pick)
-    bursts = policies.routed_bytes[index] * transient_load_share
+    recompute, _, sharding = pick
+    imbalance_bytes = policies.routed_bytes[index] * transient_load_share
     categories = {
         STATIC: state.static_bytes,
         BUFFERS: state.buffer_bytes,
-        SAVED: policies.saved_bytes[index] - bursts,
-        SAVED_BY_IMBALANCE: bursts,
+        SAVED: policies.saved_bytes[index] - imbalance_bytes,
+        SAVED_BY_IMBALANCE: imbalance_bytes,
         RESTORED: policies.restored_bytes[index] * (1 - transient_load_share),
         WORKING: policies.working_bytes[index],
         HOST_STATIC: state.host_bytes,
@@ -118,7 +162,7 @@ def combine(
             state.forward_traffic_s,
             state.backward_traffic_s,
             contention if dp_overlap else 1.0,
-            policies.port_s[..., pick[0], 0, pick[2]],
+            policies.port_s[..., recompute, NO_POLICY, sharding],  # swapping does not use the port
         ),
         memory_bytes=np.stack(list(categories.values())),
         update_s=state.update_s + state.placement_s,

@@ -1,112 +1,77 @@
-"""From a scenario to an Estimate."""
+"""Estimating one training step of a scenario's plan."""
 
 import numpy as np
 
 from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
-from pangusim.experts.balance import skew_reaching, zipf_exponent
 from pangusim.io.units import GIB
 from pangusim.spec.frameworks import real_frameworks
+from pangusim.spec.loading import ScenarioSource, as_scenario
 from pangusim.spec.rules import PlanView
 from pangusim.spec.scenario import Scenario
 from pangusim.step import advice
 from pangusim.step.breakdown import Breakdown, break_down
-from pangusim.step.costs import BUFFERS, RESTORED, SAVED, SAVED_BY_IMBALANCE, STATIC, WORKING
-from pangusim.step.memory import ON_DEVICE, ON_HOST, bytes_at_peak_candidates, fits, host_limit_bytes
+from pangusim.step.costs import BUFFERS, POLICY_VARIANTS, RESTORED, SAVED, SAVED_BY_IMBALANCE, STATIC, WORKING
+from pangusim.step.memory import ON_DEVICE, ON_HOST, bytes_at_peak_candidates, fits, host_limit_bytes, rank_bytes
 from pangusim.step.ranges import step_time_range_s
-from pangusim.step.result import Estimate, RoutingEffect, Stage
-from pangusim.step.simulation import AS_PLANNED, BALANCED, Simulation
-from pangusim.step.stage_assignment import POLICY_VARIANTS
+from pangusim.step.result import Estimate, Stage
+from pangusim.step.routing_effect import routing_effect
+from pangusim.step.simulation import Simulation
 
 
 def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
+    """Describe each pipeline rank at the peak of its memory."""
     ranks, counts = sim.assignment.peak_candidates
-    on_device, on_host = (
-        bytes_at_peak_candidates(sim.assignment, sim.costs, at)[:, AS_PLANNED] for at in (ON_DEVICE, ON_HOST)
-    )
-    categories_gib = (counts * sim.costs.memory_bytes[..., AS_PLANNED]).sum(axis=2) / GIB
+    on_device = bytes_at_peak_candidates(sim.assignment, sim.costs, ON_DEVICE)
+    on_host = rank_bytes(sim.assignment, sim.costs, ON_HOST)
     state = sim.state
-    static = np.tile(
-        np.array([state.weight_bytes, state.gradient_bytes, state.optimizer_bytes])[..., AS_PLANNED],
-        len(POLICY_VARIANTS),
-    )
-    static_gib = counts[:, STATIC] @ static.T / GIB
+    state_bytes = np.tile([state.weight_bytes, state.gradient_bytes, state.optimizer_bytes], len(POLICY_VARIANTS))
     stages = []
-    for rank, slots in enumerate(sim.schedule.chunk_stage.reshape(sim.plan.pp, -1)):
-        chunks = [sim.stages[stage] for stage in slots]
-        bodies = [chunk.count("t") + chunk.count("m") for chunk in chunks]
-        candidates = np.flatnonzero(ranks == rank)
-        peak = candidates[on_device[candidates].argmax()] if len(candidates) else 0
-        weights, gradients, optimizer = (static_gib[peak] * bool(len(candidates))).tolist()
-        categories = (categories_gib[peak] * bool(len(candidates))).tolist()
+    for rank, own_stages in enumerate(sim.schedule.chunk_stage.reshape(sim.plan.pp, -1)):
+        chunks = [sim.stages[stage] for stage in own_stages]
+        layers = [chunk.count("t") + chunk.count("m") for chunk in chunks]
+        recomputed_layers = sum(min(count, sim.recompute_layers[rank]) for count in layers)
+        candidates = np.flatnonzero(ranks == rank)  # a rank that holds no block has none
+        held = counts[candidates[on_device[candidates].argmax()]] if len(candidates) else np.zeros(counts.shape[1:])
+        weights_gib, gradients_gib, optimizer_gib = (state_bytes @ held[STATIC] / GIB).tolist()
+        category_gib = ((held * sim.costs.memory_bytes).sum(axis=-1) / GIB).tolist()
         stages.append(
             Stage(
                 rank=rank,
                 layout=",".join(chunks),
-                layers=sum(bodies),
-                recomputed_layers=sum(min(n, sim.recompute_layers[rank]) for n in bodies) * bool(sim.plan.recomputed),
+                layers=sum(layers),
+                recomputed_layers=recomputed_layers if sim.plan.recomputed else 0,
                 busy_s=float(breakdown.busy_s[rank]),
-                weights_gib=weights,
-                gradients_gib=gradients,
-                optimizer_gib=optimizer,
-                activations_gib=categories[SAVED] + categories[SAVED_BY_IMBALANCE] + categories[RESTORED],
-                buffers_gib=categories[BUFFERS] + categories[WORKING],
+                weights_gib=weights_gib,
+                gradients_gib=gradients_gib,
+                optimizer_gib=optimizer_gib,
+                activations_gib=category_gib[SAVED] + category_gib[SAVED_BY_IMBALANCE] + category_gib[RESTORED],
+                buffers_gib=category_gib[BUFFERS] + category_gib[WORKING],
                 peak_memory_gib=float(on_device[candidates].max(initial=0)) / GIB,
-                host_memory_gib=float(on_host[candidates].max(initial=0)) / GIB,
+                host_memory_gib=float(on_host[rank]) / GIB,
             )
         )
     return tuple(stages)
 
 
-def _filling_imbalance(sim: Simulation, imbalance: float) -> float | None:
-    """Activations grow in proportion to the load, so extend that line until some rank is full."""
-    counts = sim.assignment.peak_candidates[1]
-    routed = sim.policies.routed_bytes[:, :, 0, AS_PLANNED].T.ravel()
-    running = (
-        np.tile(
-            [b.saved_bytes[[op.routed for op in b.ops], AS_PLANNED].sum() for b in sim.blocks], len(POLICY_VARIANTS)
-        )
-        - routed
-    )
-    planned, balanced = bytes_at_peak_candidates(sim.assignment, sim.costs, ON_DEVICE).T
-    if imbalance > 1.001:
-        slope = (planned - balanced) / (imbalance - 1)
-    else:
-        slope = counts[:, SAVED_BY_IMBALANCE] @ routed + counts[:, WORKING] @ running
-    free = sim.costs.limit_bytes[AS_PLANNED] - planned
-    if free.min() < 0 or slope.max() <= 0:
-        return None
-    filling = imbalance + float((free[slope > 0] / slope[slope > 0]).min())
-    model, ep = sim.scenario.model, sim.plan.ep
-    most = ep * min(1, model.n_routed_experts / ep / model.num_experts_per_tok)  # every token picks one rank
-    return filling if filling <= most else None
+def estimate_step_time_s(scenario: Scenario, *, compiled: bool = False) -> float:
+    """Predict only the step time, which is quicker than `estimate`. The framework's own rules are not checked.
 
-
-def _routing(sim: Simulation) -> RoutingEffect | None:
-    scenario, plan, load = sim.scenario, sim.plan, sim.shard.load
-    if not scenario.model.is_moe:
-        return None
-    imbalance = float(load.device[AS_PLANNED])
-    step_time_s = balanced_s = sim.timeline.step_time_s
-    if imbalance != 1:
-        balanced_s = sim.timer.timelines(sim.costs.take([BALANCED]))[0].step_time_s
-    filling = _filling_imbalance(sim, imbalance) if sim.shard.dropless else None
-    tokens, dynamic = int(sim.shard.own_tokens[AS_PLANNED]), plan.placement == "dynamic"
-    return RoutingEffect(
-        imbalance=imbalance,
-        imbalance_s=step_time_s - balanced_s,
-        dropped_share=float(load.dropped_share[AS_PLANNED]),
-        zipf_exponent=zipf_exponent(scenario),
-        out_of_memory_imbalance=filling,
-        out_of_memory_zipf_exponent=filling
-        and skew_reaching(scenario, ep=plan.ep, tokens=tokens, dynamic=dynamic, device=filling),
-    )
-
-
-def estimate(scenario: Scenario) -> Estimate:
-    """Predict one step. Plan keys that the scenario leaves out take their defaults."""
+    `compiled` runs the schedule with Numba, which takes about a second to start and pays off over many calls.
+    """
     sim = Simulation(scenario)
-    scenario, hardware = sim.scenario, scenario.hardware
+    return sim.timer.timeline(sim.costs.terms_s, compiled=compiled).step_time_s
+
+
+def estimate(scenario: ScenarioSource) -> Estimate:
+    """Predict the time, throughput and memory of one training step.
+
+    `scenario` is a `Scenario`, the path of a scenario file, or a mapping. Plan keys that it leaves out take their
+    defaults. A plan that does not fit in memory is still estimated, with `fits` false. Raises InputError if the plan
+    is invalid, or if the framework that `software.framework` names would refuse it.
+    """
+    sim = Simulation(as_scenario(scenario))
+    scenario, hardware = sim.scenario, sim.scenario.hardware
     refused = {name: framework.refusals(scenario) for name, framework in real_frameworks().items()}
     if problems := refused.get(scenario.software.framework):
         raise InputError(*problems)
@@ -116,11 +81,8 @@ def estimate(scenario: Scenario) -> Estimate:
     counts = count_model(scenario.model, scenario.training.seq_len)
     tokens_per_flop = tokens_per_s / (scenario.cluster.devices * hardware.chip.matmul_flops)
     breakdown = break_down(sim)
-    stages, routing = _stages(sim, breakdown), _routing(sim)
-    # State that overflows the device by itself would raise its own limit past the free memory.
-    free_bytes = sim.replicas.limit_bytes[AS_PLANNED] * (1 + hardware.stack.fragmentation)
-    limit_gib = max(float(min(sim.costs.limit_bytes[AS_PLANNED], free_bytes)), 0.0) / GIB
-    host_limit_gib = host_limit_bytes(hardware) / GIB
+    stages, routing = _stages(sim, breakdown), routing_effect(sim)
+    limit_gib, host_limit_gib = sim.memory_limit_bytes / GIB, host_limit_bytes(hardware) / GIB
     cause, sentence = advice.bottleneck(scenario, breakdown.causes_s, routing)
     return Estimate(
         scenario=scenario,
@@ -135,7 +97,7 @@ def estimate(scenario: Scenario) -> Estimate:
         peak_memory_gib=max(stage.peak_memory_gib for stage in stages),
         memory_limit_gib=limit_gib,
         host_memory_limit_gib=host_limit_gib,
-        fits=all(bool(verdict[AS_PLANNED]) for verdict in fits(sim.assignment, sim.costs, hardware)),
+        fits=bool(fits(sim.assignment, sim.costs, hardware)),
         breakdown_s=breakdown.causes_s,
         hidden_s=breakdown.hidden_s,
         stages=stages,

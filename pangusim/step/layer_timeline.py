@@ -1,4 +1,4 @@
-"""One layer's operators on their streams, in the cost model's own order and times."""
+"""One layer's operators on their streams, in the cost model's own order and with its times."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -12,79 +12,92 @@ from pangusim.cost.ep_overlap import ORDERS, RECOMPUTE, node_ends_s
 from pangusim.cost.memory_policies import node_durations_s, recompute_mask
 from pangusim.cost.ops import Collective, Op, TokenDispatch
 from pangusim.cost.pricing import PricedBlock
-from pangusim.step.simulation import AS_PLANNED, Simulation
+from pangusim.step.simulation import ONLY_SHARDING, Simulation
 
 COMPUTE, INTRA_NODE, INTER_NODE = STREAMS = ("compute", "intra-node", "inter-node")
-_PASSES = {FWD: "F", DGRAD: "I", WGRAD: "W", RECOMPUTE: "redo"}
+_PREFIXES = {FWD: "F", DGRAD: "I", WGRAD: "W", RECOMPUTE: "recompute"}
+_NO_TIME_S = 1e-12  # an operator this short is only rounding
 
 
-class OperatorSpan(NamedTuple):
-    """Times run from the start of the layer."""
+class Span(NamedTuple):
+    """A named stretch of time on one track, such as a stream."""
 
-    stream: str
+    track: str
     name: str
     start_s: float
     end_s: float
+    kind: str = ""
+    """On a rank's compute track, the kind of action, or `optimizer`."""
 
 
 def stream_of(sim: Simulation, op: Op) -> str:
-    """A supernode counts as one node. A collective that leaves it at all is inter-node."""
+    """Return an operator's stream. A supernode counts as one node, and traffic that leaves it at all is inter-node."""
     if isinstance(op.work, TokenDispatch):
         return INTRA_NODE if op.work.link == "scale_up" else INTER_NODE
     if isinstance(op.work, Collective):
-        span = np.max(op.work.group.size * op.work.group.stride)
-        return INTRA_NODE if span <= sim.scenario.hardware.scale_up.domain_devices else INTER_NODE
+        reach = np.max(op.work.group.size * op.work.group.stride)
+        return INTRA_NODE if reach <= sim.scenario.hardware.scale_up.domain_devices else INTER_NODE
     return COMPUTE
 
 
-def _in_turn(work: int, block: PricedBlock, once_s: Floats, again_s: Floats) -> Iterator[tuple[Op, str, float]]:
-    """The repeated forward first, and a backward in reverse."""
+def _in_order(work: int, block: PricedBlock, once_s: Floats, again_s: Floats) -> Iterator[tuple[Op, str, float]]:
+    """Yield each operator of a pass with its label and time: recomputed ones first, and a backward in reverse.
+
+    `work` is the pass, `once_s` is each operator's time in it, and `again_s` is each one's recomputation.
+    """
     repeated = [(op, RECOMPUTE, time_s) for op, time_s in zip(block.ops, again_s.tolist(), strict=True)]
     own = [(op, work, time_s) for op, time_s in zip(block.ops, once_s.tolist(), strict=True)]
     for op, done, time_s in repeated + (own if work == FWD else own[::-1]):
-        if time_s > 1e-12:
-            yield op, f"{_PASSES[done]} {op.name}" + " (exposed)" * isinstance(op.work, Collective), time_s
+        if time_s > _NO_TIME_S:
+            label = f"{_PREFIXES[done]} {op.name}"
+            yield op, f"{label} (exposed)" if isinstance(op.work, Collective) else label, time_s
 
 
-def _paired(block: PricedBlock, recomputed: Floats) -> Iterator[OperatorSpan]:
-    # With one column for each operator, a node's duration comes back split by operator.
-    split = dataclasses.replace(block, time_s=block.time_s[..., AS_PLANNED, None] * np.eye(len(block.ops)))
+def _overlapped(block: PricedBlock, recomputed: Floats) -> Iterator[Span]:
+    """Yield the operators of a forward and a backward under EP overlap. `recomputed` is a mask over the operators."""
+    # With one column for each operator in place of the shardings, a node's duration comes back split by operator.
+    split = dataclasses.replace(block, time_s=block.time_s[..., ONLY_SHARDING, None] * np.eye(len(block.ops)))
     whole_s, once_s = (
-        {node: np.ravel(time_s) for node, time_s in node_durations_s(split, repeats).items()}
-        for repeats in (recomputed, 0 * recomputed)
+        {node: np.ravel(time_s) for node, time_s in node_durations_s(split, mask[None]).items()}
+        for mask in (recomputed, np.zeros_like(recomputed))
     )
     durations_s = {node: float(time_s.sum()) for node, time_s in whole_s.items()}
     ends_s = min((node_ends_s(order, durations_s) for order in ORDERS), key=lambda ends: max(ends.values()))
     for node, end_s in ends_s.items():
         now_s = float(end_s) - durations_s[node]
-        for _, name, time_s in _in_turn(node.work, block, once_s[node], whole_s[node] - once_s[node]):
-            yield OperatorSpan(node.stream, name, now_s, now_s + time_s)
+        for _, name, time_s in _in_order(node.work, block, once_s[node], whole_s[node] - once_s[node]):
+            yield Span(node.stream, name, now_s, now_s + time_s)
             now_s += time_s
 
 
-def _alone(sim: Simulation, block: PricedBlock, recomputed: Floats, work: int) -> Iterator[OperatorSpan]:
-    time_s, now_s = block.time_s[..., AS_PLANNED], 0.0
-    for op, name, own_s in _in_turn(work, block, time_s[work], time_s[FWD] * recomputed[0] * (work == DGRAD)):
-        yield OperatorSpan(stream_of(sim, op), name, now_s, now_s + own_s)
+def _alone(sim: Simulation, block: PricedBlock, recomputed: Floats, work: int) -> Iterator[Span]:
+    """Yield the operators of one pass that overlaps no other. Recomputation runs before the input gradient."""
+    time_s, now_s = block.time_s[..., ONLY_SHARDING], 0.0
+    again_s = time_s[FWD] * recomputed if work == DGRAD else np.zeros_like(recomputed)
+    for op, name, own_s in _in_order(work, block, time_s[work], again_s):
+        yield Span(stream_of(sim, op), name, now_s, now_s + own_s)
         now_s += own_s
 
 
-def layer_spans(sim: Simulation, pass_kind: int, variant: int, index: int) -> list[OperatorSpan]:
-    """Block `index`, run in one way. Delays that belong to no one operator come last."""
+def layer_spans(sim: Simulation, pass_kind: int, variant: int, index: int) -> list[Span]:
+    """Return the operators of block `index` in one kind of pass, with times from the start of that pass.
+
+    The delays that belong to no one operator come last.
+    """
     block = sim.blocks[index]
-    recomputed = recompute_mask(block, sim.recomputes)[[variant]]
-    pieces = list(
-        _paired(block, recomputed) if pass_kind == FWD_BWD_OVERLAP else _alone(sim, block, recomputed, pass_kind)
+    recomputed = recompute_mask(block, sim.recomputes)[variant]
+    spans = list(
+        _overlapped(block, recomputed) if pass_kind == FWD_BWD_OVERLAP else _alone(sim, block, recomputed, pass_kind)
     )
-    now_s = max((piece.end_s for piece in pieces), default=0.0)
-    at, policies = (pass_kind, index, variant, 0, AS_PLANNED), sim.policies
+    now_s = max((span.end_s for span in spans), default=0.0)
+    at, policies = (pass_kind, index, variant), sim.policies
     for name, end_s in (
         ("contention", policies.device_s[at]),
         ("waiting for the host", policies.with_host_s[at]),
         ("swapping", policies.time_s[at]),
-        ("ZeRO traffic (exposed)", sim.costs.time_s[pass_kind, variant * len(sim.blocks) + index, AS_PLANNED]),
+        ("ZeRO traffic (exposed)", sim.costs.time_s[pass_kind, variant * len(sim.blocks) + index]),
     ):
         if end_s > now_s * (1 + 1e-9):
-            pieces.append(OperatorSpan(COMPUTE, name, now_s, float(end_s)))
+            spans.append(Span(COMPUTE, name, now_s, float(end_s)))
             now_s = float(end_s)
-    return pieces
+    return spans

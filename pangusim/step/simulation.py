@@ -1,146 +1,154 @@
-"""One complete plan, taken through the cost model."""
+"""One plan taken through the cost model, with every intermediate array. Only this package reads it."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from pangusim.arrays import Floats
+from pangusim.arrays import Floats, Indices
+from pangusim.cost.axes import PASS_KINDS
 from pangusim.cost.memory_policies import Options, PolicyCosts, policy_costs
 from pangusim.cost.model_states import ModelStates, StateCosts, send_time_s
 from pangusim.cost.pricing import price_blocks
-from pangusim.cost.shard import SHARDING_KEYS, Shard, shard_for
-from pangusim.errors import InputError
-from pangusim.pipeline.compiled import CompiledSchedule, compiled_schedule
-from pangusim.pipeline.schedules import SCHEDULES, Pipeline
-from pangusim.spec.layout import format_layout, parse_layout
-from pangusim.spec.model import MAX_LAYERS
-from pangusim.spec.plan import Plan
-from pangusim.spec.rules import PlanView, plan_problems
+from pangusim.cost.shard import Shard, shard_for
+from pangusim.spec.layout import parse_layout
+from pangusim.spec.memory_targets import OPTIMIZER_SWAP
+from pangusim.spec.rules import PlanView
 from pangusim.spec.scenario import Scenario
-from pangusim.step.costs import Costs, combine, join_variants, stack_blocks
-from pangusim.step.layouts import default_stages
-from pangusim.step.stage_assignment import POLICY_VARIANTS, StageAssignment, assign_stages, layer_pattern
+from pangusim.step.costs import (
+    POLICY_VARIANTS,
+    Costs,
+    combine,
+    join_variants,
+    stack_blocks,
+    transient_load_share,
+    variant_picks,
+)
+from pangusim.step.plans import completed, layer_counts, schedule_for
+from pangusim.step.stage_assignment import StageAssignment, assign_stages, layer_pattern
 from pangusim.step.timer import StepTimer, Timeline, straggler_factor
 
-AS_PLANNED, BALANCED = range(2)
-"""The plan axis of a simulation: the second is the same plan under forced balance."""
+ONLY_SHARDING = 0
+"""The cost model prices many shardings at once, along its arrays' last axis. A simulation has this one."""
+_ONLY_ROW = np.array([ONLY_SHARDING])
 
 
-def completed(scenario: Scenario) -> Scenario:
-    """The scenario with every plan key given. Raises InputError if that plan is not valid."""
-    if problems := plan_problems(scenario):
-        raise InputError(*problems)
-    plan = scenario.plan
-    layout = plan.layout or format_layout(default_stages(scenario, plan.schedule, plan.pp, plan.vpp))
-    return scenario.with_plan(plan.model_copy(update=dict(plan) | {"layout": layout}))
-
-
-def schedule_for(schedule: str, pp: int, vpp: int, micro_batches: int, overlap: Sequence[str]) -> CompiledSchedule:
-    takes_vpp = SCHEDULES[schedule].takes_vpp  # the other schedules fix their own chunks and overlap
-    return compiled_schedule(
-        Pipeline(schedule, pp, micro_batches, vpp if takes_vpp else 1, takes_vpp and "ep" in overlap)
-    )
-
-
-def layer_counts(plan: Plan, pp: int) -> list[list[int]]:
-    """[2, rank] how many of a chunk's layers are recomputed, and swapped. `all` is more than any holds."""
-    given = (plan.recompute_layers, plan.swap_layers)
-    return [np.broadcast_to(MAX_LAYERS * 2 if layers == "all" else layers, pp).tolist() for layers in given]
-
-
-def variant_picks(recompute: Any, swap: Any, row: Any) -> list[tuple[Any, Any, Any]]:
-    """Each variant's index into policies whose last recomputation and last swap are none."""
-    return [
-        (recompute if recompute_mask else -1, swap if swapped else -1, row)
-        for recompute_mask, swapped in POLICY_VARIANTS
-    ]
+def _evenly_loaded(shard: Shard) -> Shard:
+    even = np.ones(len(_ONLY_ROW))
+    return replace(shard, load=replace(shard.load, device=even, domain=even, persistent=even))
 
 
 def _by_variant(values: Floats) -> Floats:
-    """From [..., recompute or none, swap or none, plan] to [..., variant, 1, plan]."""
-    lead, plans = values.shape[:-3], values.shape[-1]
-    return np.broadcast_to(values, (*lead, 2, 2, plans)).reshape(*lead, len(POLICY_VARIANTS), 1, plans)
-
-
-def transient_load_share(shard: Shard) -> np.ndarray:
-    return np.broadcast_to(1 - shard.load.persistent / shard.load.device, shard.tp.shape)
-
-
-def _with_balanced_twin(scenario: Scenario) -> Shard:
-    shard = shard_for(scenario, {key: np.array([getattr(scenario.plan, key)] * 2) for key in SHARDING_KEYS})
-    even = {
-        name: np.where([True, False], getattr(shard.load, name), 1.0) for name in ("device", "domain", "persistent")
-    }
-    return dataclasses.replace(shard, load=dataclasses.replace(shard.load, **even))
+    """Reshape [..., recomputed or not, swapped or not, sharding] to [..., variant]. An axis of one is repeated."""
+    *leading, _, _, _ = values.shape
+    return np.broadcast_to(values[..., ONLY_SHARDING], (*leading, 2, 2)).reshape(*leading, len(POLICY_VARIANTS))
 
 
 class Simulation:
-    def __init__(self, scenario: Scenario) -> None:
+    """The costs, stage assignment and timeline of a scenario's plan. Its public arrays have no plan axis.
+
+    With `forced_balance`, every device gets the mean expert load, whatever the scenario's routing says.
+    """
+
+    def __init__(self, scenario: Scenario, *, forced_balance: bool = False) -> None:
         self.scenario = scenario = completed(scenario)
         self.plan = plan = scenario.plan
         self.micro_batches = int(PlanView.of(scenario).micro_batches)
-        self.shard = _with_balanced_twin(scenario)
-        self.blocks = price_blocks(scenario, self.shard, plan.overlap)
-        self._own_policies = self.priced([plan.recomputed], [plan.swap])
-        self.recomputes = [plan.recomputed if recompute_mask else () for recompute_mask, _ in POLICY_VARIANTS]
-        """By variant, like the `recompute` axis of `policies`."""
-        self.policies = PolicyCosts(**{name: _by_variant(v) for name, v in vars(self._own_policies).items()})
-        self.replicas = ModelStates(scenario, self.shard, self.blocks, np.arange(2), plan.pp)
-        self.state = self.replicas.costs(plan.zero, "optimizer" in plan.swap)
-        self.send_s = send_time_s(scenario, plan.pp, self.shard.boundary_bytes)
         self.schedule = schedule_for(plan.schedule, plan.pp, plan.vpp, self.micro_batches, plan.overlap)
         self.pattern = layer_pattern(scenario.model)
         self.stages = parse_layout(plan.layout or "")
         self.recompute_layers, self.swap_layers = layer_counts(plan, plan.pp)
+        self.recomputes = [plan.recomputed if recomputed else () for recomputed, _ in POLICY_VARIANTS]
+        """[variant] the targets that a layer recomputes."""
 
-    def priced(self, recomputes: Sequence[Options], swaps: Sequence[Options], rows: Any = slice(None)) -> PolicyCosts:
-        """These policies, each list with none added at its end."""
+        self.shard = _evenly_loaded(shard_for(scenario)) if forced_balance else shard_for(scenario)
+        self.blocks = price_blocks(scenario, self.shard, plan.overlap)
+        """Unlike the other arrays, those of `shard` and `blocks` keep their sharding axis, of length one."""
+        model_states = ModelStates(scenario, self.shard, self.blocks, _ONLY_ROW, plan.pp)
+        self._state = model_states.costs(plan.zero, OPTIMIZER_SWAP in plan.swap)
+        self._limit_bytes = model_states.limit_bytes
+        self._send_s = send_time_s(scenario, plan.pp, self.shard.boundary_bytes)
+        self._policies = self.price_policies([plan.recomputed], [plan.swap])
+
+    def price_policies(self, recomputes: Sequence[Options], swaps: Sequence[Options]) -> PolicyCosts:
+        """Price every block under these policies, as [..., block, recompute, swap, sharding].
+
+        The empty policy is added at the end of each list, for the layers that a policy does not cover.
+        """
         return stack_blocks(
-            [policy_costs(b.take(rows), self.scenario, [*recomputes, ()], [*swaps, ()]) for b in self.blocks]
+            [policy_costs(block, self.scenario, [*recomputes, ()], [*swaps, ()]) for block in self.blocks]
         )
 
-    def policy_costs(self, policies: PolicyCosts, recompute: Any, swap: Any, row: Any = AS_PLANNED) -> Costs:
-        """Costs with every variant of every block, from indices into what `priced` gave."""
-        recompute, swap, row = np.broadcast_arrays(recompute, swap, row)
-        state = StateCosts(**{name: column[:, row] for name, column in vars(self.state).items()})
+    def costs_under(self, policies: PolicyCosts, recompute: Indices, swap: Indices) -> Costs:
+        """Return the costs of this plan under other memory policies, given as [plan] indices into `policies`."""
+        rows = np.full_like(recompute, ONLY_SHARDING)
+        state = StateCosts(**{name: values[:, rows] for name, values in vars(self._state).items()})
         return join_variants(
             [
                 combine(
                     policies,
                     pick,
                     state,
-                    transient_load_share=transient_load_share(self.shard)[row],
-                    send_s=self.send_s[row],
-                    limit_bytes=self.replicas.limit_bytes[row],
+                    transient_load_share=transient_load_share(self.shard)[rows],
+                    send_s=self._send_s[rows],
+                    limit_bytes=self._limit_bytes[rows],
                     dp_overlap="dp" in self.plan.overlap,
                     contention=self.scenario.hardware.stack.contention,
                 )
-                for pick in variant_picks(recompute, swap, row)
+                for pick in variant_picks(recompute, swap, rows)
             ]
         )
 
-    @cached_property
-    def costs(self) -> Costs:
-        return self.policy_costs(self._own_policies, 0, 0, [AS_PLANNED, BALANCED])
-
-    def reassigned(self, stages: Sequence[str], counts: Sequence[Sequence[int]]) -> StageAssignment:
+    def assign(self, stages: Sequence[str], counts: Sequence[Sequence[int]]) -> StageAssignment:
+        """Assign the model's blocks to this plan's schedule by any layout. `counts` is as `layer_counts` gives."""
         return assign_stages(self.pattern, stages, self.schedule, ep_overlap="ep" in self.plan.overlap, counts=counts)
 
-    @cached_property
-    def assignment(self) -> StageAssignment:
-        return self.reassigned(self.stages, [self.recompute_layers, self.swap_layers])
-
     def timer_for(self, assignment: StageAssignment) -> StepTimer:
+        """Return the timer of a stage assignment under this plan's overlap and on this cluster."""
         contention = self.scenario.hardware.stack.contention
         return StepTimer(assignment, self.plan.overlap, contention, straggler_factor(self.scenario))
 
     @cached_property
+    def state(self) -> StateCosts:
+        """The costs of the model states, each as [block]."""
+        return StateCosts(**{name: values[:, ONLY_SHARDING] for name, values in vars(self._state).items()})
+
+    @cached_property
+    def policies(self) -> PolicyCosts:
+        """The costs under the plan's memory policy: times as [pass_kind, block, variant], sizes as [block, variant]."""
+        return PolicyCosts(**{name: _by_variant(values) for name, values in vars(self._policies).items()})
+
+    @cached_property
+    def costs(self) -> Costs:
+        """The plan's own costs. The block axis is variant x block."""
+        own_policy = np.zeros_like(_ONLY_ROW)
+        return self.costs_under(self._policies, own_policy, own_policy).take(ONLY_SHARDING)
+
+    @property
+    def memory_limit_bytes(self) -> float:
+        """How much of the device's memory tensors may take."""
+        # Model states that overflow the device by themselves would raise their own limit past the free memory.
+        free_bytes = self._limit_bytes[ONLY_SHARDING] * (1 + self.scenario.hardware.stack.fragmentation)
+        return max(min(float(self.costs.limit_bytes), float(free_bytes)), 0.0)
+
+    @cached_property
+    def assignment(self) -> StageAssignment:
+        """The plan's own layout on its schedule."""
+        return self.assign(self.stages, [self.recompute_layers, self.swap_layers])
+
+    @cached_property
     def timer(self) -> StepTimer:
+        """The timer of the plan's own layout."""
         return self.timer_for(self.assignment)
 
     @cached_property
     def timeline(self) -> Timeline:
-        return self.timer.timelines(self.costs.take([AS_PLANNED]))[0]
+        """The exact timing of the step."""
+        return self.timer.timeline(self.costs.terms_s)
+
+    @cached_property
+    def mean_pass_counts(self) -> Floats:
+        """[pass_kind, variant, block] how often a pipeline rank runs each block in a step, as a mean over the ranks."""
+        counts = self.schedule.type_counts.mean(axis=0) @ self.assignment.pass_counts
+        return np.asarray(counts.reshape(len(PASS_KINDS), len(POLICY_VARIANTS), len(self.blocks)))

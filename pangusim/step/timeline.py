@@ -1,58 +1,91 @@
-"""A simulated step as timed actions, for the timeline chart and the trace."""
+"""What each pipeline rank does when, in one step.
 
+Times are seconds into the step, stretched by the straggler factor, so the last one is the estimated step time.
+"""
+
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from pangusim.pipeline.compiled import NO_CHUNK_ID
-from pangusim.step.simulation import AS_PLANNED, Simulation
+from pangusim.spec.scenario import Scenario
+from pangusim.step.simulation import Simulation
 
-_KINDS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gradient"}
+FORWARD, BACKWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = "forward", "backward", "input gradient", "weight gradient"
+OVERLAPPED = "forward and backward"
+_LETTERS = {FORWARD: "F", BACKWARD: "B", INPUT_GRADIENT: "I", WEIGHT_GRADIENT: "W"}
 
 
-class Action(NamedTuple):
-    move: int
+class TimedAction(NamedTuple):
+    """One action of the schedule, with its time."""
+
+    action_type: int
+    """Its index along the compiled schedule's action_type axis."""
     start_s: float
     end_s: float
     kind: str
-    """forward, backward, input gradient, weight gradient or pair."""
+    """FORWARD, BACKWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, or OVERLAPPED for a forward together with a backward."""
     name: str
-    """Its parts with their micro-batches, such as F7 + B3."""
+    """Its passes with their micro-batches, such as F7 + B3."""
 
 
-def with_stragglers_s(sim: Simulation, time_s: float) -> float:
-    """A time of `sim.timeline` as seconds into the step, at the pace of the slowest node."""
-    return time_s * sim.timer.straggler_factor
+class RankTimeline(NamedTuple):
+    """One pipeline rank's step: its actions, the gradient reduction, the optimizer step and the weight gather."""
+
+    actions: list[TimedAction]
+    reduced_s: float
+    """When this rank's gradients have been reduced."""
+    update_start_s: float
+    """When its optimizer step starts, which is once every rank's gradients have been reduced."""
+    update_end_s: float
+    gathered_s: float
+    """When the weight gather after the optimizer step ends. With DP overlap there is none, and this is `update_end_s`."""
 
 
-def rank_actions(sim: Simulation, rank: int) -> Iterator[Action]:
-    schedule, timeline = sim.schedule, sim.timeline
+def _passes(forward_chunk: int, dgrad_chunk: int, wgrad_chunk: int) -> list[tuple[str, int]]:
+    """Return the one or two passes of an action, each as its kind and its chunk id."""
+    passes = [] if forward_chunk == NO_CHUNK_ID else [(FORWARD, forward_chunk)]
+    if dgrad_chunk != NO_CHUNK_ID:
+        passes.append((INPUT_GRADIENT if wgrad_chunk == NO_CHUNK_ID else BACKWARD, dgrad_chunk))
+    elif wgrad_chunk != NO_CHUNK_ID:
+        passes.append((WEIGHT_GRADIENT, wgrad_chunk))
+    return passes
+
+
+def _actions(sim: Simulation, rank: int) -> Iterator[TimedAction]:
+    schedule, timeline, stretch = sim.schedule, sim.timeline, sim.timer.straggler_factor
     own = slice(schedule.rank_starts[rank], schedule.rank_starts[rank + 1])
-    slots = np.stack([schedule.forward_chunk, schedule.dgrad_chunk, schedule.wgrad_chunk], axis=1).tolist()
-    # Under DualPipe the second lane takes the second half of the micro-batches.
-    first = (
-        np.argsort(schedule.directions.ravel()) // schedule.directions.shape[1] * schedule.micro_batches_per_direction
-    )
-    next_batch = [[*first.tolist(), 0] for _ in range(3)]  # NO_SLOT counts in the last place
+    chunk_ids = np.transpose([schedule.forward_chunk, schedule.dgrad_chunk, schedule.wgrad_chunk]).tolist()
+    # Under DualPipe the second direction takes the second half of the micro-batches.
+    _, stages = schedule.directions.shape
+    first_batch = (np.argsort(schedule.directions.ravel()) // stages * schedule.micro_batches_per_direction).tolist()
+    done: Counter[tuple[str, int]] = Counter()
     durations_s, free_s = timeline.durations_s.tolist(), 0.0
-    for move, end_s in zip(schedule.moves[own].tolist(), timeline.ends_s[own].tolist(), strict=True):
-        forward, inputs, weights = (chunk_id != NO_CHUNK_ID for chunk_id in slots[move])
-        batches = []
-        for counts, chunk_id in zip(next_batch, slots[move], strict=True):
-            batches.append(counts[chunk_id])
-            counts[chunk_id] += 1
-        letter = "B" if inputs and weights else "I" if inputs else "W"
-        parts = [f"F{batches[0]}"] * forward + [f"{letter}{batches[1 if inputs else 2]}"] * (inputs or weights)
-        kind = "pair" if len(parts) > 1 else _KINDS[parts[0][0]]
-        start_s, free_s = max(end_s - durations_s[move], free_s), end_s
-        yield Action(move, with_stragglers_s(sim, start_s), with_stragglers_s(sim, end_s), kind, " + ".join(parts))
+    for action_type, end_s in zip(schedule.action_types[own].tolist(), timeline.ends_s[own].tolist(), strict=True):
+        passes, names = _passes(*chunk_ids[action_type]), []
+        for kind, chunk_id in passes:
+            counted = (INPUT_GRADIENT, WEIGHT_GRADIENT) if kind == BACKWARD else (kind,)
+            names.append(f"{_LETTERS[kind]}{first_batch[chunk_id] + done[counted[0], chunk_id]}")
+            for part in counted:
+                done[part, chunk_id] += 1
+        start_s, free_s = max(end_s - durations_s[action_type], free_s), end_s
+        kind = OVERLAPPED if len(passes) > 1 else kind
+        yield TimedAction(action_type, start_s * stretch, end_s * stretch, kind, " + ".join(names))
 
 
-def update_times_s(sim: Simulation, rank: int) -> tuple[float, float, float]:
-    """When a rank's optimizer step starts, when it ends, and when a gather that is not overlapped ends."""
-    held, costs = sim.assignment.rank_held[rank], sim.costs
-    start_s = float(sim.timeline.reduced_s.max())
-    updated_s = start_s + float(held @ costs.update_s[:, AS_PLANNED])
-    gathered_s = updated_s + float(held @ costs.gather_s[:, AS_PLANNED]) * (not sim.timer.dp_overlap)
-    return with_stragglers_s(sim, start_s), with_stragglers_s(sim, updated_s), with_stragglers_s(sim, gathered_s)
+def rank_timeline(sim: Simulation, rank: int) -> RankTimeline:
+    """Return one pipeline rank's timeline in a simulated step."""
+    held, reduced_s, stretch = sim.assignment.rank_held[rank], sim.timeline.reduced_s, sim.timer.straggler_factor
+    start_s = float(reduced_s.max())
+    end_s = start_s + float(held @ sim.costs.update_s)
+    gathered_s = end_s if sim.timer.dp_overlap else end_s + float(held @ sim.costs.gather_s)
+    times_s = (float(reduced_s[rank]), start_s, end_s, gathered_s)
+    return RankTimeline(list(_actions(sim, rank)), *(time_s * stretch for time_s in times_s))
+
+
+def step_timeline(scenario: Scenario) -> list[RankTimeline]:
+    """Return the timeline of each pipeline rank in one step of the scenario's plan."""
+    sim = Simulation(scenario)
+    return [rank_timeline(sim, rank) for rank in range(sim.schedule.pp)]

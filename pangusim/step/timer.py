@@ -1,8 +1,8 @@
-"""The time of a step: the optimizer's update, then the pipeline with weights arriving ahead of it
-and gradients leaving behind it.
+"""The time of a step: the optimizer step, then the pipeline, with weights arriving ahead and gradients leaving behind.
 
-Only sums and maxima join a plan's terms, so the time is the largest of many weighted sums of them.
-Timing one plan shows which sum is the largest for it, and that sum is a lower bound for every other.
+A plan's terms are joined only by sums and maxima, so its step time is the largest of many weighted sums of them.
+Timing one plan shows which sum is the largest for it. That sum is a lower bound on the time of every other plan with
+the same stage assignment, which is what lets the planner prune.
 """
 
 import math
@@ -12,142 +12,158 @@ from dataclasses import dataclass
 import numpy as np
 
 from pangusim.arrays import Floats
-from pangusim.cost.axes import FWD
+from pangusim.cost.axes import FWD, PASS_KINDS
 from pangusim.cost.ep_overlap import with_contention
 from pangusim.pipeline.timing import Actions, critical_path, run_schedule
 from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import GATHER, REDUCE, UPDATE, Costs, by_kind
 from pangusim.step.stage_assignment import StageAssignment
 
+_PASS_TERMS = slice(len(PASS_KINDS))  # of the term_kind axis
+_LIMIT_AXIS, _CHUNK_AXIS = 0, -1  # of [limit, rank, chunk]
+
 
 @dataclass(frozen=True)
 class Timeline:
-    """Times run from the end of the update."""
+    """The timing of one plan. Times count from the end of the optimizer step. Only `step_time_s` has stragglers."""
 
     update_s: float
-    """With the weight gather, where that is not overlapped."""
+    """The slowest rank's optimizer step, with the weight gather if that is not overlapped."""
     durations_s: Floats
-    """[move]"""
+    """[action_type] how long an action takes."""
     ends_s: Floats
-    """[action]"""
+    """[action] when it ends."""
     causes: Actions
-    """[action] the action that each waited for last."""
+    """[action] the action that it waited for last."""
     released_s: Floats
-    """[slot] when its first forward may start."""
+    """[chunk_id] when enough of the chunk's weights have arrived for its first forward to start."""
     reduced_s: Floats
-    """[rank] when its gradients have been sent."""
+    """[rank] when its gradients have been reduced."""
     step_time_s: float
 
 
 def straggler_factor(scenario: Scenario) -> float:
-    """Nodes vary in pace and all wait for the slowest: the expected maximum of normal draws."""
+    """Return how much slower the slowest node is than the mean, as the expected maximum of normal draws."""
     nodes = max(scenario.cluster.devices / scenario.hardware.scale_up.devices_per_node, 1)
     return 1 + scenario.hardware.stack.straggler_spread * math.sqrt(2 * math.log(nodes))
 
 
 class StepTimer:
+    """Times any plan that has this stage assignment and this `plan.overlap`.
+
+    `contention` is what each hidden second of traffic still costs, and `straggler_factor` stretches the whole step.
+    In the methods, `blocks_s` is one plan's terms as [term_kind, variant x block].
+    """
+
     def __init__(
         self, assignment: StageAssignment, overlap: Sequence[str], contention: float, straggler_factor: float
     ) -> None:
-        """`straggler_factor` is the `straggler_factor`."""
         self.assignment, self.schedule, self.straggler_factor = assignment, assignment.schedule, straggler_factor
         self.dp_overlap = "dp" in overlap
         self.dp_contention = contention if self.dp_overlap else 1.0
         self.blocking_share = contention if "pp" in overlap else 1.0
-        """Of a send, the part that holds up its own rank. The rest only delays the receiver."""
-        self.chunk_held = assignment.held.reshape(self.schedule.slots, -1)
-        self.chunk_runs = assignment.runs.reshape(self.schedule.slots, -1)
-        # Traffic goes block by block, so one block's worth of a slot's traffic is always exposed.
-        self.edge_share = 1 / np.maximum(self.chunk_held.sum(axis=1), 1)
+        """The share of a pipeline send that holds up its own rank. The rest only delays the receiver."""
+        self.chunk_held = assignment.held.reshape(self.schedule.total_chunks, -1)
+        self.chunk_runs = assignment.runs.reshape(self.schedule.total_chunks, -1)
+        self.edge_share = 1 / np.maximum(self.chunk_held.sum(axis=-1), 1)
+        """[chunk_id] the share of a chunk's DP traffic that is always exposed: it goes block by block, so one block's."""
 
     def _updates_s(self, blocks_s: Floats) -> Floats:
-        """[rank]"""
+        """[rank] the optimizer step, with the weight gather if that is not overlapped."""
         serial_s = blocks_s[UPDATE] if self.dp_overlap else blocks_s[UPDATE] + blocks_s[GATHER]
         return np.asarray(self.assignment.rank_held @ serial_s)
 
     def _released_s(self, blocks_s: Floats) -> Floats:
-        """[slot] Each rank gathers its chunks' weights in order, under its first forwards."""
+        """[chunk_id] when its first forward may start. A rank gathers its chunks in order, under its first forwards."""
         if not self.dp_overlap:
-            return np.zeros(self.schedule.slots)
+            return np.zeros(self.schedule.total_chunks)
         gather_s = self.chunk_held @ blocks_s[GATHER]
         early_s = np.minimum(gather_s, self.chunk_runs @ blocks_s[FWD]) * (1 - self.edge_share)
-        arrived_s = gather_s.reshape(self.schedule.pp, -1).cumsum(axis=1)
+        arrived_s = gather_s.reshape(self.schedule.pp, -1).cumsum(axis=_CHUNK_AXIS)
         overlapped_s = arrived_s - early_s.reshape(arrived_s.shape)
         return np.ravel(with_contention(overlapped_s, arrived_s[:, -1:], self.dp_contention))
 
-    def _sent_s(self, blocks_s: Floats, durations_s: Floats, ends_s: Floats) -> tuple[Floats, Floats]:
-        """When a rank's gradients have left: [limit, rank, chunk] if overlapped, and [rank] if not.
+    def _reduced_s(self, blocks_s: Floats, durations_s: Floats, ends_s: Floats) -> tuple[Floats, Floats]:
+        """Return when a rank's gradients are reduced: [limit, rank, chunk] bounds with overlap, and [rank] without.
 
-        A chunk's gradients start to leave when its last backward starts. Either the link is the
-        limit (0), or the backward is (1). Later chunks queue behind it.
+        A chunk's gradients start to leave when its last backward starts, and later chunks queue behind it. Along the
+        limit axis, the link is the limit first and the backward second. The largest of a rank's bounds is its time.
         """
         actions = self.schedule.gradient_actions
-        moves = self.schedule.moves[actions]
-        slots = self.schedule.wgrad_chunk[moves]
-        sizes_s, done_s = (self.chunk_held @ blocks_s[REDUCE])[slots], ends_s[actions]
-        queued_s = sizes_s.cumsum(axis=1)
-        exposed_s = np.array([sizes_s - durations_s[moves], sizes_s * self.edge_share[slots]])
+        types = self.schedule.action_types[actions]
+        chunk_ids = self.schedule.wgrad_chunk[types]
+        traffic_s, done_s = (self.chunk_held @ blocks_s[REDUCE])[chunk_ids], ends_s[actions]
+        queued_s = traffic_s.cumsum(axis=_CHUNK_AXIS)
+        exposed_s = np.array([traffic_s - durations_s[types], traffic_s * self.edge_share[chunk_ids]])
         return exposed_s + (done_s + queued_s[:, -1:] - queued_s), done_s[:, -1] + queued_s[:, -1]
 
     def timeline(self, terms_s: Floats, *, compiled: bool = False) -> Timeline:
-        """The exact timing of one plan, from its column of `Costs.terms_s`."""
+        """Time one plan exactly, from its [term] column of `Costs.terms_s`.
+
+        `compiled` runs the schedule with Numba, which takes about a second to start and then is much faster.
+        """
         blocks_s, send_s = by_kind(terms_s), float(terms_s[-1])
-        durations_s = self.assignment.pass_counts @ blocks_s[:UPDATE].ravel()
+        durations_s = self.assignment.pass_counts @ blocks_s[_PASS_TERMS].ravel()
         durations_s += self.schedule.type_sends * (send_s * self.blocking_share)
         released_s, latency_s = self._released_s(blocks_s), send_s * (1 - self.blocking_share)
         ends_s, causes = run_schedule(self.schedule, durations_s, latency_s, released_s, compiled=compiled)
-        overlapped_s, serial_s = self._sent_s(blocks_s, durations_s, ends_s)
-        reduced_s = with_contention(overlapped_s.max(axis=(0, 2)), serial_s, self.dp_contention)
+        overlapped_s, serial_s = self._reduced_s(blocks_s, durations_s, ends_s)
+        reduced_s = with_contention(overlapped_s.max(axis=(_LIMIT_AXIS, _CHUNK_AXIS)), serial_s, self.dp_contention)
         update_s = float(self._updates_s(blocks_s).max())
         step_time_s = (update_s + float(reduced_s.max())) * self.straggler_factor
         return Timeline(update_s, durations_s, ends_s, causes, released_s, reduced_s, step_time_s)
 
     def timelines(self, costs: Costs, *, compiled: bool = False) -> list[Timeline]:
+        """Time each plan of `costs` exactly."""
         return [self.timeline(terms_s, compiled=compiled) for terms_s in costs.terms_s.T]
 
     def _add_release(self, weights: Floats, blocks_s: Floats, chunk_id: int, share: float) -> None:
-        """Adds `share` of the sum that `_released_s` takes for one slot."""
-        rank, free = chunk_id // self.schedule.chunks, share * (1 - self.dp_contention)
-        weights[GATHER] += (share - free) * self.assignment.rank_held[rank]
-        weights[GATHER] += free * self.chunk_held[rank * self.schedule.chunks : chunk_id + 1].sum(axis=0)
-        held, runs, early = self.chunk_held[chunk_id], self.chunk_runs[chunk_id], free * (1 - self.edge_share[chunk_id])
+        """Add to `weights` a `share` of the weighted sum that `_released_s` computes for one chunk."""
+        rank, overlapped = chunk_id // self.schedule.chunks, share * (1 - self.dp_contention)
+        weights[GATHER] += (share - overlapped) * self.assignment.rank_held[rank]
+        weights[GATHER] += overlapped * self.chunk_held[rank * self.schedule.chunks : chunk_id + 1].sum(axis=0)
+        held, runs = self.chunk_held[chunk_id], self.chunk_runs[chunk_id]
+        early = overlapped * (1 - self.edge_share[chunk_id])
         if held @ blocks_s[GATHER] <= runs @ blocks_s[FWD]:
             weights[GATHER] -= early * held
         else:
             weights[FWD] -= early * runs
 
     def critical_path_weights(self, terms_s: Floats, timeline: Timeline) -> tuple[Floats, Floats]:
-        """[term] weights that give this plan's step time and never more than another plan's.
+        """Return the critical path of a timed plan as [term] weights, and as [action_type] counts of its actions.
 
-        With them, [move] how often the path behind that sum makes each move.
+        The weights times this plan's terms give its step time. Times another plan's terms, they give a lower bound.
         """
-        schedule, blocks_s, free = self.schedule, by_kind(terms_s), 1 - self.dp_contention
+        schedule, blocks_s, overlapped = self.schedule, by_kind(terms_s), 1 - self.dp_contention
         total = np.zeros(len(terms_s))
-        weights = by_kind(total)
+        weights = by_kind(total)  # a view, so that writing to it fills `total`
         weights[UPDATE] = self.assignment.rank_held[self._updates_s(blocks_s).argmax()]
-        weights[GATHER] = weights[UPDATE] * (not self.dp_overlap)
+        if not self.dp_overlap:
+            weights[GATHER] = weights[UPDATE]
 
+        # The step ends with the gradient reduction of one rank, which one of its chunks holds up.
         rank = int(timeline.reduced_s.argmax())
-        overlapped_s = self._sent_s(blocks_s, timeline.durations_s, timeline.ends_s)[0][:, rank]
-        waits_for_backward, chunk = divmod(int(overlapped_s.argmax()), schedule.chunks)
+        bounds_s, _ = self._reduced_s(blocks_s, timeline.durations_s, timeline.ends_s)
+        waits_for_backward, chunk = divmod(int(bounds_s[:, rank].argmax()), schedule.chunks)
         actions = schedule.gradient_actions[rank].tolist()
-        slots = schedule.wgrad_chunk[schedule.moves[actions[chunk:]]]
-        queue = self.chunk_held[slots]
-        made = np.zeros(len(schedule.type_rank))
+        chunk_ids = schedule.wgrad_chunk[schedule.action_types[actions[chunk:]]]
+        queue = self.chunk_held[chunk_ids]
+        repeats = np.zeros(len(schedule.type_rank))
         if waits_for_backward:
-            queue[0] *= self.edge_share[slots[0]]
+            queue[0] *= self.edge_share[chunk_ids[0]]
         else:
-            made[schedule.moves[actions[chunk]]] = -free
-        weights[REDUCE] = self.dp_contention * self.assignment.rank_held[rank] + free * queue.sum(axis=0)
+            repeats[schedule.action_types[actions[chunk]]] = -overlapped
+        weights[REDUCE] = self.dp_contention * self.assignment.rank_held[rank] + overlapped * queue.sum(axis=0)
 
+        # Contention blends the time with overlap and the time without, and each has its own path through the pipeline.
         shares = {actions[-1]: self.dp_contention}
-        shares[actions[chunk]] = shares.get(actions[chunk], 0) + free
+        shares[actions[chunk]] = shares.get(actions[chunk], 0) + overlapped
         for action, share in shares.items():
             path = critical_path(schedule, timeline.causes, action)
-            made += share * path.made
+            repeats += share * path.type_repeats
             total[-1] += share * path.waits * (1 - self.blocking_share)
             if self.dp_overlap:
                 self._add_release(weights, blocks_s, path.first_chunk, share)
-        weights[:UPDATE] += (made @ self.assignment.pass_counts).reshape(UPDATE, -1)
-        total[-1] += made @ schedule.type_sends * self.blocking_share
-        return total * self.straggler_factor, made
+        weights[_PASS_TERMS] += (repeats @ self.assignment.pass_counts).reshape(len(PASS_KINDS), -1)
+        total[-1] += repeats @ schedule.type_sends * self.blocking_share
+        return total * self.straggler_factor, repeats

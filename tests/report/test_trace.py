@@ -7,12 +7,12 @@ from support import ROOT
 
 from pangusim import InputError, estimate, load_scenario
 from pangusim.formats import chrome_trace
-from pangusim.step.simulation import Simulation
+from pangusim.step import tracks
 
 SMALL = ROOT / "examples" / "small-moe.yaml"
 PLANS = {
     "alone": {"ep": 16, "tp": 2, "zero": 3, "overlap": ["dp"]},
-    "paired alone": {"ep": 16, "overlap": ["ep"], "recompute": "full"},
+    "EP overlap alone": {"ep": 16, "overlap": ["ep"], "recompute": "full"},
     "gpipe": {"pp": 4, "ep": 8, "schedule": "gpipe", "zero": 0},
     "1f1b": {"pp": 4, "ep": 4, "tp": 2, "cp": 2, "recompute": "full", "recompute_layers": [9, 6, 3, 0]},
     "interleaved": {"pp": 2, "vpp": 3, "ep": 16, "dispatcher": "hierarchical", "overlap": ["ep", "dp", "pp"]},
@@ -29,7 +29,7 @@ class Trace:
 
     def __init__(self, scenario):
         self.estimate = estimate(scenario)
-        self.text = chrome_trace.chrome_trace(Simulation(scenario))
+        self.text = chrome_trace.chrome_trace(scenario)
         events = json.loads(self.text)["traceEvents"]
         process = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
         thread = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
@@ -41,8 +41,8 @@ class Trace:
             elif event["ph"] == "C":
                 self.memory[process[event["pid"]]].append(event["args"]["GiB"])
 
-    def total_s(self, process, tracks, keep=lambda name: True):
-        return sum(e["dur"] for track in tracks for e in self.slices[process, track] if keep(e["name"])) / 1e6
+    def total_s(self, process, names, keep=lambda name: True):
+        return sum(e["dur"] for track in names for e in self.slices[process, track] if keep(e["name"])) / 1e6
 
 
 def traced(name):
@@ -93,14 +93,14 @@ def test_one_f_one_b_has_its_published_order_and_its_traffic():
     assert {e["name"][0] for e in step.slices[step.detail, "compute"]} >= {"F", "I", "W"}
 
 
-def test_the_operators_of_a_pair_overlap_and_fill_one_layer_of_it():
-    step = traced("paired alone")
+def test_the_operators_under_ep_overlap_run_side_by_side_and_fill_one_layer():
+    step = traced("EP overlap alone")
     detail = [e for track in chrome_trace.STREAMS for e in step.slices[step.detail, track]]
     length_us = max(e["ts"] + e["dur"] for e in detail) - min(e["ts"] for e in detail)
     assert sum(e["dur"] for e in detail) > 1.05 * length_us
-    assert {e["name"].split()[0] for e in detail} >= {"F", "I", "W", "redo"}
-    pair = next(e for e in step.slices[step.ranks[0], "compute"] if e["cat"] == "pair")
-    assert 0.9 * pair["dur"] < 48 * length_us < pair["dur"]  # the rest is the embedding and the head
+    assert {e["name"].split()[0] for e in detail} >= {"F", "I", "W", "recompute"}
+    action = next(e for e in step.slices[step.ranks[0], "compute"] if e["cat"] == "forward and backward")
+    assert 0.9 * action["dur"] < 48 * length_us < action["dur"]  # the rest is the embedding and the head
 
 
 def test_16_stages_and_120_micro_batches_stay_under_10_mb():
@@ -111,6 +111,6 @@ def test_16_stages_and_120_micro_batches_stay_under_10_mb():
 
 
 def test_an_endless_step_is_refused(monkeypatch):
-    monkeypatch.setattr(chrome_trace, "MAX_ACTIONS", 10)
+    monkeypatch.setattr(tracks, "MAX_ACTIONS", 10)
     with pytest.raises(InputError, match="global_batch"):
         traced("gpipe")

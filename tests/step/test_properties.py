@@ -17,14 +17,14 @@ from pangusim.cost.shard import SHARDING_KEYS, shard_for
 from pangusim.spec.options import unusable_options
 from pangusim.spec.plan import Plan
 from pangusim.spec.scenario import Scale
-from pangusim.step.simulation import Simulation
+from pangusim.step.estimate import estimate_step_time_s
 
 some = settings(max_examples=int(os.environ.get("PANGUSIM_EXAMPLES", 25)))
 ROUNDING = 1 + 1e-9
 
 
 def step_time_s(scenario, changes=None):
-    return Simulation(pangusim.load_scenario(scenario, changes)).timeline.step_time_s
+    return estimate_step_time_s(pangusim.load_scenario(scenario, changes))
 
 
 @some

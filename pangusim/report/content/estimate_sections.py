@@ -13,10 +13,9 @@ from pangusim.report.content.charts import Activity, Bars, Limit, Series, Span, 
 from pangusim.report.content.document import Code, Column, Headline, Section, Table
 from pangusim.report.content.palette import CAUSE_COLOURS, tint
 from pangusim.spec.scenario import Scenario
+from pangusim.step import timeline
 from pangusim.step.breakdown import CAUSES
 from pangusim.step.result import Estimate
-from pangusim.step.simulation import Simulation
-from pangusim.step.timeline import rank_actions, update_times_s, with_stragglers_s
 
 MAX_SPANS = 8000  # more than a page has pixels for
 VISIBLE_SHARE = 0.0005  # of a step: a smaller cause gets no bar
@@ -28,11 +27,11 @@ _MEMORY_USES = {
     "buffers_gib": ("Buffers", "#7d8894"),
 }
 _ACTIVITIES = {
-    "forward": ("Forward", "#8fbadd"),
-    "backward": ("Backward", "#173f66"),
-    "pair": ("Forward and backward, paired", "#3d7db3"),
-    "input gradient": ("Input gradient", "#2f7d6b"),
-    "weight gradient": ("Weight gradient", "#86bfb0"),
+    timeline.FORWARD: ("Forward", "#8fbadd"),
+    timeline.BACKWARD: ("Backward", "#173f66"),
+    timeline.OVERLAPPED: ("Forward overlapped with backward", "#3d7db3"),
+    timeline.INPUT_GRADIENT: ("Input gradient", "#2f7d6b"),
+    timeline.WEIGHT_GRADIENT: ("Weight gradient", "#86bfb0"),
     "dp": ("DP traffic", CAUSE_COLOURS["dp"]),
     "optimizer": ("Optimizer step", CAUSE_COLOURS["optimizer"]),
 }
@@ -62,13 +61,16 @@ def headlines(estimate: Estimate) -> list[Headline]:
     ]
 
 
-def launching_today(estimate: Estimate, held: Container[str]) -> str:
+def launch_summary(estimate: Estimate, held: Container[str]) -> str:
     """Whether its plan can be launched and, if not, the best that can with the `held` plan keys."""
     scenario = estimate.scenario
     if scenario.hardware.stack.framework in estimate.frameworks or scenario.framework.launches:
         return summaries.frameworks(estimate)
     job = scenario.freed(key for key, _ in estimate.plan if key not in held)
     return summaries.launching(estimate, best_launchable(job))
+
+
+launching_today = launch_summary
 
 
 def plan_row(estimate: Estimate) -> dict[str, object]:
@@ -208,37 +210,36 @@ def _merged(spans: Sequence[Span], gap_s: float) -> list[Span]:
     return merged
 
 
-def _spans(sim: Simulation) -> dict[str, list[Span]]:
+def _spans(timelines: Sequence[timeline.RankTimeline]) -> dict[str, list[Span]]:
+    """Return what the ranks do, by the keys of `_ACTIVITIES`."""
     spans: dict[str, list[Span]] = defaultdict(list)
-    for rank in range(sim.schedule.pp):
-        actions = list(rank_actions(sim, rank))
-        for action in actions:
+    for rank, own in enumerate(timelines):
+        for action in own.actions:
             hover = f"{action.name}: {(action.end_s - action.start_s) * 1e3:,.1f} ms"
             spans[action.kind].append(Span(rank, action.start_s, action.end_s, hover))
-        if (reduced_s := with_stragglers_s(sim, float(sim.timeline.reduced_s[rank]))) > actions[-1].end_s * 1.0001:
-            spans["dp"].append(Span(rank, actions[-1].end_s, reduced_s))
-        start_s, updated_s, gathered_s = update_times_s(sim, rank)
-        spans["optimizer"].append(Span(rank, start_s, updated_s))
-        if gathered_s > updated_s:
-            spans["dp"].append(Span(rank, updated_s, gathered_s))
+        if own.reduced_s > own.actions[-1].end_s * 1.0001:
+            spans["dp"].append(Span(rank, own.actions[-1].end_s, own.reduced_s))
+        spans["optimizer"].append(Span(rank, own.update_start_s, own.update_end_s))
+        if own.gathered_s > own.update_end_s:
+            spans["dp"].append(Span(rank, own.update_end_s, own.gathered_s))
     return spans
 
 
 def timeline_chart(estimate: Estimate) -> Timeline:
-    sim = Simulation(estimate.scenario)
-    spans = _spans(sim)
+    """Return a chart of one step, with a row for each pipeline rank."""
+    spans = _spans(timeline.step_timeline(estimate.scenario))
     caption = "White is waiting: the bubble, and sends that have not arrived."
     if sum(map(len, spans.values())) > MAX_SPANS:
         passes = sorted(span for kind in spans if kind not in ("dp", "optimizer") for span in spans[kind])
-        busy = _merged(passes, estimate.step_time_s * sim.schedule.pp / MAX_SPANS)
-        activities = [Activity("Forward or backward", busy, _ACTIVITIES["pair"][1])]
+        busy = _merged(passes, estimate.step_time_s * estimate.plan.pp / MAX_SPANS)
+        activities = [Activity("Forward or backward", busy, _ACTIVITIES[timeline.OVERLAPPED][1])]
         spans = {kind: spans[kind] for kind in ("dp", "optimizer") if kind in spans}
         caption += " The passes are too many to draw apart, and the shortest waits are left out."
     else:
         activities = []
     activities += [Activity(name, spans[kind], colour) for kind, (name, colour) in _ACTIVITIES.items() if kind in spans]
     return Timeline(
-        "One step on the pipeline", "Seconds", "Pipeline rank", sim.schedule.pp, activities, caption=caption
+        "One step on the pipeline", "Seconds", "Pipeline rank", estimate.plan.pp, activities, caption=caption
     )
 
 

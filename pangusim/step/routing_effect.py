@@ -1,0 +1,54 @@
+"""What uneven expert load costs a plan, found by simulating the plan again under forced balance."""
+
+import numpy as np
+
+from pangusim.experts.balance import skew_reaching, zipf_exponent
+from pangusim.step.costs import POLICY_VARIANTS, SAVED_BY_IMBALANCE, WORKING
+from pangusim.step.memory import ON_DEVICE, bytes_at_peak_candidates
+from pangusim.step.result import RoutingEffect
+from pangusim.step.simulation import ONLY_SHARDING, Simulation
+
+NEARLY_BALANCED = 1.001  # below this imbalance, the two simulations are too close to give a slope
+
+
+def _out_of_memory_imbalance(sim: Simulation, balanced: Simulation, imbalance: float) -> float | None:
+    """Return the imbalance at which some rank is full. Activations grow in proportion to the load."""
+    used_bytes = bytes_at_peak_candidates(sim.assignment, sim.costs, ON_DEVICE)
+    if imbalance > NEARLY_BALANCED:
+        slope = (used_bytes - bytes_at_peak_candidates(sim.assignment, balanced.costs, ON_DEVICE)) / (imbalance - 1)
+    else:
+        counts = sim.assignment.peak_candidates.counts
+        kept_bytes = sim.policies.routed_bytes.T.ravel()  # [variant x block]
+        routed_bytes = [block.saved_bytes[[op.routed for op in block.ops]].sum() for block in sim.blocks]
+        restored_bytes = np.tile(routed_bytes, len(POLICY_VARIANTS)) - kept_bytes
+        slope = counts[:, SAVED_BY_IMBALANCE] @ kept_bytes + counts[:, WORKING] @ restored_bytes
+    free_bytes = sim.costs.limit_bytes - used_bytes
+    if free_bytes.min() < 0 or slope.max() <= 0:
+        return None
+    filling = imbalance + float((free_bytes[slope > 0] / slope[slope > 0]).min())
+    model, ep = sim.scenario.model, sim.plan.ep
+    most = ep * min(1, model.n_routed_experts / ep / model.num_experts_per_tok)  # if every token picks the same rank
+    return filling if filling <= most else None
+
+
+def routing_effect(sim: Simulation) -> RoutingEffect | None:
+    """Return the effect of the scenario's routing on a simulated plan, or None for a dense model."""
+    scenario, plan, load = sim.scenario, sim.plan, sim.shard.load
+    if not scenario.model.is_moe:
+        return None
+    imbalance = float(load.device[ONLY_SHARDING])
+    balanced, imbalance_s = sim, 0.0
+    if imbalance != 1:
+        balanced = Simulation(scenario, forced_balance=True)
+        imbalance_s = sim.timeline.step_time_s - sim.timer.timeline(balanced.costs.terms_s).step_time_s
+    filling = _out_of_memory_imbalance(sim, balanced, imbalance) if sim.shard.dropless else None
+    tokens, dynamic = int(sim.shard.own_tokens[ONLY_SHARDING]), plan.placement == "dynamic"
+    return RoutingEffect(
+        imbalance=imbalance,
+        imbalance_s=imbalance_s,
+        dropped_share=float(load.dropped_share[ONLY_SHARDING]),
+        zipf_exponent=zipf_exponent(scenario),
+        out_of_memory_imbalance=filling,
+        out_of_memory_zipf_exponent=filling
+        and skew_reaching(scenario, ep=plan.ep, tokens=tokens, dynamic=dynamic, device=filling),
+    )
