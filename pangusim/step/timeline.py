@@ -41,7 +41,7 @@ class RankTimeline(NamedTuple):
     """When its optimizer step starts, which is once every rank's gradients have been reduced."""
     update_end_s: float
     gathered_s: float
-    """When the weight gather after the optimizer step ends. With DP overlap there is none, and this is `update_end_s`."""
+    """When the weight gather after the optimizer step ends. With DP overlap, this is `update_end_s`."""
 
 
 def _passes(forward_chunk: int, dgrad_chunk: int, wgrad_chunk: int) -> list[tuple[str, int]]:

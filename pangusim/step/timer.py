@@ -66,7 +66,7 @@ class StepTimer:
         self.chunk_held = assignment.held.reshape(self.schedule.total_chunks, -1)
         self.chunk_runs = assignment.runs.reshape(self.schedule.total_chunks, -1)
         self.edge_share = 1 / np.maximum(self.chunk_held.sum(axis=-1), 1)
-        """[chunk_id] the share of a chunk's DP traffic that is always exposed: it goes block by block, so one block's."""
+        """[chunk_id] one block's share of a chunk's DP traffic, which goes block by block. It never hides."""
 
     def _updates_s(self, blocks_s: Floats) -> Floats:
         """[rank] the optimizer step, with the weight gather if that is not overlapped."""
