@@ -267,7 +267,7 @@ def capacity_report(result: CapacityResult, command: str = "") -> Report:
     return Report(
         title=f"Training {summaries.model_name(scenario)} on {format_amount(result.request.tokens)} tokens",
         subtitle=f"{scenario.hardware.name}; {summaries.workload(scenario)}",
-        answer=sentences(result, lambda best: estimate_sections.launching_today(best, scenario.plan.given())),
+        answer=sentences(result, lambda best: estimate_sections.launch_summary(best, scenario.plan.given())),
         headlines=_headlines(result, row),
         sections=[
             Section(

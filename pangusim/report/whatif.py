@@ -204,7 +204,7 @@ def whatif_report(result: WhatIfResult, command: str = "") -> Report:
             estimate_sections.scenario_section(best.estimate.scenario, "The fastest row's scenario, to copy")
         )
     held = {*result.scenario.plan.given(), *(key.removeprefix("plan.") for key in best.changes)}
-    launching = [estimate_sections.launching_today(best.estimate, held)] if best.estimate else []
+    launching = [estimate_sections.launch_summary(best.estimate, held)] if best.estimate else []
     name = summaries.model_name(result.scenario)
     varied = summaries.listed(list(result.rows[0].changes))
     return Report(
