@@ -25,7 +25,7 @@ class GaussianPrior:
     spread: float
 
 
-class Problem:
+class LeastSquares:
     def __init__(self, priors: Mapping[FittedConstant, GaussianPrior], observations: Sequence[Observation]) -> None:
         self.constants, self.observations = list(priors), observations
         self.centres = np.log([prior.centre for prior in priors.values()])

@@ -1,21 +1,29 @@
-"""Predictions beside measured runs: as fitted, with each family left out, and against two baselines."""
+"""`validate`: predictions beside measured runs, as fitted and with each family of runs left out of the fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, geometric_mean, median
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pangusim.accuracy.constants import FittedConstant
 from pangusim.accuracy.fit import Values
 from pangusim.accuracy.observations import run_observation
 from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
+from pangusim.measurements.reader import read_runs
+from pangusim.progress import Progress, no_progress
+from pangusim.result import Result
 from pangusim.spec.measurements import MeasuredRun, set_of
 from pangusim.step.estimate import estimate
 from pangusim.step.ranges import fit_record, step_time_range_s
 from pangusim.step.result import Estimate
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 ALL = "all"
+"""The name under which the errors of all sets together are listed."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,12 @@ class Comparison:
 
     def error(self, predicted_s: float) -> float:
         return predicted_s / self.run.step_time_s - 1
+
+    @property
+    def memory_error(self) -> float | None:
+        """The relative error of peak memory. None if the run did not report its memory."""
+        measured_gib = self.run.peak_memory_gib
+        return self.estimate.peak_memory_gib / measured_gib - 1 if measured_gib else None
 
     @property
     def left_out_range_s(self) -> tuple[float, float]:
@@ -74,13 +88,13 @@ def estimate_run(run: MeasuredRun) -> Estimate:
     try:
         return estimate(run.scenario)
     except InputError as error:
-        raise InputError(*(f"run {run.id}: {problem}" for problem in error.problems)) from None
+        raise InputError(*(problem.replaced(place=f"run {run.id}") for problem in error.problems)) from None
 
 
 def compare(
     runs: Sequence[MeasuredRun],
     published: Sequence[MeasuredRun],
-    advance: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = no_progress,
 ) -> list[Comparison]:
     """`published` are the shipped runs, which the constants were fitted to."""
     left_out, found = left_out_constants(), []
@@ -92,7 +106,7 @@ def compare(
             left_out_s = float(run_observation(run, 1.0, compiled=False).predicted(left_out[run.family])[0])
         mfu = geometric_mean(m for name, family, m in mfus if name == set_of(run.scenario) and family != run.family)
         found.append(Comparison(run, result, left_out_s, _time_at_peak_s(run) / mfu))
-        advance(len(found), len(runs))
+        progress(len(found), len(runs))
     return found
 
 
@@ -111,9 +125,7 @@ def _summary(rows: Sequence[Comparison]) -> dict[str, Any]:
         "peer_runs": len(with_peer),
         "peer_error": _mean_size([row.error(peer_s) for row, peer_s in with_peer]),
         "left_out_error_on_peer_runs": _mean_size([row.error(row.left_out_s) for row, _ in with_peer]),
-        "memory_error": _mean_size(
-            [row.estimate.peak_memory_gib / row.run.peak_memory_gib - 1 for row in rows if row.run.peak_memory_gib]
-        ),
+        "memory_error": _mean_size([row.memory_error for row in rows if row.memory_error is not None]),
         "fit_in_memory": sum(row.estimate.fits for row in rows),
         "share_in_range": fmean(low <= measured <= high for measured, low, high in ranges),
         "median_half_range": median((high - low) / (high + low) for _, low, high in ranges),
@@ -125,3 +137,45 @@ def summarise(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
     scored = [row for row in comparisons if row.run.scored]
     sets = {name: [row for row in scored if row.run.set == name] for name in sorted({row.run.set for row in scored})}
     return {name: _summary(rows) for name, rows in (sets | {ALL: scored}).items() if rows}
+
+
+@dataclass(frozen=True, repr=False)
+class Validation(Result):
+    """How far the predictions are from a list of measured runs."""
+
+    report_builder: ClassVar[str] = "pangusim.report.accuracy:validation_report"
+
+    comparisons: tuple[Comparison, ...]
+    """One for each run, in the order of the file."""
+    errors: dict[str, dict[str, Any]]
+    """The mean absolute errors of the scored runs, for each set and for `all`. Empty if no run is scored."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every run under `runs`, and the mean errors under `summary`."""
+        return {"runs": [row.to_dict() for row in self.comparisons], "summary": self.errors}
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each run."""
+        import pandas as pd
+
+        return pd.DataFrame([row.to_dict() for row in self.comparisons])
+
+    def summary(self) -> str:
+        """The mean error of step time, left out and fitted."""
+        if (total := self.errors.get(ALL)) is None:
+            return "no run is scored"
+        return (
+            f"step time is off by {total['left_out_error']:.1%} with each family left out, and by "
+            f"{total['fitted_error']:.1%} as fitted; runs scored: {total['runs']} of {len(self.comparisons)}"
+        )
+
+
+def validate(runs: str | Path | None = None, *, progress: Progress = no_progress) -> Validation:
+    """Estimate measured training runs, and set each prediction beside its measurement.
+
+    `runs` is a file of JSON lines, a CSV or a Megatron log. Without it, the published runs that ship with the package
+    are used.
+    """
+    published = read_runs()
+    comparisons = compare(read_runs(runs) if runs else published, published, progress)
+    return Validation(tuple(comparisons), summarise(comparisons))

@@ -1,18 +1,12 @@
 """`pangusim calibrate`: a profile fitted to the user's own measurements."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, Settings, print_json, print_table, warn
-from pangusim.errors import InputError
-from pangusim.io.files import shipped, write_file
-from pangusim.spec.hardware import Hardware
+from pangusim.cli.common import AsJson, Settings, print_json, print_table, progress, warn
 from pangusim.spec.loading import parse_settings
-from pangusim.spec.measurements import MeasuredRun, Measurement
-from pangusim.spec.profiles import load_profile
 
 Files = Annotated[
     list[Path],
@@ -20,23 +14,10 @@ Files = Annotated[
 ]
 Base = Annotated[str, typer.Option("--hardware", metavar="NAME", help="The profile to start from.")]
 Out = Annotated[Path, typer.Option(metavar="PROFILE", help="Where to write the fitted profile.")]
-Ranks = Annotated[int | None, typer.Option(min=2, help="For benchmark output that does not say.")]
-Collective = Annotated[str | None, typer.Option(help="Likewise, such as all_reduce or all_to_all.")]
-
-
-def _other_chips(file: Path, hardware: Hardware, changes: Mapping[str, Any]) -> list[str]:
-    """Runs are fitted on the profile given, whatever hardware they name. Say so where that differs."""
-    from pangusim.measurements.reader import read_measurements
-
-    if file.suffix.lower() not in (".jsonl", ".json", ".csv"):  # a log does not name its hardware
-        return []
-    try:
-        runs = [run for run in read_measurements(file, changes=changes) if isinstance(run, MeasuredRun)]
-    except InputError:  # they name none that can be found
-        return []
-    named = {run.scenario.cluster.hardware for run in runs}
-    others = sorted(name for name in named if load_profile(name).hardware.chip != hardware.chip)
-    return [f"{file}: runs that name {', '.join(others)} are fitted as if made on {hardware.name}"] * bool(others)
+Ranks = Annotated[int | None, typer.Option(min=2, help="The ranks of a collective benchmark that does not state them.")]
+Collective = Annotated[
+    str | None, typer.Option(help="The collective of a benchmark that does not name it, such as all_reduce.")
+]
 
 
 def command(
@@ -45,47 +26,19 @@ def command(
     out: Out,
     ranks: Ranks = None,
     collective: Collective = None,
-    settings: Settings = None,
+    changes: Settings = None,
     as_json: AsJson = False,
 ) -> None:
     """Fit a hardware profile to measurements from your own cluster."""
-    from pangusim.accuracy.calibration import calibrate, profile_text
+    from pangusim.accuracy.calibration import calibrate
     from pangusim.accuracy.constants import written
-    from pangusim.measurements.reader import read_measurements
 
-    base = load_profile(hardware, where="--hardware: ")
-    inputs = {file.resolve() for file in (*files, *(constant.file for constant in base.constants.values()), base.path)}
-    if out.resolve() in inputs or shipped("hardware") in out.resolve().parents:
-        raise InputError(f"--out {out}: would overwrite an input or a shipped profile; choose another name")
-    changes = parse_settings(settings or [])
-    measurements: list[Measurement] = []
-    for file in files:
-        found = read_measurements(
-            file,
-            hardware=hardware,
-            ranks=ranks,
-            collective=collective,
-            changes=changes,
-            notify=lambda note: warn([note]),
-        )
-        if isinstance(found[0], MeasuredRun):
-            warn(_other_chips(file, base.hardware, changes))
-        measurements += [item for item in found if not isinstance(item, MeasuredRun) or item.scored]
-    result = calibrate(base, measurements)
-    write_file(out, profile_text(result, out.stem, [file.name for file in files]))
+    settings = parse_settings(changes or [])
+    with progress("Fitting") as advance:
+        result = calibrate(files, hardware, out, ranks=ranks, collective=collective, changes=settings, progress=advance)
     warn(result.warnings)
     if as_json:
-        changed = {
-            key: {"before": base.hardware.constant(key), "after": value} for key, value in result.changed.items()
-        }
-        print_json(
-            {
-                "error_before": result.error_before,
-                "error_after": result.error_after,
-                "changed": changed,
-                "profile": str(out),
-            }
-        )
+        print_json(result.to_dict())
         return
     print_table(
         ["mean error on", "count", "before", "after"],
@@ -96,7 +49,7 @@ def command(
         print_table(
             ["constant", "before", "after"],
             (
-                [key, written(key, base.hardware.constant(key)), written(key, value)]
+                [key, written(key, result.base.hardware.constant(key)), written(key, value)]
                 for key, value in result.changed.items()
             ),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.spec.fields import MAX_DEVICES
 from pangusim.spec.measurements import Collective, CollectiveTiming
 
@@ -82,7 +82,8 @@ def _tests(text: str) -> list[_Test]:
         if found := _row(line):
             row, right = found
             tests[-1].dropped += not right
-            tests[-1].rows += [row] * (right and row.size_bytes > 0 and row.time_us > 0)
+            if right and row.size_bytes > 0 and row.time_us > 0:
+                tests[-1].rows.append(row)
             continue
         if "NCCL INFO" in line:
             continue
@@ -98,6 +99,10 @@ def _tests(text: str) -> list[_Test]:
     return [test for test in tests if test.rows]
 
 
+def _refusal(path: Path, message: str, remedy: str) -> InputError:
+    return InputError(Problem(message, remedy, place=str(path)))
+
+
 def _named(text: str) -> Collective | None:
     found = [name for name, pattern in _SPELLINGS.items() if re.search(pattern, text, re.IGNORECASE)]
     return found[0] if len(found) == 1 else None
@@ -108,15 +113,15 @@ def _collective(test: _Test, path: Path, given: str | None, notify: Callable[[st
     if stated := test.program or given:
         if name := _named(stated):
             return name
-        raise InputError(f"{path}: the collective {stated!r} is not modelled; measure one of: {names}")
+        raise _refusal(path, f"the collective {stated!r} is not modelled", f"measure one of: {names}")
     last = test.rows[-1]
     # Only an all-reduce has a bus bandwidth above its algorithm bandwidth.
     if (last.busbw or 0) > 1.2 * last.algbw > 0:
         return "all_reduce"
     if name := _named(path.name):
-        notify(f"{path}: taken as {name}, from the file's name; --collective overrides it")
+        notify(f"{path}: taken as {name}, from the file's name; `collective` overrides it")
         return name
-    raise InputError(f"{path}: does not name its collective; give --collective, one of: {names}")
+    raise _refusal(path, "does not name its collective", f"give `collective`, one of: {names}")
 
 
 def _option(command: str, pattern: str) -> int | None:
@@ -137,9 +142,9 @@ def _ranks(test: _Test, path: Path, given: int | None, notify: Callable[[str], N
     }
     for origin, ranks in guesses.items():
         if isinstance(ranks, int) and ranks > 1:
-            notify(f"{path}: taken as {ranks} ranks, from {origin}; --ranks overrides it")
+            notify(f"{path}: taken as {ranks} ranks, from {origin}; `ranks` overrides it")
             return ranks
-    raise InputError(f"{path}: does not say how many ranks took part; give --ranks, such as --ranks 8")
+    raise _refusal(path, "does not say how many ranks took part", "give `ranks`, such as `ranks=8`")
 
 
 def _timings(test: _Test, collective: Collective, ranks: int) -> list[CollectiveTiming]:
@@ -158,14 +163,12 @@ def read_collective_log(
     """What the file states comes first, then `ranks` and `collective`, then what can be inferred."""
     tests, timings = _tests(text), []
     if not tests:
-        raise InputError(f"{path}: has no timed row that passed its check; give the benchmark's whole output")
+        raise _refusal(path, "has no timed row that passed its check", "give the benchmark's whole output")
     for test in tests:
         if all(row.time_us == _STUB_TIME_US and row.busbw is None for row in test.rows):
-            raise InputError(
-                f"{path}: every time is 1000.00 us, which the HCCL simulator prints: it is not a "
-                "measurement; run hccl_test on real devices"
-            )
-        problems: list[str] = []
+            message = "every time is 1000.00 us, which the HCCL simulator prints: it is not a measurement"
+            raise _refusal(path, message, "run hccl_test on real devices")
+        problems: list[Problem] = []
         try:
             name = _collective(test, path, collective, notify)
         except InputError as error:
@@ -177,7 +180,7 @@ def read_collective_log(
         if problems:
             raise InputError(*problems)
         if not 2 <= count <= MAX_DEVICES:
-            raise InputError(f"{path}: a collective of {count} ranks cannot be used; measure 2 or more")
+            raise _refusal(path, f"a collective of {count} ranks cannot be used", "measure 2 or more")
         if test.dropped:
             notify(f"{path}: left out {test.dropped} rows that failed their check")
         timings += _timings(test, name, count)

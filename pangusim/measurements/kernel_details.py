@@ -5,7 +5,7 @@ import re
 import statistics
 from collections import defaultdict
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.io.tables import Table, refuse
 from pangusim.spec.measurements import GemmTiming, VectorTiming
 
@@ -72,12 +72,10 @@ def read_kernel_details(table: Table) -> list[GemmTiming | VectorTiming]:
     columns = [index for name in _COLUMNS if (index := table.column(name)) is not None]
     duration = table.column("Duration(us)")
     if duration is None or len(columns) < len(_COLUMNS):
-        raise InputError(
-            f"{table.where(table.header)}has no kernel types and shapes; profile again at "
-            "ProfilerLevel.Level1, with record_shapes=True"
-        )
+        remedy = "profile again at ProfilerLevel.Level1, with record_shapes=True"
+        raise InputError(table.problem(table.header, "has no kernel types and shapes", remedy))
     times_us: dict[tuple[str, ...], list[float]] = defaultdict(list)
-    problems: list[str] = []
+    problems: list[Problem] = []
     for row in table.rows:
         kernel = tuple(row.cells[index] for index in columns)
         if _MATMUL.fullmatch(kernel[0]) or _STREAMING.fullmatch(kernel[0]):
@@ -88,5 +86,7 @@ def read_kernel_details(table: Table) -> list[GemmTiming | VectorTiming]:
     refuse(problems)
     found = (_timing(kernel, statistics.median(times) * 1e-6) for kernel, times in times_us.items() if times)
     if not (timings := [timing for timing in found if timing]):
-        raise InputError(f"{table.path}: has no matmul or vector kernel with shapes; profile a training step")
+        raise InputError(
+            Problem("has no matmul or vector kernel with shapes", "profile a training step", place=table.path)
+        )
     return timings

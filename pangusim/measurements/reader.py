@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.formats.launch.log import is_megatron_log, logged_timing, read_megatron_log
-from pangusim.io.files import read_text
+from pangusim.io.files import read_text, shipped
 from pangusim.io.tables import parse_table
 from pangusim.measurements.collective_logs import is_collective_log, read_collective_log
 from pangusim.measurements.kernel_details import is_kernel_details, read_kernel_details
-from pangusim.measurements.runs import is_run_table, read_run_table, read_runs
+from pangusim.measurements.runs import is_run_table, read_json_runs, read_run_table
 from pangusim.spec.measurements import MeasuredRun, Measurement, set_of
 
 MAX_MEASUREMENT_BYTES = 256 * 2**20
@@ -23,9 +23,10 @@ _JSON = re.compile(r"(?:\s*+(?:#|//|```).*\n)*+\s*+(?:\[\s*+)?\{")
 def _logged_run(text: str, path: Path, changes: Mapping[str, Any], notify: Callable[[str], None]) -> MeasuredRun:
     timing = logged_timing(text)
     if timing is None:
-        raise InputError(f"{path}: has no 'elapsed time per iteration' line; give the last rank's log too, in one file")
+        remedy = "give the last rank's log too, in one file"
+        raise InputError(Problem("has no 'elapsed time per iteration' line", remedy, place=str(path)))
     draft = read_megatron_log(text, str(path), changes)
-    scenario = draft.finish()
+    scenario = draft.finish(give_devices="`changes=cluster.devices=N`")
     for note in (
         *draft.notes,
         *(f"{flag} is not understood" for flag in dict.fromkeys(draft.not_understood)),
@@ -60,7 +61,7 @@ def read_measurements(
     text = read_text(path, MAX_MEASUREMENT_BYTES)
     changes = {**(changes or {}), **({"cluster.hardware": hardware} if hardware else {})}
     if _JSON.match(text) and '"' in text[:4096]:
-        return [*read_runs(text, path, changes)]
+        return [*read_json_runs(text, path, changes)]
     if is_collective_log(text):
         return [*read_collective_log(text, path, ranks, collective, notify)]
     if is_megatron_log(text):
@@ -70,7 +71,16 @@ def read_measurements(
         return [*read_kernel_details(table)]
     if is_run_table(table):
         return [*read_run_table(table, changes)]
-    raise InputError(
-        f"{path}: is not a measurement that can be read; give runs as JSON lines, a CSV with the columns "
-        "scenario and step_time_s, a Megatron log, hccl_test or nccl-tests output, or kernel_details.csv"
+    remedy = (
+        "give runs as JSON lines, a CSV with the columns scenario and step_time_s, a Megatron log, "
+        "hccl_test or nccl-tests output, or kernel_details.csv"
     )
+    raise InputError(Problem("is not a measurement that can be read", remedy, place=str(path)))
+
+
+def read_runs(path: str | Path | None = None) -> list[MeasuredRun]:
+    """The training runs in a file. Without a file, the published runs that ship with the package."""
+    runs = [item for item in read_measurements(path or shipped("runs.jsonl")) if isinstance(item, MeasuredRun)]
+    if not runs:
+        raise InputError(Problem("holds timings and no training run", "calibrate on it instead", place=str(path)))
+    return runs

@@ -1,6 +1,5 @@
 """Measured runs: JSON lines as in the shipped `runs.jsonl`, or a CSV of scenario files and step times."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -9,9 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from pangusim.errors import InputError, suggest
+from pangusim.errors import InputError, Problem, suggest
 from pangusim.io.documents import Document
 from pangusim.io.files import is_file
+from pangusim.io.json_text import parse_json
 from pangusim.io.tables import Row, Table, refuse
 from pangusim.io.units import parse_number, parse_seconds
 from pangusim.spec.fields import Factor, Spec, validate
@@ -19,6 +19,7 @@ from pangusim.spec.loading import load_scenario
 from pangusim.spec.measurements import MeasuredRun, set_of
 
 MAX_RUNS = 10_000
+_JSON_REMEDY = "write one whole run on each line"
 _SKIPPED = re.compile(r"\s*(#|//|```|$)")
 _STEP_TIME_COLUMNS = {
     "step_time_s": 1.0,
@@ -80,7 +81,14 @@ def _anchored(section: Any, folder: Path) -> Any:
     return {key: anchor(key, value) for key, value in section.items()}
 
 
-def build_run(data: object, path: Path, line: int, changes: Mapping[str, Any]) -> MeasuredRun:
+def _in_run(problem: Problem, place: str) -> Problem:
+    """A problem of a run's scenario, placed at the run. The message keeps any line of the scenario's file."""
+    if problem.place:
+        return Problem(str(problem.replaced(remedy="")), problem.remedy, "scenario", place)
+    return problem.replaced(key=f"scenario.{problem.key}".rstrip("."), place=place)
+
+
+def _build_run(data: object, path: Path, line: int, changes: Mapping[str, Any]) -> MeasuredRun:
     """The run that this line of the file holds."""
     run = validate(_Run, data, Document(data, f"{path}:{line}"))
     in_file = isinstance(run.scenario, str)
@@ -88,7 +96,7 @@ def build_run(data: object, path: Path, line: int, changes: Mapping[str, Any]) -
     try:
         scenario = load_scenario(source, changes)
     except InputError as error:
-        raise InputError(*(f"{path}:{line}: scenario: {problem}" for problem in error.problems)) from None
+        raise InputError(*(_in_run(problem, f"{path}:{line}") for problem in error.problems)) from None
     name = run.id or f"{Path(run.scenario).stem if in_file else path.stem}-{line}"
     return MeasuredRun(
         id=name,
@@ -105,12 +113,12 @@ def build_run(data: object, path: Path, line: int, changes: Mapping[str, Any]) -
     )
 
 
-def gather_runs(path: Path, readers: Iterable[Callable[[], MeasuredRun]]) -> list[MeasuredRun]:
+def _gather_runs(path: Path, readers: Iterable[Callable[[], MeasuredRun]]) -> list[MeasuredRun]:
     """Every run, or the problems of all of them."""
     pending = list(readers)
     if not 0 < len(pending) <= MAX_RUNS:
-        raise InputError(f"{path}: holds {len(pending):,} runs; give from 1 to {MAX_RUNS:,}")
-    runs, problems = [], list[str]()
+        raise InputError(Problem(f"holds {len(pending):,} runs", f"give from 1 to {MAX_RUNS:,}", place=str(path)))
+    runs, problems = [], list[Problem]()
     for read in pending:
         try:
             runs.append(read())
@@ -121,35 +129,18 @@ def gather_runs(path: Path, readers: Iterable[Callable[[], MeasuredRun]]) -> lis
     return runs
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    seen: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in seen:
-            raise ValueError(f"{key} is repeated")
-        seen[key] = value
-    return seen
-
-
-def _decode(text: str, place: str) -> Any:
-    try:
-        return json.loads(text, object_pairs_hook=_unique)
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise InputError(f"{place}: not valid JSON ({cause}); write one whole run on each line") from None
-
-
-def read_runs(text: str, path: Path, changes: Mapping[str, Any]) -> list[MeasuredRun]:
+def read_json_runs(text: str, path: Path, changes: Mapping[str, Any]) -> list[MeasuredRun]:
     """JSON lines; or one JSON run or list of runs, whose messages count runs in place of lines."""
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if not _SKIPPED.match(line)]
     if lines and (lines[0][1].strip() == "{" or lines[0][1].lstrip().startswith("[")):
-        whole = _decode(text, str(path))
+        whole = parse_json(text, str(path), _JSON_REMEDY)
         runs = enumerate(whole if isinstance(whole, list) else [whole], 1)
-        return gather_runs(path, (partial(build_run, run, path, n, changes) for n, run in runs))
+        return _gather_runs(path, (partial(_build_run, run, path, n, changes) for n, run in runs))
 
     def read(number: int, line: str) -> MeasuredRun:
-        return build_run(_decode(line, f"{path}:{number}"), path, number, changes)
+        return _build_run(parse_json(line, str(path), _JSON_REMEDY, number), path, number, changes)
 
-    return gather_runs(path, (partial(read, *line) for line in lines))
+    return _gather_runs(path, (partial(read, *line) for line in lines))
 
 
 def is_run_table(table: Table) -> bool:
@@ -158,11 +149,15 @@ def is_run_table(table: Table) -> bool:
 
 def _table_columns(table: Table) -> dict[str, int]:
     found = {key: index for key, names in _COLUMNS.items() if (index := table.column(*names)) is not None}
-    where, known = table.where(table.header), [name for names in _COLUMNS.values() for name in names]
+    header, known = table.header, [name for names in _COLUMNS.values() for name in names]
     refuse(
-        [f"{where}has no column {key}; add it" for key in ("scenario", "step_time_s") if key not in found]
+        [
+            table.problem(header, f"has no column {key}", "add it")
+            for key in ("scenario", "step_time_s")
+            if key not in found
+        ]
         + [
-            f"{where}unknown column {name!r}; {suggest(name, _COLUMNS)}"
+            table.problem(header, f"unknown column {name!r}", suggest(name, _COLUMNS))
             for name in table.names
             if name and name not in known
         ]
@@ -183,6 +178,6 @@ def read_run_table(table: Table, changes: Mapping[str, Any]) -> list[MeasuredRun
             measured["peak_memory_gib"] = table.number(row, columns["peak_memory_gib"])
         if "scenario" in run:
             run["scenario"] = run["scenario"].replace("\\", "/")
-        return build_run(run | {"measured": measured}, path, row.line, changes)
+        return _build_run(run | {"measured": measured}, path, row.line, changes)
 
-    return gather_runs(path, (partial(read, row) for row in table.rows))
+    return _gather_runs(path, (partial(read, row) for row in table.rows))

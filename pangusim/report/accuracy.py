@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from pangusim.accuracy.validation import ALL, Comparison
+from pangusim.accuracy.validation import ALL, Comparison, Validation
 from pangusim.report.content.charts import Line, Lines, Points
 from pangusim.report.content.document import Column, Headline, Report, Section, Table
 
@@ -63,10 +63,10 @@ def _answer(total: Mapping[str, Any]) -> list[str]:
     return answer
 
 
-def validation_report(
-    comparisons: Sequence[Comparison], summary: Mapping[str, Mapping[str, Any]], command: str
-) -> Report:
-    runs = pd.DataFrame([row.to_dict() for row in comparisons]).drop(columns="step_time_range_s")
+def validation_report(result: Validation, command: str = "") -> Report:
+    """The page of mean errors by set, with a chart and a table of every run."""
+    comparisons, summary = result.comparisons, result.errors
+    runs = result.to_frame().drop(columns="step_time_range_s")
     by_set = pd.DataFrame(
         [{"set": name, **values} for name, values in summary.items()],
         columns=None if summary else list(_SUMMARY),

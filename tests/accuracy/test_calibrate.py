@@ -3,6 +3,7 @@ import json
 import pytest
 from support import ROOT, RUNS, THIRD_PARTY, needs_third_party
 
+import pangusim
 from pangusim import estimate, load_scenario
 from pangusim.spec.profiles import load_profile
 
@@ -133,3 +134,29 @@ def test_validate_takes_the_users_runs(cli, tmp_path):
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
     assert "mine-1" in (tmp_path / "r.md").read_text(encoding="utf-8")
     assert "mine-1" in cli("validate", path).out
+
+
+def test_validate_returns_what_the_command_prints(cli, tmp_path, slower_cluster):
+    runs, calls = measure(tmp_path, slower_cluster, POLICY_VARIANTS[:2]), []
+    result = pangusim.validate(str(runs), progress=lambda done, total: calls.append((done, total)))
+    assert result.to_dict() == cli("validate", runs, "--json", "--plot", tmp_path / "errors.svg").json()
+    assert "<svg" in (tmp_path / "errors.svg").read_text(encoding="utf-8")
+    assert calls == [(1, 2), (2, 2)]
+    assert list(result.to_frame().id) == ["runs-1", "runs-2"]
+    assert "runs scored: 2 of 2" in repr(result)
+
+
+def test_calibrate_returns_what_the_command_prints(cli, tmp_path, slower_cluster):
+    # A name that YAML would misread if it were not quoted.
+    runs = measure(tmp_path, slower_cluster, POLICY_VARIANTS[:1]).rename(tmp_path / "a: {b}, #c.jsonl")
+    out = tmp_path / "1e3.yaml"
+    result = pangusim.calibrate(runs, BASE, out)
+    assert result.to_dict() == cli("calibrate", runs, "--hardware", BASE, "--out", out, "--json").json()
+    fitted, moved = load_profile(str(out)), result.to_frame().set_index("constant").after
+    assert fitted.hardware.name == "1e3"
+    assert fitted.constants[moved.index[0]].provenance.source == f"calibrated on {runs.name}"
+    assert [fitted.hardware.constant(key) for key in moved.index] == pytest.approx(list(moved))
+    assert BASE in repr(result)
+    assert moved.index[0] in result.write_report(tmp_path / "r.md")[1].read_text(encoding="utf-8")
+    with pytest.raises(pangusim.InputError, match="would overwrite"):
+        result.write_profile(runs)

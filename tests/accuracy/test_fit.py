@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from support import THIRD_PARTY, needs_third_party
 
-from pangusim.accuracy.constants import FittedConstant
-from pangusim.accuracy.fit import GaussianPrior, Problem
+from pangusim.accuracy.constants import FittedConstant, shipped_constants
+from pangusim.accuracy.fit import GaussianPrior, LeastSquares
 from pangusim.accuracy.observations import Observation
 from pangusim.errors import InputError
+from pangusim.io.files import shipped
 from pangusim.spec.profiles import load_profile
 from pangusim.step.ranges import fit_record
 from tools.refit.fitting import fit_timings, with_value
@@ -27,7 +28,7 @@ def readings(*values_by_family):
         )
         for family, value in values_by_family
     ]
-    return Problem({GEMM: GaussianPrior(0.8, 0.3), VECTOR: GaussianPrior(0.7, 0.3)}, observations)
+    return LeastSquares({GEMM: GaussianPrior(0.8, 0.3), VECTOR: GaussianPrior(0.7, 0.3)}, observations)
 
 
 def test_an_outlier_does_not_dominate_and_an_unseen_constant_stays():
@@ -49,6 +50,13 @@ def test_a_value_is_stored_in_its_own_section():
         "scale_up:\n  efficiency: {value: 0.1, kind: fitted}\n\nscale_out:\n  efficiency: {value: 0.2, kind: fitted}\n"
     )
     assert with_value(text, FittedConstant("scale_out.efficiency"), 0.98765) == text.replace("0.2", "0.988")
+
+
+def test_storing_a_shipped_value_again_leaves_its_file_as_it_is():
+    one_of_each_file = {constant.file: (constant, value) for constant, value in shipped_constants().items()}
+    for constant, value in one_of_each_file.values():
+        text = (shipped("hardware") / constant.file).read_text(encoding="utf-8")
+        assert with_value(text, constant, value) == text
 
 
 @needs_third_party

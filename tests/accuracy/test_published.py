@@ -6,7 +6,7 @@ from support import ROOT, RUNS
 from pangusim import estimate, load_scenario
 from pangusim.accuracy.constants import PRIORS, shipped_constants
 from pangusim.accuracy.validation import compare, left_out_constants, summarise
-from pangusim.cli.validate import read_runs
+from pangusim.measurements.reader import read_runs
 from tools.refit.ablation import ablation_steps
 
 # Lower a ceiling when the error falls; never raise one to let a change through.

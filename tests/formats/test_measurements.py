@@ -67,7 +67,7 @@ def test_a_run_needs_only_a_scenario_and_a_time(read):
 def test_every_bad_run_is_reported_with_its_line(read):
     with pytest.raises(InputError) as error:
         read("\n".join([RUN.replace("step_time_s", "step_time"), "", RUN[:-9], RUN.replace('"pp": 2', '"pp": 0')]))
-    for text in (":1: measured.step_time: unknown key", ":3: not valid JSON", ":4: scenario: plan.pp"):
+    for text in (":1: measured.step_time: unknown key", ":3: not valid JSON", ":4: scenario.plan.pp"):
         assert text in str(error.value)
 
 
@@ -93,7 +93,7 @@ def test_nccl_tests(read):
 
 
 def test_hccl_test_must_be_told_what_it_measured(read):
-    with pytest.raises(InputError, match=r"(?s)--collective.*--ranks"):
+    with pytest.raises(InputError, match=r"(?s)`collective`.*`ranks`"):
         read(HCCL)
     # 16 GB/s for 500 us is 8 MB, so the size column holds the shard.
     assert [timing.size_bytes for timing in read(HCCL, ranks=8, collective="AllGather")] == [8e6, 16e6]

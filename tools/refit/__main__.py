@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from pangusim.cli.common import AsJson, print_json, print_table, progress
-from pangusim.cli.validate import read_runs
+from pangusim.measurements.reader import read_runs
 
 Timings = Annotated[Path, typer.Option(metavar="DIR", help="Kernel and link timings; see docs/accuracy.md.")]
 Write = Annotated[bool, typer.Option("--write", help="Store the result in the shipped profiles.")]

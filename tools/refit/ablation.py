@@ -25,7 +25,7 @@ class AblationStep:
     def gain(self, profile: Hardware) -> float:
         return step_time_s(self.before, profile) / step_time_s(self.after, profile)
 
-    def observations(self) -> Observation:
+    def observation(self) -> Observation:
         profile = self.after.cluster.hardware
         return on_profile(self.name, profile, self.published_gain, self.gain, self.noise, self.family)
 

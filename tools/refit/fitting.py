@@ -1,19 +1,22 @@
 """The fit of the shipped constants: kernel and link timings first, then published runs."""
 
+import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 import numpy as np
+from ruamel.yaml import YAML
 
 from pangusim.accuracy.constants import PRIORS, FittedConstant, rounded, shipped_constants, written
-from pangusim.accuracy.fit import GaussianPrior, Problem, Values
+from pangusim.accuracy.fit import GaussianPrior, LeastSquares, Values
 from pangusim.accuracy.observations import Observation, run_observation
 from pangusim.io.files import read_text, shipped, write_file
+from pangusim.progress import Progress
 from pangusim.spec.measurements import MeasuredRun
 from tools.refit.ablation import ablation_steps
 from tools.refit.timings import timing_observations
@@ -59,14 +62,14 @@ def _priors() -> dict[FittedConstant, GaussianPrior]:
 
 def fit_timings(tables: Sequence[Observation]) -> Values:
     """The constants that kernel and link timings determine."""
-    problem = Problem(_priors(), tables)
+    problem = LeastSquares(_priors(), tables)
     values = rounded(problem.solve())
     return {
         constant: values[constant] for constant, share in zip(values, problem.determined(), strict=True) if share > 0.5
     }
 
 
-def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, int], None]) -> Refit:
+def refit(timings: Path, runs: Sequence[MeasuredRun], progress: Progress) -> Refit:
     """The result does not depend on the constants now shipped: it starts from the priors."""
     tables = timing_observations(timings)
     timed = fit_timings(tables)
@@ -78,11 +81,11 @@ def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, in
     scored = [run for run in runs if run.scored]
     sizes = Counter(run.family for run in scored)
     observations = [run_observation(run, RUN_NOISE * sizes[run.family] ** 0.25) for run in scored]
-    second = Problem(priors, observations + [step.observations() for step in ablation_steps(runs)])
+    second = LeastSquares(priors, observations + [step.observation() for step in ablation_steps(runs)])
     done = count(1)
 
     def tick() -> None:
-        advance(next(done), ROUNDS + len(sizes))
+        progress(next(done), ROUNDS + len(sizes))
 
     values = rounded(second.solve(ROUNDS, lambda _: tick()))
     left_out = {}
@@ -100,10 +103,14 @@ def refit(timings: Path, runs: Sequence[MeasuredRun], advance: Callable[[int, in
 
 
 def with_value(text: str, constant: FittedConstant, value: float) -> str:
-    """Edits the one value in place, so that the file keeps its layout and comments."""
+    """A profile's text with one constant set to `value`. The file keeps its layout and comments."""
+    yaml, edited = YAML(), io.StringIO()
+    yaml.preserve_quotes, yaml.width = True, 4096
+    profile = yaml.load(text)
     section, name = constant.key.split(".")
-    pattern = rf"(?m)(^{section}:\n(?:  .*\n)*?  {name}: \{{value: )[^,]+"
-    return re.sub(pattern, lambda match: f"{match[1]}{written(constant.key, value)}", text)
+    profile[section][name]["value"] = written(constant.key, value)
+    yaml.dump(profile, edited)
+    return edited.getvalue()
 
 
 def store(result: Refit) -> list[Path]:

@@ -13,7 +13,7 @@ import pandas as pd
 from pangusim.accuracy.observations import Observation, Predictor, collective_predictor, on_profile
 from pangusim.cost.kernels import attention_cost, matmul_time_s, memory_time_s
 from pangusim.cost.ops import BF16_BYTES, Attention
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.io.files import read_text
 from pangusim.io.units import GIB
 from pangusim.spec.measurements import Collective, CollectiveTiming
@@ -173,6 +173,5 @@ def timing_observations(folder: Path) -> list[Observation]:
     except InputError:
         raise
     except (ValueError, KeyError, AttributeError, NameError, TypeError) as error:
-        raise InputError(
-            f"{folder}: a timing table lacks a column or a number ({error}); see docs/accuracy.md"
-        ) from None
+        message = f"a timing table lacks a column or a number ({error})"
+        raise InputError(Problem(message, "see docs/accuracy.md", place=str(folder))) from None

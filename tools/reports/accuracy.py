@@ -2,9 +2,8 @@
 
 from pangusim.accuracy.constants import PRIORS, shipped_constants, written
 from pangusim.accuracy.validation import ALL, compare, summarise
-from pangusim.io.files import write_file
 from pangusim.report.accuracy import error_chart
-from pangusim.report.render.matplotlib_charts import png
+from pangusim.report.output import write_chart
 from pangusim.step.ranges import fit_record
 from tools.reports.common import fill, markdown_table, published
 
@@ -65,4 +64,4 @@ def write() -> None:
         if abs(error := row.error(row.estimate.step_time_s)) > UNEXPLAINED
     )
     fill("docs/accuracy.md", "outliers", markdown_table(["Run", "Fitted", "Left out", "Scored"], outliers))
-    write_file("docs/images/accuracy.png", png(error_chart(comparisons)))
+    write_chart(error_chart(comparisons), "docs/images/accuracy.png")
