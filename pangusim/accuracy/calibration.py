@@ -174,7 +174,7 @@ def calibrate(
     dotted keys in the scenario of every run.
     """
     paths = (Path(files),) if isinstance(files, str | Path) else tuple(map(Path, files))
-    base = load_profile(str(hardware))
+    base = load_profile(str(hardware), at=("hardware",))
     if out is not None:  # refuse before the slow part
         _protect_inputs(Path(out), paths, base)
     measurements: list[Measurement] = []

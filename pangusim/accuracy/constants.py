@@ -8,11 +8,13 @@ from pangusim.spec.profiles import load_profile, profile_names
 
 
 class Prior(NamedTuple):
+    """What is assumed of a constant before any measurement: a log-normal around `centre`, capped at `most`."""
+
     centre: float
     spread: float
     """The standard deviation of its logarithm."""
     drift: float
-    """How far a training run may be from what kernel timings say, in the same unit."""
+    """The standard deviation of its logarithm between a kernel benchmark and a real training run."""
     most: float
     meaning: str
 
@@ -46,12 +48,15 @@ PRIORS = {
 
 @dataclass(frozen=True)
 class FittedConstant:
+    """One constant that a fit moves: a dotted key of a hardware profile."""
+
     key: str
     file: str = ""
-    """Under hardware/: the knob moves every profile that takes the key from there. Empty: any profile."""
+    """The file under hardware/ that sets it, for every profile that extends that file. Empty means any profile."""
 
     @property
     def name(self) -> str:
+        """The name under which the record of the fit lists it."""
         return f"{self.file}:{self.key}"
 
 
@@ -75,9 +80,10 @@ def shipped_constants() -> dict[FittedConstant, float]:
 
 
 def written(key: str, value: float) -> str | float:
-    """To three figures, as a profile holds it."""
+    """A constant's value to three figures, as a profile's file holds it. Times are in microseconds."""
     return f"{float(f'{value * 1e6:.3g}'):g} us" if key.endswith("_s") else float(f"{value:.3g}")
 
 
 def rounded(values: dict[FittedConstant, float]) -> dict[FittedConstant, float]:
+    """The values to three significant figures."""
     return {constant: float(f"{value:.3g}") for constant, value in values.items()}

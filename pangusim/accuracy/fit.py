@@ -21,11 +21,19 @@ Values = dict[FittedConstant, float]
 
 @dataclass(frozen=True)
 class GaussianPrior:
+    """A prior on a constant: its most likely value, and the standard deviation of its logarithm."""
+
     centre: float
     spread: float
 
 
 class LeastSquares:
+    """A fit of constants to observations.
+
+    `point`, `centres`, `spreads` and `most` are logarithms of shape [constant]. `noise` and `families` have shape
+    [measurement], and `slopes`, the Jacobian, has shape [measurement, constant].
+    """
+
     def __init__(self, priors: Mapping[FittedConstant, GaussianPrior], observations: Sequence[Observation]) -> None:
         self.constants, self.observations = list(priors), observations
         self.centres = np.log([prior.centre for prior in priors.values()])
@@ -37,14 +45,16 @@ class LeastSquares:
         self.slopes = np.zeros((len(self.noise), len(self.constants)))
 
     def values(self, point: Floats) -> Values:
+        """The constants' values at a point, which holds their logarithms."""
         return dict(zip(self.constants, np.exp(point).tolist(), strict=True))
 
     def log_errors(self, point: Floats) -> Floats:
+        """The logarithm of predicted over measured at a point, of shape [measurement]."""
         values = self.values(point)
         return np.concatenate([item.log_errors(values) for item in self.observations])
 
     def measure_slopes(self) -> Floats:
-        """Sets [measurement, knob] slopes at the current point, and returns the errors there."""
+        """Set `slopes` by finite differences at the current point, and return the log errors there."""
         values, slopes, errors = self.values(self.point), [], []
         for item in self.observations:
             errors.append(here := item.log_errors(values))
@@ -70,7 +80,7 @@ class LeastSquares:
         return np.asarray(np.minimum(least_squares(residuals, point, bounds=bounds).x, self.most))
 
     def solve(self, rounds: int = 6, each_round: Callable[[Floats], None] = lambda errors: None) -> Values:
-        """`each_round` sees the errors when the slopes are fresh, before the step."""
+        """Take up to `rounds` Gauss-Newton steps. `each_round` is given the log errors before each step."""
         for _ in range(rounds):
             before, errors = self.point, self.measure_slopes()
             each_round(errors)
@@ -87,6 +97,6 @@ class LeastSquares:
         return self.values(point)
 
     def determined(self) -> Floats:
-        """[knob] the share of each prior's variance that the evidence removes."""
+        """The share of each prior's variance that the observations remove, of shape [constant]."""
         scaled = self.slopes * self.spreads / self.noise[:, None]
         return np.asarray(1 - np.diag(np.linalg.inv(scaled.T @ scaled + np.eye(len(self.constants)))))

@@ -15,13 +15,15 @@ from pangusim.spec.hardware import Hardware
 from pangusim.spec.measurements import CollectiveTiming, GemmTiming, MeasuredRun, VectorTiming
 from pangusim.spec.profiles import load_profile, profile_names
 from pangusim.spec.scenario import Scenario
-from pangusim.step.simulation import AS_PLANNED, Simulation
+from pangusim.step.estimate import estimate_step_time_s
 
 Predictor = Callable[[Hardware], Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Observation:
+    """Some measurements, of shape [measurement], with the function that predicts them from a profile."""
+
     name: str
     profile: Hardware
     measured: Floats
@@ -33,24 +35,29 @@ class Observation:
     """For a shipped profile, the file behind each fitted constant."""
 
     def moved_by(self, constant: FittedConstant) -> bool:
+        """Whether this observation's profile takes its value from that constant."""
         return not constant.file or self.sources.get(constant.key) == constant.file
 
     def predicted(self, values: Mapping[FittedConstant, float]) -> Floats:
+        """The predictions with the constants at these values, of shape [measurement]."""
         own: dict[str, object] = {constant.key: value for constant, value in values.items() if self.moved_by(constant)}
         return np.atleast_1d(np.asarray(self.predict(self.profile.replaced(own)), dtype=float))
 
     def log_errors(self, values: Mapping[FittedConstant, float]) -> Floats:
+        """The logarithm of predicted over measured, of shape [measurement]."""
         return np.log(self.predicted(values) / self.measured)
 
 
 def step_time_s(scenario: Scenario, profile: Hardware, *, compiled: bool = True) -> float:
-    sim = Simulation(scenario.model_copy(update={"hardware": scenario.cluster.adjust(profile)}))
-    return sim.timer.timelines(sim.costs.take([AS_PLANNED]), compiled=compiled)[0].step_time_s
+    """The scenario's step time on another profile. `compiled` uses Numba, which pays off over many calls."""
+    adjusted = scenario.model_copy(update={"hardware": scenario.cluster.adjust(profile)})
+    return estimate_step_time_s(adjusted, compiled=compiled)
 
 
 def on_profile(
     name: str, profile_name: str, measured: Any, predict: Predictor, noise: float, family: str = ""
 ) -> Observation:
+    """An observation on the profile of that name, which knows the files that its constants come from."""
     sources = sources_of(profile_name) if profile_name in profile_names() else {}
     hardware = load_profile(profile_name).hardware
     return Observation(
@@ -59,6 +66,8 @@ def on_profile(
 
 
 def run_observation(run: MeasuredRun, noise: float, *, compiled: bool = True) -> Observation:
+    """A run's step time as an observation. `noise` is the standard deviation of its logarithm."""
+
     def predict(profile: Hardware) -> float:
         return step_time_s(run.scenario, profile, compiled=compiled)
 
@@ -66,17 +75,19 @@ def run_observation(run: MeasuredRun, noise: float, *, compiled: bool = True) ->
 
 
 def gemm_predictor(timings: Sequence[GemmTiming]) -> Predictor:
+    """A function from a profile to the predicted seconds of each of these GEMMs."""
     m, n, k = np.array([(timing.m, timing.n, timing.k) for timing in timings], dtype=float).T
     return lambda hardware: matmul_time_s(hardware, m, n, k)
 
 
 def vector_predictor(timings: Sequence[VectorTiming]) -> Predictor:
+    """A function from a profile to the predicted seconds of each of these vector kernels."""
     moved_bytes = np.array([timing.moved_bytes for timing in timings])
     return lambda hardware: memory_time_s(hardware, moved_bytes) + hardware.kernels.latency_s
 
 
 def collective_time_s(hardware: Hardware, timing: CollectiveTiming) -> float:
-    """Ranks fill whole nodes, unless the timing says that they were spread over more."""
+    """A collective's predicted time. Its ranks fill whole nodes, unless the timing names more nodes."""
     spread = hardware.scale_up.devices_per_node * (timing.nodes or 1) // timing.ranks
     stride = max(spread, 1) if (timing.nodes or 1) > 1 else 1
     links = Links(hardware, timing.ranks * stride, Group(np.array([float(timing.ranks)]), stride))
@@ -87,4 +98,5 @@ def collective_time_s(hardware: Hardware, timing: CollectiveTiming) -> float:
 
 
 def collective_predictor(timings: Sequence[CollectiveTiming]) -> Predictor:
+    """A function from a profile to the predicted seconds of each of these collectives."""
     return lambda hardware: [collective_time_s(hardware, timing) for timing in timings]

@@ -28,14 +28,17 @@ ALL = "all"
 
 @dataclass(frozen=True)
 class Comparison:
+    """One measured run, with its estimate and two other predictions of its step time."""
+
     run: MeasuredRun
     estimate: Estimate
     left_out_s: float
-    """From constants fitted without the run's family. For a family outside the fit, the prediction itself."""
+    """The step time from constants fitted without the run's family: the estimate's own, if the fit never had it."""
     constant_mfu_s: float
-    """At the mean MFU of the other families' published runs in its set."""
+    """The step time at the mean MFU of the other families' published runs in its set."""
 
     def error(self, predicted_s: float) -> float:
+        """The relative error of a predicted step time. It is positive if the prediction is too slow."""
         return predicted_s / self.run.step_time_s - 1
 
     @property
@@ -46,9 +49,11 @@ class Comparison:
 
     @property
     def left_out_range_s(self) -> tuple[float, float]:
+        """The 80% range around `left_out_s`."""
         return step_time_range_s(self.run.scenario, self.left_out_s)
 
     def to_dict(self) -> dict[str, Any]:
+        """The run's entry in the JSON of `validate`."""
         run, result = self.run, self.estimate
         return {
             "id": run.id,
@@ -73,6 +78,7 @@ class Comparison:
 
 
 def left_out_constants() -> dict[str, Values]:
+    """For each family of published runs, the constants that were fitted without it."""
     record = fit_record()
     constants = [FittedConstant(key, file) for file, key in (name.split(":") for name in record["constants"])]
     return {family: dict(zip(constants, values, strict=True)) for family, values in record["left_out"].items()}
@@ -85,6 +91,7 @@ def _time_at_peak_s(run: MeasuredRun) -> float:
 
 
 def estimate_run(run: MeasuredRun) -> Estimate:
+    """The run's estimate. Any problem is placed at the run."""
     try:
         return estimate(run.scenario)
     except InputError as error:
@@ -96,7 +103,7 @@ def compare(
     published: Sequence[MeasuredRun],
     progress: Progress = no_progress,
 ) -> list[Comparison]:
-    """`published` are the shipped runs, which the constants were fitted to."""
+    """Estimate each of `runs`. `published` are the shipped runs, which give the constant-MFU baseline."""
     left_out, found = left_out_constants(), []
     mfus = [(run.set, run.family, _time_at_peak_s(run) / run.step_time_s) for run in published if run.scored]
     for run in runs:

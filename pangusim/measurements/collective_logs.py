@@ -59,6 +59,7 @@ class _Test:
 
 
 def is_collective_log(text: str) -> bool:
+    """Whether the text has the table header of nccl-tests or hccl_test."""
     return any(_HEADER.search(line[:400]) for line in text.split("\n"))
 
 
@@ -160,7 +161,11 @@ def _timings(test: _Test, collective: Collective, ranks: int) -> list[Collective
 def read_collective_log(
     text: str, path: Path, ranks: int | None, collective: str | None, notify: Callable[[str], None]
 ) -> list[CollectiveTiming]:
-    """What the file states comes first, then `ranks` and `collective`, then what can be inferred."""
+    """The timings in a benchmark's output.
+
+    The rank count and the collective are what the file states, or else `ranks` and `collective`, or else what can be
+    inferred. `notify` is told of each inference.
+    """
     tests, timings = _tests(text), []
     if not tests:
         raise _refusal(path, "has no timed row that passed its check", "give the benchmark's whole output")

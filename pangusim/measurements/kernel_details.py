@@ -33,11 +33,12 @@ _Tensor = tuple[list[int], int]
 
 
 def is_kernel_details(table: Table) -> bool:
+    """Whether the table has the profiler's duration column."""
     return table.column("Duration(us)") is not None
 
 
 def _tensors(shapes: str, types: str) -> list[_Tensor]:
-    """Those with a shape; none at all if one cannot be read."""
+    """The tensors that have a shape. Empty if any of them cannot be read."""
     tensors = []
     for shape, kind in zip(shapes.replace('"', "").split(";"), types.upper().split(";"), strict=False):
         if not shape.strip():
@@ -69,6 +70,7 @@ def _timing(kernel: tuple[str, ...], time_s: float) -> GemmTiming | VectorTiming
 
 
 def read_kernel_details(table: Table) -> list[GemmTiming | VectorTiming]:
+    """The median time of each shape of 16-bit matmul, and of each vector kernel that streams its tensors."""
     columns = [index for name in _COLUMNS if (index := table.column(name)) is not None]
     duration = table.column("Duration(us)")
     if duration is None or len(columns) < len(_COLUMNS):

@@ -130,7 +130,7 @@ def _gather_runs(path: Path, readers: Iterable[Callable[[], MeasuredRun]]) -> li
 
 
 def read_json_runs(text: str, path: Path, changes: Mapping[str, Any]) -> list[MeasuredRun]:
-    """JSON lines; or one JSON run or list of runs, whose messages count runs in place of lines."""
+    """The runs in JSON lines, or in one JSON run or list. In a list, problems are placed by run number."""
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if not _SKIPPED.match(line)]
     if lines and (lines[0][1].strip() == "{" or lines[0][1].lstrip().startswith("[")):
         whole = parse_json(text, str(path), _JSON_REMEDY)
@@ -144,6 +144,7 @@ def read_json_runs(text: str, path: Path, changes: Mapping[str, Any]) -> list[Me
 
 
 def is_run_table(table: Table) -> bool:
+    """Whether the table has a column of scenarios or of step times."""
     return any(name in _COLUMNS["scenario"] or name in _STEP_TIME_COLUMNS for name in table.names)
 
 
@@ -166,7 +167,7 @@ def _table_columns(table: Table) -> dict[str, int]:
 
 
 def read_run_table(table: Table, changes: Mapping[str, Any]) -> list[MeasuredRun]:
-    """Scenario files, found beside the table, with their step times."""
+    """The runs in a table of scenario files and step times. The files are looked for beside the table."""
     columns, path = _table_columns(table), Path(table.path)
     unit_s = _STEP_TIME_COLUMNS[table.names[columns["step_time_s"]]]
 

@@ -30,6 +30,7 @@ _RUNS = {
 
 
 def error_chart(comparisons: Sequence[Comparison]) -> Lines:
+    """Each scored run's left-out error against its measured step time, coloured by set."""
     scored = [row for row in comparisons if row.run.scored] or comparisons
     times_s = [row.run.step_time_s for row in scored]
     points = []

@@ -11,7 +11,7 @@ Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all",
 
 @dataclass(frozen=True)
 class CollectiveTiming:
-    """The measured time of one collective, as a benchmark such as hccl_test or nccl-tests gives it."""
+    """The time of one collective at one message size, as a benchmark prints it."""
 
     collective: Collective
     ranks: int
@@ -24,7 +24,7 @@ class CollectiveTiming:
 
 @dataclass(frozen=True)
 class GemmTiming:
-    """The measured time of a 16-bit product of an m x k and a k x n matrix."""
+    """The time of a 16-bit product of an m x k and a k x n matrix."""
 
     m: int
     n: int
@@ -34,7 +34,7 @@ class GemmTiming:
 
 @dataclass(frozen=True)
 class VectorTiming:
-    """The measured time of an elementwise kernel."""
+    """The time of a kernel that passes once over its tensors, such as a norm."""
 
     moved_bytes: float
     """The bytes that it reads and writes."""
@@ -43,17 +43,19 @@ class VectorTiming:
 
 @dataclass(frozen=True)
 class MeasuredRun:
-    """A training run's scenario, with its measured step time and perhaps its peak memory."""
+    """A training run that really happened, with its scenario and its step time."""
 
     id: str
     scenario: Scenario
     step_time_s: float
     peak_memory_gib: float | None = None
     set: str = ""
+    """The group under which its error is reported; see `set_of`."""
     """The group of runs under which its error is reported, such as `ascend-moe`."""
     family: str = ""
-    """Runs of one family share their errors, so they are held out together."""
+    """Runs with the same model and source. They share their errors, so they are left out of a fit together."""
     scored: bool = True
+    """Whether it counts in fits and mean errors. The `note` of an unscored run says why it does not."""
     """Whether it counts towards the mean error."""
     source: str = ""
     note: str = ""
@@ -67,6 +69,6 @@ Measurement = CollectiveTiming | GemmTiming | VectorTiming | MeasuredRun
 
 
 def set_of(scenario: Scenario) -> str:
-    """The group of published runs that this one is most like."""
+    """The set of published runs that a scenario is most like, such as `ascend-moe` or `gpu-dense`."""
     chips = FRAMEWORKS[scenario.hardware.stack.framework].chip_family
     return f"{chips}-{'moe' if scenario.model.is_moe else 'dense'}"

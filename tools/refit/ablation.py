@@ -14,6 +14,8 @@ from pangusim.spec.scenario import Scenario
 
 @dataclass(frozen=True)
 class AblationStep:
+    """One optimisation of the ablation: the scenarios without and with it, and its published speed-up."""
+
     name: str
     family: str
     before: Scenario
@@ -23,15 +25,17 @@ class AblationStep:
     """Large for the first step, whose baseline is not published."""
 
     def gain(self, profile: Hardware) -> float:
+        """The predicted speed-up on this profile."""
         return step_time_s(self.before, profile) / step_time_s(self.after, profile)
 
     def observation(self) -> Observation:
+        """The published speed-up as something to fit."""
         profile = self.after.cluster.hardware
         return on_profile(self.name, profile, self.published_gain, self.gain, self.noise, self.family)
 
 
 def ablation_steps(runs: Sequence[MeasuredRun]) -> list[AblationStep]:
-    """`runs` are the shipped ones."""
+    """The ablation's steps in order, built from Pangu's run among the shipped `runs`."""
     ablation = json.loads(Path(__file__).with_name("ablation.json").read_text(encoding="utf-8"))
     run = next(run for run in runs if run.id == ablation["run"])
     changes, steps = ablation["baseline"], []

@@ -31,6 +31,8 @@ POOLED_RUNS = 4
 
 @dataclass(frozen=True)
 class Refit:
+    """The result of fitting the shipped constants."""
+
     from_timings: Values
     """Only the constants that the timings determine."""
     values: Values
@@ -70,7 +72,7 @@ def fit_timings(tables: Sequence[Observation]) -> Values:
 
 
 def refit(timings: Path, runs: Sequence[MeasuredRun], progress: Progress) -> Refit:
-    """The result does not depend on the constants now shipped: it starts from the priors."""
+    """Fit to the tables in the folder `timings` and to `runs`. It starts from the priors, not the shipped values."""
     tables = timing_observations(timings)
     timed = fit_timings(tables)
     priors = {

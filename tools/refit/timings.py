@@ -164,6 +164,7 @@ def _ascend_links(folder: Path) -> Iterator[Observation]:
 
 
 def timing_observations(folder: Path) -> list[Observation]:
+    """One observation for each table of kernel or link timings under `folder`."""
     readers = {
         "gpu_kernels": (_gpu_gemms, _gpu_attention, _gpu_vectors, _gpu_links),
         "ascend": (_ascend_kernels, _ascend_links),

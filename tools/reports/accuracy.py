@@ -35,6 +35,7 @@ def _constants() -> str:
 
 
 def write() -> None:
+    """Fill the generated tables of the README and docs/accuracy.md, and draw the chart of errors."""
     runs = list(published().values())
     comparisons = compare(runs, runs)
     summary = summarise(comparisons)

@@ -33,7 +33,11 @@ class Unknown(Exception):
 
 
 class Draft:
-    """Dotted keys with their values. The user's `changes` win, also where other keys follow from them."""
+    """The dotted scenario keys that have been read so far, and the ones that the file does not determine.
+
+    The user's `changes` win over the file, also where other keys are derived from them. `notes` collects what was
+    assumed or approximated, and `not_understood` the flags that were not read.
+    """
 
     def __init__(self, name: str, changes: Mapping[str, Any]) -> None:
         self.name = name
@@ -48,7 +52,7 @@ class Draft:
             self.values = {f"model.{k}": v for k, v in given.model_dump(exclude_defaults=True).items()}
 
     def put(self, key: str, read: Callable[[], Any]) -> None:
-        """Set the key to what `read` returns, unless that is None or it raises Unknown."""
+        """Set the key to what `read` returns. None leaves it out, and `Unknown` is kept for `finish` to report."""
         replaced = self._whole_model and key.startswith("model.")
         try:
             value = read()
@@ -60,12 +64,13 @@ class Draft:
             self.values[key] = value
 
     def get(self, key: str) -> Any:
+        """The key's value, or None if it has none. Raises `Unknown` if the file does not determine it."""
         if key in self._unknown:
             raise Unknown
         return self.changes.get(key, self.values.get(key))
 
     def size(self, key: str, default: int | None = None, most: int = MAX_DIMENSION) -> int:
-        """A key that was put earlier, as a whole number."""
+        """An earlier key's value as a whole number up to `most`, or `default` if it is missing or zero."""
         value = self.get(key)
         if default is not None and not value:
             return default
@@ -77,6 +82,7 @@ class Draft:
         raise InputError(Problem(f"{str(value)[:40]} cannot be used", f"use from 1 to {most:,}", key, self.name))
 
     def model(self) -> Model:
+        """The model that the keys read so far describe."""
         if any(key.startswith("model.") for key in self._unknown):
             raise Unknown
         keys = (self.values | self.changes).items()
@@ -84,20 +90,26 @@ class Draft:
         return validate(Model, data, Document(data, self.name), ("model",))
 
     def data_parallel(self) -> int:
+        """The data-parallel size that the device count and the parallel sizes imply."""
         split = self.size("plan.tp") * self.size("plan.cp") * self.size("plan.pp")
         return max(self.size("cluster.devices") // split, 1)
 
     def note(self, text: str) -> None:
+        """Record, once, something that was assumed or approximated."""
         if text not in self.notes:
             self.notes.append(text)
 
     def assume_hardware(self, framework: Framework) -> None:
+        """Take the framework's usual hardware, with a note, if none has been named."""
         if not self.get("cluster.hardware"):
             self.values["cluster.hardware"] = name = framework.usual_hardware
             self.note(f"the file does not name its hardware: {name} is assumed; give `hardware`")
 
     def finish(self, give_devices: str = "`devices=N`") -> Scenario:
-        """The scenario, or an InputError that names every unknown value and the option that gives it."""
+        """The validated scenario. Raises `InputError` with a problem for each unknown or invalid value.
+
+        `give_devices` is how the caller's user gives a device count, as a remedy should spell it.
+        """
         if self._unknown:
             raise InputError(*self._requests(give_devices))
         try:
@@ -130,7 +142,7 @@ class Draft:
         return load_scenario({section: {} for section in _SECTIONS}, {**values, **changes})
 
     def _usable_options(self, scenario: Scenario) -> dict[str, Any]:
-        """Frameworks pass over an option that the model gives no use, where a scenario refuses it."""
+        """The options that apply to this model. A framework ignores the others, but a scenario refuses them."""
         lacking, usable = unusable_options(scenario), {}
         for key in _OPTION_KEYS:
             if isinstance(options := self.values.get(key), list):

@@ -49,6 +49,8 @@ _MOE_ONLY = re.compile(r"moe|expert|first-k-dense")
 
 
 class Flag(NamedTuple):
+    """One flag of a command, with its values and the line that passes it (0 if that is not known)."""
+
     values: tuple[str, ...]
     doubt: str = ""
     """Why it is not known whether the flag is passed."""
@@ -56,12 +58,16 @@ class Flag(NamedTuple):
 
 
 def canonical(flag: str) -> str:
+    """A flag's name without its leading dashes, in the one spelling that the readers use."""
     name = known_part(flag).removeprefix("--").replace("_", "-").lower()
     return ALIASES.get(name, name)
 
 
 class Flags:
-    """Each reader raises Unknown where the file does not settle the value."""
+    """A command's flags, by canonical name. It remembers which ones were asked for.
+
+    Each method that reads a flag raises `Unknown` if the file does not determine its value.
+    """
 
     def __init__(self, flags: Mapping[str, Flag], file: str = "") -> None:
         self.flags = dict(flags)
@@ -70,7 +76,7 @@ class Flags:
 
     @classmethod
     def parse(cls, words: Iterable[str], file: str = "", lines: Mapping[str, int] | None = None) -> "Flags":
-        """As argparse would: a flag takes the words up to the next flag, and the last repeat wins."""
+        """Split a command's words as argparse would: a flag takes the words up to the next, and a repeat wins."""
         flags: dict[str, Flag] = {}
         name = ""
         for word in words:
@@ -84,6 +90,7 @@ class Flags:
         return cls(flags, file)
 
     def fault(self, name: str, cause: str) -> Unknown:
+        """The error to raise for a flag that cannot be used, placed at its line. `cause` follows its name."""
         line = self.flags[name].line if name in self.flags else 0
         return Unknown(f"--{name} {cause}", f"{self._file}:{line}" if line else "")
 
@@ -109,29 +116,33 @@ class Flags:
         return plain
 
     def choice(self, name: str, meanings: Mapping[str, str], default: str) -> str:
+        """What the flag's value means, by `meanings`. `default` is the value when the flag is not passed."""
         value = (self.words(name) or [default])[0].lower()
         if value not in meanings:
             raise self.fault(name, f"{value[:40]} is not modelled (known: {', '.join(meanings)})")
         return meanings[value]
 
     def words(self, name: str) -> list[str]:
-        """A list, whether it is written `a b`, `a,b` or `['a', 'b']`."""
+        """The flag's values as a list, whether they are written `a b`, `a,b` or `['a', 'b']`."""
         return re.findall(r"[^\s,\[\](){}]+", self.text(name, whole=True))
 
     def integers(self, name: str) -> list[int]:
+        """The flag's values as whole numbers. Empty if it is not passed."""
         return [self._integer(name, word, 0) for word in self.words(name)]
 
     def count(self, name: str, least: int = 0) -> int | None:
+        """The flag's value as a whole number of at least `least`, or None if it is not passed."""
         return self._integer(name, self.text(name), least) if self.on(name) else None
 
     def size(self, name: str, default: int | None = None) -> int:
-        """Without a default, the flag is required."""
+        """The flag's value as a positive whole number. Without a `default`, the flag is required."""
         value = self.count(name, 1) or default
         if value is None:
             raise self.fault(name, "is not in the file")
         return value
 
     def number(self, name: str) -> float | None:
+        """The flag's value as a real number, or None if it is not passed."""
         try:
             return parse_number(self.text(name)) if self.on(name) else None
         except ValueError:

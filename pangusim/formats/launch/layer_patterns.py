@@ -41,11 +41,13 @@ def parse_pattern(text: str) -> list[int]:
 
 
 def format_pattern(marks: Sequence[bool]) -> str:
+    """A list of switches as Megatron's flags take it, such as `([0]*3+[1]*58)`."""
     runs = re.findall("0+|1+", "".join(str(int(mark)) for mark in marks))
     return f"({'+'.join(f'[{run[0]}]*{len(run)}' for run in runs)})"
 
 
 def split_evenly(layers: int, parts: int) -> list[int]:
+    """The layers in each of `parts` equal stages. Raises `Unknown` if they do not divide."""
     if layers < 0 or layers % parts:
         raise Unknown(f"{layers} layers do not split evenly over {parts} pipeline stages")
     return [layers // parts] * parts

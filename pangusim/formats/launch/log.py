@@ -30,6 +30,8 @@ _ON_BY_DEFAULT = re.compile(r"tp-comm-|cpu-offloading-|overlap-p2p-comm|torch-fs
 
 
 class LoggedTiming(NamedTuple):
+    """The step time and peak memory that a training log shows."""
+
     step_time_s: float
     """The median, after the warm-up lines."""
     lines: int
@@ -55,6 +57,7 @@ def _arguments(text: str) -> dict[str, tuple[str, int]]:
 
 
 def is_megatron_log(text: str) -> bool:
+    """Whether the text has Megatron's iteration lines or its argument dump."""
     return bool(_STEP_TIME.search(text) or re.search(r"(hidden_size|num_layers)[ \t]\.{9,48}[ \t]", text))
 
 
@@ -77,7 +80,10 @@ def _devices(flags: Flags) -> int:
 
 
 def logged_timing(text: str) -> LoggedTiming | None:
-    """Only lines at the final batch size count, as the batch may ramp up."""
+    """The log's timing, or None if it has no iteration lines.
+
+    Only lines at the final batch size count, since the batch may ramp up.
+    """
     steps = [
         (float(time[1]) / 1e3, batch[1] if (batch := _BATCH.search(line)) else "")
         for line in text.split("\n")
@@ -93,6 +99,7 @@ def logged_timing(text: str) -> LoggedTiming | None:
 
 
 def read_megatron_log(text: str, name: str, changes: Mapping[str, Any]) -> Draft:
+    """A draft scenario from the argument dump in the log file `name`, with the user's `changes`."""
     draft, arguments = Draft(name, changes), _arguments(text)
     given = _flags(arguments)
     for flag, pattern in (("padded-vocab-size", _PADDED_VOCABULARY), ("global-batch-size", _BATCH)):

@@ -70,6 +70,8 @@ _NOT_MODELLED = (
 
 
 class _Reader:
+    """Puts a MindFormers document into a draft. Most methods return the scenario key that they are named after."""
+
     def __init__(self, document: Document, draft: Draft) -> None:
         self.document = document
         self.draft = draft
@@ -100,7 +102,7 @@ class _Reader:
         raise self.fault(key, f"is {str(self.get(key))[:40]!r}, not a whole number of 1 or more")
 
     def table(self, key: str) -> np.ndarray:
-        """A number, or a list by [rank] or [chunk][rank], as [chunk][rank]."""
+        """A number, or a list by rank or by chunk and rank, as an array of shape [chunk, rank]."""
         shape = (self.chunks(), self.draft.size("plan.pp", most=1024))
         try:
             table = np.broadcast_to(np.array(self.get(key) or 0, dtype=np.int32), shape).astype(int)
@@ -289,6 +291,7 @@ class _Reader:
 
 
 def read_mindformers(document: Document, changes: Mapping[str, Any]) -> Draft:
+    """A draft scenario from a graph-mode YAML, with the user's `changes`."""
     data = strict(document)
     if not isinstance(data, dict) or "parallel_config" not in data:
         message = "has no parallel_config, so it is not a MindFormers graph-mode YAML"

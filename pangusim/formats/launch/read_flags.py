@@ -88,12 +88,15 @@ class FlagReader(ABC):
         """Whether the framework uses flash attention when no flag asks for it."""
 
     def is_moe(self) -> bool:
+        """Whether the model has routed experts."""
         return self.draft.size("model.n_routed_experts", 0) > 0
 
     def put_for_experts(self, key: str, read: Callable[[], object], dense: object = None) -> None:
+        """Set the key from `read` if the model has experts, and to `dense` if it has none."""
         self.draft.put(key, lambda: read() if self.is_moe() else dense)
 
     def read_plan(self) -> None:
+        """Set every `plan` key."""
         flags, draft, put = self.flags, self.draft, self.draft.put
         for key, flag in SIZE_FLAGS.items():
             put(f"plan.{key}", partial(flags.size, flag, 1))
@@ -116,6 +119,7 @@ class FlagReader(ABC):
         self.put_for_experts("plan.placement", lambda: "dynamic" if moves() else "static", "static")
 
     def ulysses(self) -> int:
+        """How many of the context-parallel ranks use Ulysses."""
         flags, cp = self.flags, self.draft.size("plan.cp")
         name = "context-parallel-algo" if flags.on("context-parallel-algo") else "cp-comm-type"
         style = flags.choice(name, _CP_STYLES, "p2p")
@@ -130,6 +134,7 @@ class FlagReader(ABC):
         return degree or levels[0]
 
     def expert_sizes(self) -> tuple[int, int]:
+        """The expert-parallel and expert-tensor-parallel sizes."""
         flags, tp = self.flags, self.draft.size("plan.tp")
         ep, etp = flags.size("expert-model-parallel-size", 1), flags.size("expert-tensor-parallel-size", tp)
         if flags.on("moe-tp-extend-ep"):  # the TP group splits the experts' number, not their weights
@@ -137,6 +142,7 @@ class FlagReader(ABC):
         return (1, tp * ep) if flags.on("moe-extended-tp") else (ep, etp)
 
     def zero(self) -> int:
+        """The ZeRO stage."""
         distributed = self.flags.on("use-distributed-optimizer")
         levels = {name: str(level) for level, name in enumerate(SHARDING)}
         sharding = int(self.flags.choice("data-parallel-sharding-strategy", levels, SHARDING[3]))
@@ -145,11 +151,12 @@ class FlagReader(ABC):
         return 3 if self.flags.on("use-torch-fsdp2") else int(distributed)
 
     def dispatcher(self) -> str:
+        """How tokens reach their experts."""
         usual = self.flags.choice("moe-token-dispatcher-type", _DISPATCHERS, "allgather")
         return "hierarchical" if self.flags.on("moe-hierarchical-alltoallv") else usual
 
     def modules(self) -> dict[str, int | None]:
-        """Each recomputed module, with its layers in a chunk; None is all of them."""
+        """Each recomputed module, with how many layers of a chunk recompute it. None means every layer."""
         flags = self.flags
         named, found = flags.words("recompute-modules") or ["core_attn"], dict[str, int | None]()
         if flags.text("recompute-granularity").lower() == "selective" or flags.on("recompute-activations"):
@@ -174,6 +181,7 @@ class FlagReader(ABC):
         return found
 
     def recompute(self) -> tuple[str | list[str], str | int]:
+        """The values of `plan.recompute` and `plan.recompute_layers`."""
         flags, modules = self.flags, self.modules()
         count, block = flags.count("recompute-num-layers"), flags.text("recompute-method").lower() == "block"
         if flags.text("recompute-granularity").lower() == "full" and not (block and count == 0):
@@ -186,6 +194,7 @@ class FlagReader(ABC):
         return list(modules), self.per_chunk(None if None in counts else max(filter(None, counts), default=None))
 
     def per_chunk(self, layers: int | None) -> str | int:
+        """A flag's count of recomputed layers as `plan.recompute_layers`, which counts them in one chunk."""
         per_rank = self.flags.on("enable-recompute-layers-per-pp-rank")
         if layers is None or not per_rank:
             return "all" if layers is None else layers
@@ -195,6 +204,7 @@ class FlagReader(ABC):
         return -(-layers // chunks)
 
     def swap(self) -> list[str]:
+        """What is swapped to host memory."""
         flags, named = self.flags, self.flags.words("offload-modules")
         found = [option for option, flag in MINDSPEED_SWAPS.items() if flags.on(flag)]
         if flags.on("fine-grained-activation-offloading"):
@@ -206,6 +216,7 @@ class FlagReader(ABC):
         return found
 
     def overlap(self) -> list[str]:
+        """The parallel dimensions whose traffic overlaps with compute."""
         flags, size = self.flags, self.draft.size
         chunked = size("plan.vpp") > 1 or self.draft.get("plan.schedule") == "dualpipe_v"
         ring = size("plan.cp") > size("plan.ulysses")
@@ -225,6 +236,7 @@ class FlagReader(ABC):
         return [name for name, on in hidden.items() if on]
 
     def read_training(self) -> None:
+        """Set the `training` keys."""
         flags, draft = self.flags, self.draft
         draft.put("training.seq_len", lambda: flags.size("seq-length"))
         draft.put(
@@ -234,6 +246,7 @@ class FlagReader(ABC):
         draft.put("training.precision", self.precision)
 
     def precision(self) -> str:
+        """The precision of the matmuls."""
         flags = self.flags
         bf16, fp16, recipe = flags.on("bf16"), flags.on("fp16"), flags.text("fp8-recipe")
         if flags.on("fp8-format"):
@@ -243,6 +256,7 @@ class FlagReader(ABC):
         return "fp16" if fp16 else "bf16"
 
     def read_routing(self) -> None:
+        """Set the `routing` keys."""
         flags, put = self.flags, self.put_for_experts
         put("routing.skew", lambda: "none" if flags.on("moe-router-force-load-balancing") else None)
         put("routing.capacity_factor", self.capacity_factor)
@@ -257,13 +271,16 @@ class FlagReader(ABC):
         )
 
     def when_dynamic(self, value: object) -> object:
+        """`value` if experts are placed dynamically, and otherwise None."""
         return value if self.draft.get("plan.placement") == "dynamic" else None
 
     def threshold(self) -> float | None:
+        """The threshold for moving a layer's experts. Zero moves every layer's."""
         given = self.flags.number("fine-grained-expert-placement-thre")
         return given if self.flags.on("enable-fine-grained-expert-placement") else 0.0
 
     def capacity_factor(self) -> float | None:
+        """The experts' capacity factor, or None if routing is dropless."""
         factor = self.flags.number("moe-expert-capacity-factor")
         if factor is None or factor <= 0:
             return None
@@ -272,6 +289,7 @@ class FlagReader(ABC):
         return factor
 
     def read_software(self) -> None:
+        """Set the `software` keys."""
         flags, put = self.flags, self.draft.put
         put("software.host", self.host)
         put("software.flash_attention", self.flash_attention)
@@ -283,6 +301,7 @@ class FlagReader(ABC):
         put("software.reuse_fp32_param", lambda: flags.on("reuse-fp32-param"))
 
     def host(self) -> str:
+        """How kernels are launched: `eager`, `tuned` (graphs of parts of a layer) or `graph`."""
         flags = self.flags
         scope, graphs = flags.words("cuda-graph-scope"), flags.text("cuda-graph-impl", "none")
         if graphs == "none" and not flags.on("enable-cuda-graph", "external-cuda-graph"):
@@ -305,17 +324,19 @@ class FlagReader(ABC):
         return self.flags.on("use-precision-aware-optimizer") and not dtype.endswith("32")
 
     def grad_bytes(self) -> int:
+        """The bytes of one accumulated gradient."""
         flags = self.flags
         narrow = flags.on("grad-reduce-in-bf16", "o2-gradient") | self.is_narrow("main-grads-dtype")
         wide = flags.on("accumulate-allreduce-grads-in-fp32") or not flags.on("fp16")
         return 2 if narrow or not wide else 4
 
     def moment_bytes(self) -> int:
+        """The bytes of one Adam moment."""
         narrow = [self.is_narrow(flag) for flag in ("exp-avg-dtype", "exp-avg-sq-dtype")]
         return 2 if self.flags.on("o2-optimizer") or all(narrow) else 4
 
     def approximations(self) -> dict[str, Callable[[], object]]:
-        """Where the run and the estimate part ways, each with its test."""
+        """Notes on where the estimate differs from the run, each with a test of whether it applies."""
         flags, get = self.flags, self.draft.get
         dropouts = ("attention-dropout", "hidden-dropout")
         return {f"--{flag} {text}": partial(flags.on, flag) for flag, text in _APPROXIMATIONS.items()} | {
@@ -332,6 +353,7 @@ class FlagReader(ABC):
         }
 
     def pads_vocabulary(self) -> bool:
+        """Whether the framework pads the vocabulary by more than 1%."""
         step = self.flags.size("make-vocab-size-divisible-by", 128) * self.draft.size("plan.tp")
         size = self.draft.size("model.vocab_size")
         return not self.flags.on("padded-vocab-size") and -size % step > 0.01 * size

@@ -1,4 +1,4 @@
-"""The pipeline's stages, from any of the flags that cut a model."""
+"""The pipeline's layout, from any of the flags that divide a model's layers among stages."""
 
 from itertools import accumulate, pairwise
 
@@ -35,6 +35,7 @@ def _pp(draft: Draft) -> int:
 
 
 def read_vpp(flags: Flags, draft: Draft) -> int:
+    """The virtual stages on each pipeline rank."""
     per_chunk, chunks = flags.count(PER_CHUNK), flags.count("num-virtual-stages-per-pipeline-rank")
     listed, pp = len(_given_stages(flags)) or len(flags.integers(_TABLE)), _pp(draft)
     if pp == 1 or draft.get("plan.schedule") != "1f1b":
@@ -74,6 +75,7 @@ def _layers_by_stage(flags: Flags, draft: Draft) -> list[int]:
 
 
 def read_layout(flags: Flags, draft: Draft) -> str:
+    """The layout string that the flags amount to, without any no-op layers."""
     if _given_stages(flags):
         return flags.text(LAYOUT)
     layers, empty = _layers_by_stage(flags, draft), noop_layers(flags)

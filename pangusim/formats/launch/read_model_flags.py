@@ -38,6 +38,7 @@ _OTHER_ARCHITECTURES = (
 
 
 def noop_layers(flags: Flags) -> set[int]:
+    """The positions of MindSpeed's no-op layers, which only pad pipeline stages."""
     return set(flags.integers("noop-layers"))
 
 
@@ -49,6 +50,8 @@ def _layer_count(flags: Flags) -> int:
 
 
 class _ModelReader:
+    """Puts a command's model flags into a draft, with the framework's defaults for those left out."""
+
     def __init__(self, flags: Flags, draft: Draft) -> None:
         self.flags = flags
         self.draft = draft
@@ -63,13 +66,13 @@ class _ModelReader:
         return not self.flags.on("disable-bias-linear")
 
     def real_positions(self) -> list[int]:
-        """Layer patterns count no-op layers too."""
+        """The position of each real layer. Layer patterns count the no-op layers too."""
         empty = noop_layers(self.flags)
         layers = self.draft.size("model.num_hidden_layers", most=MAX_LAYERS)
         return [position for position in range(layers + len(empty)) if position not in empty][:layers]
 
     def pattern(self, name: str, every: Callable[[int, int], bool]) -> list[bool]:
-        """A flag that holds a list, or a period for `every(position, period)`."""
+        """A switch for each layer, from a flag that holds a list or a period for `every(position, period)`."""
         positions = self.real_positions()
         if "[" not in self.flags.text(name):
             period = abs(self.flags.count(name, least=-1) or 1)  # MindSpeed-LLM's scripts say -1 for 1
@@ -205,7 +208,7 @@ class _ModelReader:
         return count
 
     def shared(self) -> tuple[int | None, int | None]:
-        """A count of shared experts, or else their total width."""
+        """The number of shared experts, or else their total width. The other is None."""
         count, total = (
             self.flags.count("n-shared-experts"),
             self.flags.count("moe-shared-expert-intermediate-size"),
@@ -221,7 +224,7 @@ class _ModelReader:
         return self.flags.count("moe-router-num-groups") or 1
 
     def blocks(self) -> tuple[int | None, list[str] | None]:
-        """The leading dense layers, or else every layer's kind."""
+        """The number of leading dense layers, or else every layer's kind. The other is None."""
         first = self.flags.count("first-k-dense-replace", least=-1) or 0
         marks = self.pattern("moe-layer-freq", lambda position, period: position % period == 0)
         marks = [mark and position >= first for mark, position in zip(marks, self.real_positions(), strict=True)]
@@ -234,6 +237,7 @@ class _ModelReader:
 
 
 def read_model_flags(flags: Flags, draft: Draft) -> None:
+    """Put the model that the flags describe into the draft."""
     reader = _ModelReader(flags, draft)
     reader.read_dimensions()
     reader.read_attention()

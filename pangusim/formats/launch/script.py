@@ -81,7 +81,7 @@ def _framework(flags: Flags, text: str, draft: Draft) -> Framework:
 
 
 def _note_unseen(script: Script, words: Sequence[str], draft: Draft) -> None:
-    """What the run may be given that the script does not show."""
+    """Add notes on flags that the run may be given, but that the script does not show."""
     for before, word in pairwise(words):
         for origin in origins(word) if not known_part(word) else ():
             holds_flags = re.match(r"\$?\w*(ARGS|OPT|FLAGS)", origin, re.IGNORECASE)
@@ -96,6 +96,7 @@ def _note_unseen(script: Script, words: Sequence[str], draft: Draft) -> None:
 
 
 def read_launch_script(text: str, name: str, changes: Mapping[str, Any]) -> Draft:
+    """A draft scenario from the script `name`, with the user's `changes`. The script is never run."""
     draft, lines = Draft(name, changes), _flag_lines(text)
     batch = " ".join(re.findall(r"(?m)^#SBATCH([^#\n]*)", text)).split()
     job = _launcher_flags(batch, name, lines).flags

@@ -36,6 +36,8 @@ _FLAG_START = re.compile(r"(?:^|\s+)(?=--[A-Za-z])")
 
 
 class Command(NamedTuple):
+    """A command that the script would run, with its words after expansion."""
+
     line: int
     words: list[str]
 
@@ -91,6 +93,8 @@ def merge_words(options: Sequence[Sequence[str]], doubt: str) -> tuple[str, ...]
 
 
 class Script(Expander):
+    """A bash script, interpreted without running anything. `commands` lists what it would run."""
+
     def __init__(self, text: str, name: str, environment: Mapping[str, str] | None = None) -> None:
         super().__init__()
         self.name = name

@@ -30,6 +30,7 @@ _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 
 
 def unknown(origin: str, kind: str = _UNKNOWN) -> str:
+    """A marker that stands in a string for a value that cannot be known. `origin` says where it comes from."""
     text = " ".join(RESERVED.sub("", _MARKER.sub("...", origin)).split())
     return kind + (text if len(text) < 90 else text[:86] + " ...").encode().hex() + _END
 
@@ -40,10 +41,12 @@ def origins(text: str) -> list[str]:
 
 
 def known_part(text: str) -> str:
+    """The text without its markers of unknown values."""
     return _MARKER.sub("", text)
 
 
 def without_unset(text: str) -> str:
+    """The text without the markers of variables that were never set, which bash expands to nothing."""
     return _UNSET_MARKER.sub("", text)
 
 
@@ -111,6 +114,8 @@ def _calculate(node: ast.expr) -> int:
 
 
 class Expander:
+    """Expands variables, quotes and arithmetic as bash does, leaving a marker for what cannot be known."""
+
     def __init__(self) -> None:
         self.variables: Variables = {}
         self._expanded = 0
@@ -118,15 +123,16 @@ class Expander:
         """Each `NAME=default` that stood in for an argument or the environment."""
 
     def words(self, text: str) -> list[str]:
-        """As on a command line: unquoted values are split, but never globbed."""
+        """The text expanded as on a command line: unquoted values are split, but never globbed."""
         fields = self._scan(text, split=True).split(_BREAK)
         return [field.replace(_QUOTED, "") for field in fields if field]
 
     def string(self, text: str) -> str:
-        """As on the right of an assignment."""
+        """The text expanded as on the right of an assignment, where nothing is split."""
         return self._scan(text, split=False).replace(_QUOTED, "").replace(_BREAK, " ")
 
     def arithmetic(self, text: str) -> str:
+        """The value of the inside of `$(( ))`, or a marker if it cannot be known."""
         expanded = self.string(text)
         if not origins(expanded):
             expanded = re.sub(_NAME, lambda name: f"({self._parameter(name[0])})", expanded, flags=re.ASCII)
@@ -253,4 +259,5 @@ def _test(words: list[str]) -> bool | None:
 
 
 def matches(value: str, pattern: str) -> bool:
+    """Whether a value matches a shell pattern, as in `case`."""
     return value == pattern or fnmatchcase(value, pattern)

@@ -1,4 +1,4 @@
-"""The rules that both frameworks have, and the terms that their own rules are written in."""
+"""The rules of Megatron core, which its forks share, and helpers for writing a framework's own rules."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +9,12 @@ from pangusim.spec.rules import PlanView, Rule
 
 
 def simple_rule(key: str, reads: str, reason: str, broken: Callable[[PlanView], Any], remedy: str) -> Rule:
+    """A rule whose remedy is the same sentence for every plan. The arguments are those of `Rule`."""
     return Rule(key, reads, reason, broken, lambda _: remedy)
 
 
 def lacks(title: str, key: str, option: str, remedy: str) -> Rule:
-    """A recompute or swap option that has no flag."""
+    """A rule that refuses one option of `plan.recompute` or `plan.swap`, for which the framework has no flag."""
     return simple_rule(
         f"plan.{key}",
         key,
@@ -24,19 +25,22 @@ def lacks(title: str, key: str, option: str, remedy: str) -> Rule:
 
 
 def ep_overlap(v: PlanView) -> Any:
+    """Whether each plan in the view overlaps expert-parallel traffic, and has some to overlap."""
     return ("ep" in v.overlap) & (v.ep > 1)
 
 
 def interleaved(v: PlanView) -> bool:
+    """Whether the view's schedule is interleaved, with several virtual stages on a rank."""
     return v.traits.interleaves(v.vpp)
 
 
 def dispatches(v: PlanView, name: str) -> Any:
+    """Whether each plan in the view sends tokens to experts with the dispatcher `name`."""
     return v.scenario.model.is_moe & (v.dispatcher == name)
 
 
 def megatron_core_rules(title: str, schedules: tuple[str, ...]) -> tuple[Rule, ...]:
-    """MindSpeed patches Megatron, so these hold for both."""
+    """The rules of any framework that is built on Megatron core. `schedules` are those that it has."""
     return (
         simple_rule(
             "plan.schedule",

@@ -45,11 +45,11 @@ class Framework:
     per_layer_recompute: Callable[[tuple[str, ...]], set[str]] = _every_target
     """From `plan.swap`: the targets that it can recompute in only some layers of a chunk."""
     per_layer_swap: bool = True
-    """It can swap the activations of only some layers of a chunk."""
+    """Whether it can swap the activations of only some layers of a chunk."""
     per_rank_counts: bool = True
-    """Those counts of layers may differ between pipeline ranks."""
+    """Whether the number of recomputed layers may differ between pipeline ranks."""
     mtp_in_one_chunk: bool = False
-    """The MTP layers must be together, in a rank's last chunk."""
+    """Whether the MTP layers must be together, in a rank's last chunk."""
     mtp_with_head: tuple[str, ...] = ()
     """The schedules under which the MTP layers must be in the very last stage, because they take no layout."""
 

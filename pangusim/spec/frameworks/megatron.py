@@ -89,7 +89,7 @@ _RULES = (
     simple_rule(  # megatron-core 0.16.1, optimizer_config.py
         "plan.zero",
         "zero swap",
-        "Megatron swaps or narrows only a distributed optimizer",
+        "Megatron's CPU offload and BF16 moments need ZeRO 1 or more",
         lambda v: (v.zero == 0) & (v.swaps("optimizer") | (v.scenario.software.moment_bytes == 2)),
         "use 1",
     ),

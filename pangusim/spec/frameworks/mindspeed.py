@@ -19,7 +19,7 @@ def _dualpipe_v(v: PlanView) -> bool:
 
 
 def _splits_feed_forward(v: PlanView) -> Any:
-    """Recomputes the dense or the MoE blocks alone, in a model that has both."""
+    """Whether only the dense or only the MoE blocks are recomputed, in a model that has both."""
     both = {"dense", "moe"} <= {layer.feed_forward for layer in v.scenario.model.layers}
     return both & (v.recomputes("mlp") != v.recomputes("moe"))
 
