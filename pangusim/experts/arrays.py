@@ -1,4 +1,7 @@
-"""Array types, and the arithmetic that every kind of placement shares."""
+"""Arithmetic on expert loads that every kind of placement shares.
+
+A placement is an array [layers, devices, slots] of expert numbers. A slot holds one replica of one expert.
+"""
 
 import numpy as np
 
@@ -6,7 +9,7 @@ from pangusim.arrays import Floats, Indices
 
 
 def normalised(loads: Floats) -> Floats:
-    """Each entry over the mean of its row."""
+    """Each load divided by the mean along the last axis, so that an even share is 1."""
     ratio: Floats = loads / loads.mean(axis=-1, keepdims=True)
     return ratio
 
@@ -19,7 +22,7 @@ def block_means(loads: Floats, blocks: int) -> Floats:
 
 
 def in_order(loads: Floats, devices: int) -> Floats:
-    """Loads [..., experts] -> [..., devices], with experts dealt in order as evenly as they go."""
+    """Device loads [..., devices] from expert loads [..., experts], with the experts split in index order."""
     experts = loads.shape[-1]
     if devices > experts:
         return np.concatenate([loads, np.zeros((*loads.shape[:-1], devices - experts))], axis=-1)
@@ -27,19 +30,22 @@ def in_order(loads: Floats, devices: int) -> Floats:
 
 
 def replica_counts(placement: Indices, experts: int) -> Indices:
-    """[layers, devices, slots] -> [layers, experts]."""
+    """The number of replicas of each expert [layers, experts] in a placement [layers, devices, slots]."""
     layers = len(placement)
     keys = placement + experts * np.arange(layers)[:, None, None]
     return np.bincount(keys.ravel(), minlength=layers * experts).reshape(layers, experts)
 
 
 def device_loads(loads: Floats, placement: Indices) -> Floats:
-    """Loads [..., layers, experts] -> [..., layers, devices]. Replicas share an expert's load equally."""
+    """Device loads [..., layers, devices] from expert loads [..., layers, experts] under a placement.
+
+    The replicas of an expert share its load equally.
+    """
     per_replica = loads / np.maximum(replica_counts(placement, loads.shape[-1]), 1)
     summed: Floats = per_replica[..., np.arange(len(placement))[:, None, None], placement].sum(axis=-1)
     return summed
 
 
 def imbalance(on_devices: Floats) -> float:
-    """The busiest device over the mean, averaged over layers and steps."""
+    """The busiest device's load over the mean, averaged over all leading axes of `on_devices` [..., devices]."""
     return float((on_devices.max(axis=-1) / on_devices.mean(axis=-1)).mean())

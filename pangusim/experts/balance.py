@@ -9,11 +9,11 @@ import numpy as np
 
 from pangusim.arrays import Floats
 from pangusim.experts.reach import domains_reached, is_node_limited
-from pangusim.experts.sources import Measured, Source, source_of, zipf_exponent, zipf_source
+from pangusim.experts.sources import LoadSource, Measured, source_of, zipf_exponent, zipf_source
 from pangusim.experts.spread import (
     GRID_STEPS_AN_OCTAVE,
     SMALLEST_SIMULATED_EXPONENT,
-    Policy,
+    DynamicPolicy,
     rank_loads,
     spread,
 )
@@ -23,7 +23,11 @@ from pangusim.spec.scenario import Scenario
 __all__ = ["Balance", "device_shares", "domains_reached", "load_balance", "skew_reaching", "zipf_exponent"]
 
 OVERDISPERSION = 2.3
-"""A micro-batch's variance over the multinomial one. Measured on the trace in thu-pacman/SmartMoE-AE."""
+"""The variance of one micro-batch's expert counts, as a multiple of a multinomial's variance.
+
+It has no unit. Kind: measured, on the per-rank token counts of the 32-expert training run in thu-pacman/SmartMoE-AE on
+GitHub. That is a single trace, so another router or data set may differ.
+"""
 
 _OCTAVES = math.log2(MAX_ZIPF_EXPONENT / SMALLEST_SIMULATED_EXPONENT)
 _EXPONENTS = [0.0] + [
@@ -34,22 +38,27 @@ _EXPONENTS = [0.0] + [
 
 @dataclass(frozen=True)
 class Balance:
+    """How unevenly routing loads the ranks of an EP group. A load is a multiple of an even share."""
+
     device: float
-    """Work of the busiest EP rank over tokens x top-k, as a mean over layers, with sampling noise."""
+    """The load of the busiest EP rank, with sampling noise, averaged over layers."""
     domain: float
-    """The same for the busiest block of consecutive ranks."""
+    """The load of the busiest scale-up domain, with sampling noise, averaged over layers."""
     persistent: float
-    """The busiest rank after averaging over all layers."""
+    """The load of the rank that is busiest when all layers are added up."""
     dropped_share: float
-    """Routed tokens over capacity."""
+    """The share of routed tokens that are dropped because their expert is over capacity."""
     moved_share: float
     """The share of a rank's slots that take a new expert, for each training step."""
     slots: int
-    """Expert slots on a rank, with the spare ones."""
+    """The number of experts that one rank holds, counting replicas."""
 
 
 def load_balance(scenario: Scenario, *, ep: int, tokens: int, dynamic: bool, domains: int) -> Balance:
-    """`tokens` is what one rank routes in a micro-batch. The `ep` ranks lie in `domains` nodes."""
+    """The imbalance of an EP group of `ep` ranks that lie in `domains` scale-up domains.
+
+    `tokens` is the number that one rank routes in a micro-batch. `dynamic` turns on dynamic expert placement.
+    """
     return _balance(scenario, source_of(scenario), ep, tokens, dynamic, min(domains, ep))
 
 
@@ -81,7 +90,9 @@ def skew_reaching(scenario: Scenario, *, ep: int, tokens: int, dynamic: bool, de
     return low + (high - low) * (device - reached(low)) / (reached(high) - reached(low))
 
 
-def _balance(scenario: Scenario, source: Source | None, ep: int, tokens: int, dynamic: bool, domains: int) -> Balance:
+def _balance(
+    scenario: Scenario, source: LoadSource | None, ep: int, tokens: int, dynamic: bool, domains: int
+) -> Balance:
     model, routing = scenario.model, scenario.routing
     slots = model.n_routed_experts // ep + (routing.rebalance.spare_slots if dynamic else 0)
     top_k, capacity = model.num_experts_per_tok, routing.capacity_factor
@@ -107,14 +118,15 @@ def _balance(scenario: Scenario, source: Source | None, ep: int, tokens: int, dy
 
 
 def _even_by_design(scenario: Scenario, parts: int) -> bool:
+    """Whether grouped routing gives equal load to each of `parts` equal runs of consecutive experts."""
     return parts == 1 or (scenario.model.grouped_routing and scenario.model.n_group % parts == 0)
 
 
-def _policy(scenario: Scenario, ep: int, domains: int) -> Policy:
-    """Where the router counts on groups, moving an expert to another node would undo its work."""
+def _policy(scenario: Scenario, ep: int, domains: int) -> DynamicPolicy:
+    """The scenario's dynamic placement. If the router relies on expert groups, experts stay on their node."""
     model, routing = scenario.model, scenario.routing
     by_groups = model.grouped_routing or is_node_limited(model)
-    return Policy(routing.rebalance, routing.drift, math.gcd(model.n_group, domains, ep) if by_groups else 1)
+    return DynamicPolicy(routing.rebalance, routing.drift, math.gcd(model.n_group, domains, ep) if by_groups else 1)
 
 
 def _normal_cdf(values: Floats) -> Floats:
@@ -129,8 +141,8 @@ def _expected_peak(count: int) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _dropped(source: Source | None, routed: int, capacity: float) -> float:
-    """Each sender cuts its own micro-batch of `routed` (token, expert) pairs to capacity."""
+def _dropped(source: LoadSource | None, routed: int, capacity: float) -> float:
+    """The share of a micro-batch's `routed` token copies that are dropped when the sender cuts them to capacity."""
     if source is None:
         return max(1 - capacity, 0.0)
     loads = source.loads() if isinstance(source, Measured) else source.curve()

@@ -1,4 +1,7 @@
-"""Dynamic placement, replayed: forecast, place greedily, move where it pays, and score on later load."""
+"""A replay of dynamic placement: forecast the load, place greedily, move where it pays, and score on later load.
+
+A round is one rebalancing together with the steps until the next.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,28 +19,35 @@ _GAUSS_POINTS = 0.5 + np.array([-1, 1]) / np.sqrt(12)
 
 @dataclass(frozen=True)
 class Rounds:
-    """What each rebalancing knows, and what follows it. Loads are over their layer's mean."""
+    """The forecast that each rebalancing uses, and the loads that follow it. A load of 1 is its layer's mean."""
 
     forecasts: Floats
-    """[rounds, layers, experts]"""
+    """The mean load of the window before each round, as [rounds, layers, experts]."""
     later: Sequence[Floats]
-    """For each round, [samples, layers, experts]."""
+    """For each round, the loads that its placement is scored on, as [samples, layers, experts]."""
     steps_apart: float
+    """The mean number of training steps from one round to the next."""
 
 
 @dataclass(frozen=True)
 class Replay:
+    """The device loads of a replay, with and without dynamic placement. A load of 1 is its layer's mean."""
+
     in_order: Floats
-    """Device load over the mean [samples, layers, devices], had nothing moved."""
+    """The loads if the experts stay in index order, as [samples, layers, devices]."""
     placed: Floats
+    """The loads under dynamic placement, as [samples, layers, devices]."""
     moved_share: float
     """The share of slots that take a new expert, for each step. The first placement is not counted."""
     unmoved_share: float
-    """The share of layers, over all rounds, that were still in order."""
+    """The share of layers, over all rounds, whose experts were still in index order."""
 
 
 def sampled_steps(policy: Rebalance) -> Floats:
-    """[rounds, 4]: two steps that stand for each window, then two for the interval after it."""
+    """The training steps at which to sample drifting loads, as [rounds, 4].
+
+    In each round, two Gauss points stand for the forecast window and two for the interval that follows it.
+    """
     window = -(policy.window_steps - 1) * _GAUSS_POINTS
     interval = 1 + (policy.interval_steps - 1) * _GAUSS_POINTS
     steps: Floats = policy.interval_steps * np.arange(SIMULATED_ROUNDS)[:, None] + np.append(window, interval)
@@ -45,12 +55,16 @@ def sampled_steps(policy: Rebalance) -> Floats:
 
 
 def sampled_rounds(loads: Floats, policy: Rebalance) -> Rounds:
-    """From loads [rounds, 4, layers, experts] at `sampled_steps`."""
-    return Rounds(loads[:, :2].mean(axis=1), list(loads[:, 2:]), policy.interval_steps)
+    """The rounds of loads [rounds, 4, layers, experts] that were sampled at `sampled_steps`."""
+    window, later = np.split(loads, [len(_GAUSS_POINTS)], axis=1)
+    return Rounds(window.mean(axis=1), list(later), policy.interval_steps)
 
 
 def recorded_rounds(loads: Floats, steps: Indices, policy: Rebalance) -> Rounds:
-    """From two or more records [steps, layers, experts]. The first round waits for a full window."""
+    """The rounds of loads [records, layers, experts] that were recorded at two or more training `steps`.
+
+    The first round waits for a full forecast window, but never for more than half of the records.
+    """
     first = min(int(np.searchsorted(steps, steps[0] + policy.window_steps)) - 1, len(steps) // 2 - 1)
     starts = [first]
     while (due := int(np.searchsorted(steps, steps[starts[-1]] + policy.interval_steps))) < len(steps) - 1:
@@ -69,7 +83,7 @@ def _scattered(devices: int, layers: int) -> Indices:
 
 
 def _proposals(forecasts: Floats, devices: int, slots: int, blocks: int) -> Indices:
-    """[rounds, layers, devices, slots], with every expert inside its own block of devices."""
+    """Each round's greedy placement [rounds, layers, devices, slots], with every expert kept in its block."""
     rounds, layers, experts = forecasts.shape
     local = greedy_placement(forecasts.reshape(-1, experts // blocks), devices // blocks, slots)
     local = local.reshape(rounds, layers, blocks, devices // blocks, slots)
@@ -79,14 +93,18 @@ def _proposals(forecasts: Floats, devices: int, slots: int, blocks: int) -> Indi
 
 
 def _moved_share(held: Indices, experts: int) -> float:
-    """Summed over the rounds of `held` [rounds, layers, devices, slots]."""
+    """The share of slots that take a new expert, summed over the rounds of `held` [rounds, layers, devices, slots]."""
     before, after = held[:-1], held[1:]
     owner = experts * np.arange(after[..., 0].size).reshape(*after.shape[:-1], 1)
     return float(np.isin(after + owner, before + owner, invert=True).sum() / held[0].size)
 
 
 def replay(rounds: Rounds, devices: int, slots: int, threshold: float, blocks: int = 1) -> Replay:
-    """`slots` is for one device. Experts start in order, and never leave their one of `blocks`."""
+    """Replay dynamic placement on `devices` devices with `slots` slots each, starting from index order.
+
+    A layer moves if that removes more than the share `threshold` of the excess load that it has in index order. The
+    devices form `blocks` equal runs, such as nodes, and no expert leaves its own.
+    """
     _, layers, experts = rounds.forecasts.shape
     proposals = _proposals(rounds.forecasts, devices, slots, blocks)
     current = np.zeros_like(proposals[0])

@@ -6,7 +6,10 @@ from pangusim.arrays import Floats, Indices
 
 
 def replicate(loads: Floats, slots: int, most: int | None = None) -> Indices:
-    """Replicas of each expert [layers, experts]: each spare slot goes to the highest load a replica."""
+    """The number of replicas of each expert [layers, experts] that fills a layer's `slots`.
+
+    Each spare slot goes to the expert with the most load for each replica, until that expert has `most` replicas.
+    """
     rows = np.arange(len(loads))
     counts = np.ones(loads.shape, dtype=np.intp)
     per_replica = loads.copy()
@@ -18,7 +21,10 @@ def replicate(loads: Floats, slots: int, most: int | None = None) -> Indices:
 
 
 def pack(weights: Floats, bins: int) -> Indices:
-    """Items [layers, bins, items / bins]: heaviest first, each to the lightest bin that has room."""
+    """Share the items of `weights` [layers, items] equally among bins, and return [layers, bins, items in a bin].
+
+    Items are taken heaviest first, and each goes to the lightest bin that has room.
+    """
     layers, items = weights.shape
     order = np.argsort(-weights, axis=1, kind="stable")
     room = items // bins
@@ -38,7 +44,7 @@ def pack(weights: Floats, bins: int) -> Indices:
 
 
 def pack_replicas(loads: Floats, counts: Indices, devices: int) -> Indices:
-    """The expert in each slot [layers, devices, slots], given the replicas of each."""
+    """The placement [layers, devices, slots] of `counts` replicas of each expert. Both inputs are [layers, experts]."""
     layers, experts = loads.shape
     expert_of = np.repeat(np.tile(np.arange(experts), layers), counts.ravel()).reshape(layers, -1)
     packed = pack(np.take_along_axis(loads / counts, expert_of, axis=1), devices)
@@ -46,5 +52,5 @@ def pack_replicas(loads: Floats, counts: Indices, devices: int) -> Indices:
 
 
 def greedy_placement(loads: Floats, devices: int, slots: int) -> Indices:
-    """Loads [layers, experts] -> the expert in each slot [layers, devices, slots]."""
+    """The placement [layers, devices, slots] that replication and packing give for `loads` [layers, experts]."""
     return pack_replicas(loads, replicate(loads, devices * slots), devices)

@@ -14,14 +14,16 @@ from pangusim.spec.routing import Rebalance
 
 @dataclass(frozen=True)
 class Interval:
+    """The result of replaying dynamic placement at one rebalancing interval."""
+
     interval_steps: int | None
-    """None places the experts once."""
+    """The training steps between placements. None means that the experts are placed once."""
     imbalance: float
-    """On the steps after each placement."""
+    """The busiest device's load over the mean, on the steps after each placement."""
     moved_share: float
     """The share of slots that take a new expert, for each step."""
     cost: float
-    """The experts' time with the moves, over their time when balanced."""
+    """The experts' compute time plus the time to move them, as a multiple of their balanced compute time."""
 
 
 def compare_intervals(
@@ -34,9 +36,9 @@ def compare_intervals(
     move_cost: float,
     progress: Progress = no_progress,
 ) -> list[Interval]:
-    """Intervals of 1, 2, 5, 10, ... steps that the records can tell apart, then placing once.
+    """Replay each interval of 1, 2, 5, 10, ... steps that the records can resolve, and last a single placement.
 
-    `move_cost` is the time to move every slot, over the experts' time in one balanced step.
+    `move_cost` is the time to move every expert, as a multiple of the experts' compute time in one balanced step.
     """
     counts, steps = normalised(loads.counts), loads.steps
     slots = (counts.shape[-1] + spare_slots) // devices
@@ -58,5 +60,5 @@ def compare_intervals(
 
 
 def best_interval(intervals: Sequence[Interval]) -> Interval:
-    """The cheapest. Of equals, the one that rebalances least."""
+    """The interval with the lowest cost. A tie goes to the one that rebalances least often."""
     return min(reversed(intervals), key=lambda interval: round(interval.cost, 9))

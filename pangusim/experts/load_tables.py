@@ -1,12 +1,13 @@
 """Expert loads in a CSV table: long (a row for each expert) or wide (a row for each layer)."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from pangusim.arrays import Floats, Indices
-from pangusim.errors import InputError, suggest
+from pangusim.errors import InputError, Problem, suggest
 from pangusim.io.tables import Row, Table, is_number, refuse
 
 MAX_VALUES = 2**25
@@ -26,6 +27,7 @@ Counts = tuple[Floats, Indices, Indices]
 
 
 def table_counts(table: Table) -> Counts:
+    """The counts in a long or wide table, or in bare rows of numbers. Raises InputError with the faulty lines."""
     first = table.header.cells
     numbered = first == tuple(map(str, range(len(first)))) and bool(table.rows)  # as pandas writes it
     labelled = bool(_LABEL.fullmatch(first[0])) and not is_number(first[0]) and len(first) > 1
@@ -33,7 +35,7 @@ def table_counts(table: Table) -> Counts:
         bare = Table(table.path, Row(0, ("",) * len(first)), (table.header, *table.rows), table.delimiter)
         return _wide(bare, range(labelled, len(first)), 0 if labelled else None)
     if not table.rows:
-        raise InputError(f"{table.where(table.header)}there are no counts below this line; {_FORMS}")
+        raise InputError(table.problem(table.header, "there are no counts below this line", _FORMS))
     if (expert := table.column(*_EXPERT)) is not None:
         return _long(table, expert)
     columns = _expert_columns(table)
@@ -45,11 +47,11 @@ def _expert_columns(table: Table) -> list[int]:
     titles = map(_EXPERT_TITLE.fullmatch, table.names)
     found = sorted((int(title[1]), column) for column, title in enumerate(titles) if title)
     if not found:
-        raise InputError(f"{table.where(table.header)}no column names an expert; {_FORMS}")
+        raise InputError(table.problem(table.header, "no column names an expert", _FORMS))
     for expected, (number, _) in enumerate(found, start=min(found[0][0], 1)):
         if number != expected:
             cause = f"expert {number} is repeated" if number < expected else f"expert {expected} is missing"
-            raise InputError(f"{table.where(table.header)}{cause}; give each expert one column")
+            raise InputError(table.problem(table.header, cause, "give each expert one column"))
     return [column for _, column in found]
 
 
@@ -58,7 +60,7 @@ def _refuse_unknown_numbers(table: Table) -> None:
     known = (*_STEP, *_LAYER, *_RANK)
     refuse(
         [
-            f"{table.where(table.header, column)}is not known; {suggest(name, ('step', 'layer'))}"
+            table.problem(table.header, "is not known", suggest(name, ("step", "layer")), column)
             for column, name in enumerate(table.names)
             if name not in (*known, *_IGNORED)
             and not _EXPERT_TITLE.fullmatch(name)
@@ -69,7 +71,7 @@ def _refuse_unknown_numbers(table: Table) -> None:
 
 def _count(table: Table, row: Row, column: int) -> float:
     if (count := table.number(row, column)) < 0:
-        raise InputError(f"{table.where(row, column)}{count:g} is not a count; use 0 or more")
+        raise InputError(table.problem(row, f"{count:g} is not a count", "use 0 or more", column))
     return count
 
 
@@ -78,13 +80,15 @@ def _label(table: Table, row: Row, column: int) -> float:
     match = None if is_number(cell) else _LABEL.fullmatch(cell)
     number = float(match[1]) if match else table.number(row, column)
     if not 0 <= number <= MAX_STEP or number % 1:
-        raise InputError(f"{table.where(row, column)}{cell[:40]!r} is not an index; use 0, 1, 2, ...")
+        raise InputError(table.problem(row, f"{cell[:40]!r} is not an index", "use 0, 1, 2, ...", column))
     return number
 
 
 def _cells(table: Table, labels: Sequence[int | None], counts: Sequence[int]) -> tuple[Indices, Floats]:
-    """Labels [labels, rows], zero where there is no such column, and counts [rows, counts]."""
-    problems: list[str] = []
+    """The `labels` columns as [columns, rows], with zeros for a missing one, and the `counts` columns as [rows,
+    columns].
+    """
+    problems: list[Problem] = []
 
     def read(parse: Callable[[Table, Row, int], float], row: Row, column: int | None) -> float:
         try:
@@ -104,7 +108,7 @@ def _refuse_repeats(table: Table, keys: Indices, what: str) -> None:
     rows = table.rows
     refuse(
         [
-            f"{table.where(row)}same {what} as line {rows[original].line}; keep one, or add a step column"
+            table.problem(row, f"same {what} as line {rows[original].line}", "keep one, or add a step column")
             for row, original in zip(rows, first[group.ravel()].tolist(), strict=True)
             if row is not rows[original]
         ]
@@ -115,8 +119,9 @@ def _gather(table: Table, step: Indices, layer: Indices, expert: Indices, counts
     steps, step_index = np.unique(step, return_inverse=True)
     layers, layer_index = np.unique(layer, return_inverse=True)
     shape = len(steps), len(layers), int(expert.max()) + 1
-    if shape[0] * shape[1] * shape[2] > MAX_VALUES:
-        raise InputError(f"{table.path}: {list(shape)} is over the limit of {MAX_VALUES:,} counts; use fewer")
+    if math.prod(shape) > MAX_VALUES:
+        message = f"{list(shape)} is over the limit of {MAX_VALUES:,} counts"
+        raise InputError(Problem(message, "keep fewer steps", place=table.path))
     gathered = np.zeros(shape)
     np.add.at(gathered, (step_index[:, None], layer_index[:, None], expert), counts)
     return gathered, steps, layers
@@ -127,7 +132,7 @@ def _long(table: Table, expert_column: int) -> Counts:
     count = table.column(*_COUNT)
     labels = [table.column(*_STEP), table.column(*_LAYER), expert_column, table.column(*_RANK)]
     if count is None:
-        raise InputError(f"{table.where(table.header)}there is no count column; {_FORMS}")
+        raise InputError(table.problem(table.header, "there is no count column", _FORMS))
     keys, counts = _cells(table, labels, [count])
     _refuse_repeats(table, keys, "layer and expert")
     step, layer, expert, _ = keys

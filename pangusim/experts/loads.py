@@ -1,7 +1,6 @@
 """Measured expert loads, from NumPy, JSON and CSV files."""
 
 import io
-import json
 import lzma
 import math
 import tokenize
@@ -17,9 +16,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pangusim.arrays import Floats, Indices
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.experts.load_tables import MAX_STEP, MAX_VALUES, table_counts
 from pangusim.io.files import read_bytes, read_text
+from pangusim.io.json_text import parse_json
 from pangusim.io.tables import MAX_TABLE_BYTES, parse_table
 from pangusim.spec.model import MAX_EXPERTS, MAX_LAYERS
 
@@ -39,10 +39,12 @@ LoadsSource = str | Path | ArrayLike
 
 @dataclass(frozen=True)
 class Loads:
+    """Checked token counts, with the numbers of their steps and layers."""
+
     counts: Floats
-    """[steps, layers, experts]. A file without a step axis has one step. No row is all zero."""
+    """The tokens sent to each expert, as [steps, layers, experts]. Every layer has some load at every step."""
     steps: Indices
-    """The training step of each record, rising."""
+    """The training step of each record, rising, as [steps]. A file without a step axis has one record."""
     layers: Indices
     """The number that each layer has in the file."""
 
@@ -58,12 +60,12 @@ def as_loads(source: LoadsSource) -> Loads:
 
 
 def read_loads(path: str | Path) -> Loads:
-    """The format is told from the content. Layers and steps without any load are left out."""
+    """Read a NumPy, JSON or CSV file, told apart by content. Layers and steps without any load are left out."""
     name, raw = str(path), read_bytes(path, MAX_FILE_BYTES)
     if raw.startswith((b"\x93NUMPY", b"PK\x03\x04")):
         return _from_arrays(name, _numpy_arrays(name, raw))
     if raw.startswith(b"\x80"):
-        raise InputError(f"{name}: is a pickle, which is never loaded; save the counts with numpy.save")
+        raise _refusal(name, "is a pickle, which is never loaded", "save the counts with numpy.save")
     text = read_text(path, MAX_TABLE_BYTES)
     if text.lstrip().startswith(("{", "[")):
         return _from_arrays(name, _json_arrays(name, text))
@@ -77,9 +79,10 @@ def _numpy_arrays(name: str, raw: bytes) -> dict[str, Any]:
         with zipfile.ZipFile(io.BytesIO(raw)) as archive:
             members = {m.removesuffix(".npy"): m for m in archive.namelist() if m.endswith(".npy")}
             if not members:
-                raise InputError(
-                    f"{name}: holds no NumPy array (PyTorch and Excel files are not read); "
-                    "save the counts with numpy.save, or as CSV"
+                raise _refusal(
+                    name,
+                    "holds no NumPy array (PyTorch and Excel files are not read)",
+                    "save the counts with numpy.save, or as CSV",
                 )
             keys = list(filter(None, _chosen_keys(name, members)))
             if any(archive.getinfo(members[key]).file_size > MAX_FILE_BYTES for key in keys):
@@ -88,11 +91,15 @@ def _numpy_arrays(name: str, raw: bytes) -> dict[str, Any]:
     except InputError:
         raise
     except _DAMAGE as error:
-        raise InputError(f"{name}: is a damaged NumPy file ({str(error)[:80]}); save it again") from None
+        raise _refusal(name, f"is a damaged NumPy file ({str(error)[:80]})", "save it again") from None
+
+
+def _refusal(name: str, message: str, remedy: str) -> InputError:
+    return InputError(Problem(message, remedy, place=name))
 
 
 def _too_many(name: str) -> InputError:
-    return InputError(f"{name}: over the limit of {MAX_VALUES:,} counts; keep fewer steps")
+    return _refusal(name, f"over the limit of {MAX_VALUES:,} counts", "keep fewer steps")
 
 
 def _npy(name: str, file: IO[bytes]) -> Any:
@@ -102,7 +109,7 @@ def _npy(name: str, file: IO[bytes]) -> Any:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
         shape, _, dtype = read_header(file)
         if dtype.kind not in "iuf":
-            raise InputError(f"{name}: holds {dtype} values, not numbers; save an array of counts")
+            raise _refusal(name, f"holds {dtype} values, not numbers", "save an array of counts")
         if math.prod(map(abs, shape)) > MAX_VALUES:
             raise _too_many(name)
         file.seek(0)
@@ -110,22 +117,7 @@ def _npy(name: str, file: IO[bytes]) -> Any:
 
 
 def _json_arrays(name: str, text: str) -> dict[str, Any]:
-    def unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise InputError(f"{name}: the key {key[:40]!r} is repeated; keep one")
-            found[key] = value
-        return found
-
-    try:
-        data = json.loads(text, object_pairs_hook=unrepeated, parse_int=float)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{name}:{error.lineno}: is not valid JSON ({error.msg}); give one value, as SGLang saves it"
-        ) from None
-    except RecursionError:
-        raise InputError(f"{name}: is nested too deeply; {_SHAPES}") from None
+    data = parse_json(text, name, "give one value, as SGLang saves it", parse_int=float)
     return data if isinstance(data, dict) else {"counts": data}
 
 
@@ -135,7 +127,7 @@ def _chosen_keys(name: str, arrays: Mapping[str, Any]) -> tuple[str, str | None]
     counts = [key for key in arrays if key.lower() in _COUNT_KEYS] or [key for key in arrays if key != steps]
     if len(counts) != 1:
         found = ", ".join(arrays)[:80] or "nothing"
-        raise InputError(f"{name}: holds {found}; name exactly one of them {' or '.join(_COUNT_KEYS)}")
+        raise _refusal(name, f"holds {found}", f"name exactly one of them {' or '.join(_COUNT_KEYS)}")
     return counts[0], steps
 
 
@@ -143,9 +135,9 @@ def _numbers(name: str, key: str, value: Any) -> Floats:
     try:
         array = np.asarray(value)
     except ValueError:
-        raise InputError(f"{name}: the rows of {key[:40]} differ in length; {_SHAPES}") from None
+        raise _refusal(name, f"the rows of {key[:40]} differ in length", _SHAPES) from None
     if array.dtype.kind not in "iuf":
-        raise InputError(f"{name}: {key[:40]} holds something other than numbers; give lists of numbers")
+        raise _refusal(name, f"{key[:40]} holds something other than numbers", "give lists of numbers")
     with np.errstate(all="ignore"):
         return array.astype(float)
 
@@ -154,36 +146,39 @@ def _from_arrays(name: str, arrays: Mapping[str, Any]) -> Loads:
     counts_key, steps_key = _chosen_keys(name, arrays)
     counts = _numbers(name, counts_key, arrays[counts_key])
     if not 1 <= counts.ndim <= 3 or not counts.size:
-        raise InputError(f"{name}: has the shape {list(counts.shape)}; {_SHAPES}, summed over ranks")
+        raise _refusal(name, f"the counts have the shape {list(counts.shape)}", f"{_SHAPES}, summed over ranks")
     steps = np.arange(len(counts) if counts.ndim == 3 else 1)
     if steps_key and counts.ndim == 3:
         given = _numbers(name, steps_key, arrays[steps_key])
         whole = given.shape == steps.shape and ((abs(given) <= MAX_STEP) & (given == given.round())).all()
         if not whole or (np.diff(given) <= 0).any():
-            raise InputError(f"{name}: {steps_key} must hold {len(steps)} rising whole numbers, one a record")
+            raise _refusal(name, f"{steps_key} must hold {len(steps)} rising whole numbers", "give one for each record")
         steps = given.astype(np.intp)
     counts = counts.reshape(len(steps), -1, counts.shape[-1])
     return _checked(name, counts, steps, np.arange(counts.shape[1]))
 
 
 def _checked(name: str, counts: Floats, steps: Indices, layers: Indices) -> Loads:
-    if len(layers) > MAX_LAYERS or counts.shape[2] > MAX_EXPERTS:
-        raise InputError(
-            f"{name}: {len(layers):,} layers of {counts.shape[2]:,} experts is over the limit of "
-            f"{MAX_LAYERS:,} layers of {MAX_EXPERTS:,}; {_SHAPES}"
+    *_, experts = counts.shape
+    if len(layers) > MAX_LAYERS or experts > MAX_EXPERTS:
+        raise _refusal(
+            name,
+            f"{len(layers):,} layers of {experts:,} experts is over the limit of "
+            f"{MAX_LAYERS:,} layers of {MAX_EXPERTS:,}",
+            _SHAPES,
         )
     if (bad := ~((counts >= 0) & (counts < 1e30))).any():
         step, layer, expert = np.unravel_index(bad.argmax(), bad.shape)
-        at = f"step {steps[step]}, " * (len(steps) > 1) + f"layer {layers[layer]}, expert {expert}"
-        raise InputError(f"{name}: {at}: {counts[step, layer, expert]:g} is not a count; use 0 or more")
+        at_step = f"step {steps[step]}, " if len(steps) > 1 else ""
+        key = f"{at_step}layer {layers[layer]}, expert {expert}"
+        raise InputError(Problem(f"{counts[step, layer, expert]:g} is not a count", "use 0 or more", key, name))
     loaded = counts.sum(axis=2) > 1e-30
     if not loaded.any():
-        raise InputError(f"{name}: every count is zero; record the loads while the model runs")
-    kept = np.ix_(loaded.any(axis=1), loaded.any(axis=0))
-    steps, layers = steps[kept[0][:, 0]], layers[kept[1][0]]
+        raise _refusal(name, "every count is zero", "record the loads while the model runs")
+    step_has_load, layer_has_load = loaded.any(axis=1), loaded.any(axis=0)
+    kept = np.ix_(step_has_load, layer_has_load)
+    steps, layers = steps[step_has_load], layers[layer_has_load]
     if not loaded[kept].all():
         step, layer = np.argwhere(~loaded[kept])[0]
-        raise InputError(
-            f"{name}: layer {layers[layer]} has no load at step {steps[step]}; fill in or remove that step"
-        )
+        raise _refusal(name, f"layer {layers[layer]} has no load at step {steps[step]}", "fill in or remove that step")
     return Loads(counts[kept], steps, layers)

@@ -1,12 +1,12 @@
 """Local search on placements [layers, devices, slots]. Layers are independent and are searched together.
 
-A duplicate is a second replica of one expert on the same device: it takes memory and spreads no load.
+Loads are [layers, experts], and limits and targets are [layers]. A duplicate is a second replica of one expert on the
+same device: it takes memory and spreads no load.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pangusim.arrays import Floats, Indices
+from pangusim.arrays import Bools, Floats, Indices
 from pangusim.experts.arrays import device_loads, replica_counts
 
 MAX_OFFERED_SLOTS = 16
@@ -15,13 +15,13 @@ ROUNDING = 1e-12
 
 
 def peaks(loads: Floats, placement: Indices) -> Floats:
-    """The load of each layer's busiest device."""
+    """The load of each layer's busiest device, as [layers]."""
     found: Floats = device_loads(loads, placement).max(axis=1)
     return found
 
 
-def duplicates(placement: Indices) -> NDArray[np.bool_]:
-    """The slots whose expert is also in an earlier slot of the same device."""
+def duplicates(placement: Indices) -> Bools:
+    """Whether each slot holds the same expert as an earlier slot of its device, as [layers, devices, slots]."""
     order = np.argsort(placement, axis=-1, kind="stable")
     repeated = np.diff(np.take_along_axis(placement, order, axis=-1), axis=-1, prepend=-1) == 0
     found = np.empty(placement.shape, dtype=bool)
@@ -43,9 +43,11 @@ class _Search:
     def placement(self) -> Indices:
         return self.experts.transpose(0, 2, 1).copy()
 
-    def swap(self, layers: Indices, device: Indices, offered: Indices, limit: Floats, apart: bool) -> NDArray[np.bool_]:
-        """In each of `layers`, swap one of the `offered` slots of `device` with the slot that evens the two
-        devices best, if both end below `limit`. With `apart`, no duplicate is made. Returns where it swapped."""
+    def swap(self, layers: Indices, device: Indices, offered: Indices, limit: Floats, no_duplicates: bool) -> Bools:
+        """In each of `layers`, swap one of the `offered` slots of `device` with a slot of another device.
+
+        The swap that evens the two devices best is made if both end below `limit`. Returns whether each layer swapped.
+        """
         rows = np.arange(len(layers))
         own = layers[:, None], offered, device[:, None]
         totals, total = self.totals[layers], self.totals[layers, device]
@@ -53,7 +55,7 @@ class _Search:
         half_gap = (total[:, None] - totals) / 2
         midpoint = np.repeat((totals + half_gap)[:, None], offered.shape[1], axis=1)
         evening = self.weights[layers] + half_gap[:, None]
-        if apart:
+        if no_duplicates:
             experts = self.experts[layers]
             held = np.zeros((len(layers), self.expert_count), dtype=bool)
             held[rows[:, None], experts[rows, :, device]] = True
@@ -63,7 +65,7 @@ class _Search:
         busier = np.abs(self.weights[own][:, :, None, None] - evening[:, None])
         busier += midpoint[:, :, None]
         choice, slot, other = np.unravel_index(busier.reshape(len(rows), -1).argmin(axis=1), busier.shape[1:])
-        done: NDArray[np.bool_] = busier[rows, choice, slot, other] < limit
+        done: Bools = busier[rows, choice, slot, other] < limit
         layers = layers[done]
         here, there = (layers, offered[rows, choice][done], device[done]), (layers, slot[done], other[done])
         shifted = self.weights[here] - self.weights[there]
@@ -74,18 +76,18 @@ class _Search:
         return done
 
 
-def relieve(loads: Floats, placement: Indices, enough: Floats, *, apart: bool) -> Indices:
-    """Swap slots with the busiest device until none helps, or its load is down to `enough`."""
+def relieve(loads: Floats, placement: Indices, target: Floats, *, no_duplicates: bool) -> Indices:
+    """The placement after swapping slots with the busiest device until none helps or its load reaches `target`."""
     search, slots = _Search(loads, placement), placement.shape[2]
     turns = -(-slots // MAX_OFFERED_SLOTS)
     failures = np.zeros(len(loads), dtype=np.intp)
     for step in range(MAX_SWAPS):
         peak = search.totals.max(axis=1)
-        layers = np.flatnonzero((peak > enough) & (failures < turns))
+        layers = np.flatnonzero((peak > target) & (failures < turns))
         if not len(layers):
             break
         offered = np.tile(np.arange(step % turns, slots, turns), (len(layers), 1))
-        done = search.swap(layers, search.totals[layers].argmax(axis=1), offered, peak[layers] - 1e-9, apart)
+        done = search.swap(layers, search.totals[layers].argmax(axis=1), offered, peak[layers] - 1e-9, no_duplicates)
         failures[layers] = np.where(done, 0, failures[layers] + 1)
     return search.placement
 
@@ -100,7 +102,7 @@ def separate_duplicates(loads: Floats, placement: Indices, limit: Floats) -> Ind
         still = (search.experts[layers, :, device] == search.experts[layers, slot, device, None]).sum(axis=1) > 1
         if still.any():
             layers, device, slot = layers[still], device[still], slot[still]
-            search.swap(layers, device, slot[:, None], limit[layers] + ROUNDING, apart=True)
+            search.swap(layers, device, slot[:, None], limit[layers] + ROUNDING, no_duplicates=True)
     return search.placement
 
 
@@ -121,7 +123,7 @@ def reassign_duplicates(loads: Floats, placement: Indices, limit: Floats) -> Ind
 
 
 def without_free_duplicates(loads: Floats, placement: Indices, limit: Floats) -> Indices:
-    """Part every duplicate that can be parted without a device passing `limit`."""
+    """The placement with every duplicate removed that can go without a device's load passing `limit`."""
     placement = placement.copy()
     count = duplicates(placement).sum(axis=(1, 2))
     layers = np.flatnonzero(count)

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from pangusim.arrays import Indices
 from pangusim.spec.model import Model
 
 _SAMPLED_SCORES = 2**19
@@ -22,12 +23,13 @@ def domains_reached(model: Model, domains: int) -> float:
 
 
 def is_node_limited(model: Model) -> bool:
+    """Whether each token may use only `topk_group` of the expert groups, as in DeepSeek-V3."""
     return not model.grouped_routing and (model.topk_group or model.n_group) < model.n_group
 
 
 @lru_cache(maxsize=4096)
 def _uniform(experts: int, top_k: int, groups: int, domains: int) -> float:
-    """Exact, where a token takes top_k / groups experts at random from each group."""
+    """The exact expectation when a token takes top_k / groups experts at random from each group."""
     size, picks = experts // groups, top_k // groups
     reached = 0.0
     for domain in range(domains):
@@ -38,8 +40,8 @@ def _uniform(experts: int, top_k: int, groups: int, domains: int) -> float:
 
 
 @lru_cache(maxsize=32)
-def _limited_routes(experts: int, top_k: int, groups: int, kept: int) -> np.ndarray:
-    """Sorted experts [tokens, top_k] by DeepSeek-V3's rule: groups are ranked by their best scores."""
+def _sampled_choices(experts: int, top_k: int, groups: int, kept: int) -> Indices:
+    """The sorted experts [tokens, top_k] of random tokens, which keep the groups with the best scores."""
     scores = np.random.default_rng(0).random((_SAMPLED_SCORES // experts, groups, experts // groups))
     merit = np.sort(scores, axis=2)[:, :, -max(top_k // kept, 1) :].sum(axis=2)
     scores[merit < np.sort(merit, axis=1)[:, [-kept]]] = -1
@@ -48,5 +50,5 @@ def _limited_routes(experts: int, top_k: int, groups: int, kept: int) -> np.ndar
 
 @lru_cache(maxsize=4096)
 def _limited(experts: int, top_k: int, groups: int, kept: int, domains: int) -> float:
-    routes = _limited_routes(experts, top_k, groups, kept)
-    return 1 + int(np.count_nonzero(np.diff(routes * domains // experts, axis=1))) / len(routes)
+    choices = _sampled_choices(experts, top_k, groups, kept)
+    return 1 + int(np.count_nonzero(np.diff(choices * domains // experts, axis=1))) / len(choices)

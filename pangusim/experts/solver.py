@@ -27,9 +27,10 @@ _RECOUNT_WORK = 2**23
 
 
 def place(loads: Floats, devices: int, spare_slots: int = 0, groups: int = 1, nodes: int = 1) -> Indices:
-    """Loads [layers, experts] -> the expert in each slot [layers, devices, slots].
+    """The placement [layers, devices, slots] with the lightest busiest device found for `loads` [layers, experts].
 
-    `spare_slots` is the total over all devices. Each of `groups` runs of experts stays whole on one node.
+    `spare_slots` is the total over all devices. Each of `groups` runs of consecutive experts stays whole on one of
+    `nodes` nodes. Raises InputError if these numbers do not divide evenly.
     """
     layers, experts = loads.shape
     _check_shape(layers, experts, devices, spare_slots, groups, nodes)
@@ -37,7 +38,7 @@ def place(loads: Floats, devices: int, spare_slots: int = 0, groups: int = 1, no
     group_loads = loads.reshape(layers, groups, -1).sum(axis=2)
     greedy = pack(group_loads, nodes)
     best = _place_on_nodes(loads, greedy, devices, slots)
-    evener = relieve(group_loads, greedy, np.zeros(layers), apart=False)
+    evener = relieve(group_loads, greedy, np.zeros(layers), no_duplicates=False)
     if (differ := (evener != greedy).any(axis=(1, 2))).any():
         other = _place_on_nodes(loads[differ], evener[differ], devices, slots)
         best[differ] = _better(loads[differ], best[differ], other)
@@ -68,7 +69,7 @@ def _check_shape(layers: int, experts: int, devices: int, spare_slots: int, grou
 
 
 def _better(loads: Floats, first: Indices, second: Indices) -> Indices:
-    """Layer by layer. A tie goes to the one with fewer duplicates."""
+    """For each layer, the placement whose busiest device is lighter. A tie goes to fewer duplicates."""
     gain = peaks(loads, first) - peaks(loads, second)
     fewer = duplicates(second).sum(axis=(1, 2)) < duplicates(first).sum(axis=(1, 2))
     return np.where((gain > np.where(fewer, -ROUNDING, ROUNDING))[:, None, None], second, first)
@@ -86,7 +87,10 @@ def _place_on_nodes(loads: Floats, node_groups: Indices, devices: int, slots: in
 
 
 def _search(loads: Floats, devices: int, slots: int, nodes: int) -> Indices:
-    """Each run of `nodes` rows is one layer, which is only as good as its busiest node."""
+    """Place the experts of each node, given as `loads` [layers x nodes, experts on a node].
+
+    A layer is only as fast as its busiest node, so its other nodes are improved no further than that.
+    """
 
     def over_nodes(values: Floats) -> Floats:
         return np.repeat(values.reshape(-1, nodes).max(axis=1), nodes)
@@ -96,15 +100,15 @@ def _search(loads: Floats, devices: int, slots: int, nodes: int) -> Indices:
     if slots == 1 or devices == 1:
         return greedy
     bound = np.maximum(loads.sum(axis=1) / devices, (loads / counts).max(axis=1))
-    enough = np.minimum(over_nodes(bound) * (1 + TOLERANCE), over_nodes(peaks(loads, greedy)))
-    best = _parted(loads, greedy, enough)
+    target = np.minimum(over_nodes(bound) * (1 + TOLERANCE), over_nodes(peaks(loads, greedy)))
+    best = _search_without_duplicates(loads, greedy, target)
 
     def retry(rows: Indices, start: Indices) -> None:
-        best[rows] = _better(loads[rows], best[rows], relieve(loads[rows], start, enough[rows], apart=False))
+        best[rows] = _better(loads[rows], best[rows], relieve(loads[rows], start, target[rows], no_duplicates=False))
 
-    if len(rows := np.flatnonzero(peaks(loads, best) > enough)):
+    if len(rows := np.flatnonzero(peaks(loads, best) > target)):
         retry(rows, greedy[rows])
-    rows = np.flatnonzero(peaks(loads, best) > enough * (1 + 10 * TOLERANCE))
+    rows = np.flatnonzero(peaks(loads, best) > target * (1 + 10 * TOLERANCE))
     if devices * slots > loads.shape[1] and 0 < len(rows) * devices**2 * slots <= _RECOUNT_WORK:
         for start in (counts[rows], _spread_counts(loads[rows], devices, slots)):
             retry(rows, pack_replicas(loads[rows], _recount(loads[rows], start, devices), devices))
@@ -112,18 +116,18 @@ def _search(loads: Floats, devices: int, slots: int, nodes: int) -> Indices:
 
 
 def _spread_counts(loads: Floats, devices: int, slots: int) -> Indices:
-    """Replica counts that need no duplicates, where there are experts enough for that."""
+    """Replica counts [layers, experts] that need no duplicates, if there are enough experts for that."""
     return replicate(loads, devices * slots, devices if slots <= loads.shape[1] else None)
 
 
-def _parted(loads: Floats, greedy: Indices, enough: Floats) -> Indices:
-    """The search among placements without duplicates."""
+def _search_without_duplicates(loads: Floats, greedy: Indices, target: Floats) -> Indices:
+    """Improve the greedy placement down to `target` [layers], adding no duplicates."""
     _, devices, slots = greedy.shape
     start = greedy
     if duplicates(greedy).any():
         start = pack_replicas(loads, _spread_counts(loads, devices, slots), devices)
         start = separate_duplicates(loads, start, np.full(len(loads), np.inf))
-    return relieve(loads, start, enough, apart=devices * slots > loads.shape[1])
+    return relieve(loads, start, target, no_duplicates=devices * slots > loads.shape[1])
 
 
 def _recount(loads: Floats, counts: Indices, devices: int) -> Indices:
@@ -132,12 +136,12 @@ def _recount(loads: Floats, counts: Indices, devices: int) -> Indices:
     Making the heaviest replica as light as possible is not always best: the pieces must also fit together.
     """
     counts = counts.copy()
-    score = _roughness(loads, counts, devices)
+    score = _greedy_peaks(loads, counts, devices)
     rows = np.arange(len(loads))
     for _ in range(_RECOUNT_ROUNDS):
         options = _neighbours(loads[rows], counts[rows])
         repeated = loads[rows].repeat(options.shape[1], axis=0)
-        scores = _roughness(repeated, options.reshape(repeated.shape), devices).reshape(len(rows), -1)
+        scores = _greedy_peaks(repeated, options.reshape(repeated.shape), devices).reshape(len(rows), -1)
         improved = scores.min(axis=1) < score[rows] * (1 - TOLERANCE)
         rows, options, scores = rows[improved], options[improved], scores[improved]
         if not len(rows):
@@ -146,7 +150,7 @@ def _recount(loads: Floats, counts: Indices, devices: int) -> Indices:
     return counts
 
 
-def _roughness(loads: Floats, counts: Indices, devices: int) -> Floats:
+def _greedy_peaks(loads: Floats, counts: Indices, devices: int) -> Floats:
     return peaks(loads, pack_replicas(loads, counts, devices))
 
 

@@ -1,12 +1,11 @@
 """A case file: one fabric and one demand matrix, in packets."""
 
 import dataclasses
-import json
 import math
-from collections import Counter
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator
@@ -16,6 +15,7 @@ from pangusim.errors import InputError, Problem
 from pangusim.io import units
 from pangusim.io.documents import MAX_DOCUMENT_BYTES, Document, read_document
 from pangusim.io.files import read_text
+from pangusim.io.json_text import NotJson, parse_json
 from pangusim.network.fabric import CongestionControl, Fabric, Flows, Overflow
 from pangusim.network.ports import HEADER_BYTES, PAYLOAD_BYTES
 from pangusim.network.simulation import MAX_FLOWS, MAX_HOSTS, Exchange, simulate, simulate_demand
@@ -29,18 +29,20 @@ SPRAY_IMBALANCE = 0.5
 
 
 def _table(value: object, columns: int | None, example: str) -> Floats:
-    """Rows of whole numbers. With no `columns`, a square."""
+    """A checked array from rows of `columns` whole numbers. If `columns` is None, the array must be square."""
     if not isinstance(value, list) or not all(isinstance(row, list) for row in value):
-        raise ValueError(f"must be a list of rows, such as {example}")
+        raise InputError(Problem("is not a list of rows", f"write it as {example}"))
     width = columns or len(value)
     for index, row in enumerate(value):
         if len(row) != width:
-            raise ValueError(f"row {index} has {len(row)} values; give each row {width}, as in {example}")
+            raise InputError(Problem(f"row {index} has {len(row)} values", f"give each row {width}, as in {example}"))
         if not set(map(type, row)) <= {int, float} or not max(map(abs, row)) <= MAX_PACKETS:
-            raise ValueError(f"row {index} holds a value that is not a number up to 1e12; write plain numbers")
+            raise InputError(
+                Problem(f"row {index} holds a value that is not a number up to 1e12", "write plain numbers")
+            )
     table = np.array(value, dtype=np.float64).reshape(len(value), width)
     if len(broken := np.argwhere(table != np.floor(table))):
-        raise ValueError(f"row {broken[0, 0]} holds {table[tuple(broken[0])]:g}; use whole numbers")
+        raise InputError(Problem(f"row {broken[0, 0]} holds {table[tuple(broken[0])]:g}", "use whole numbers"))
     return table
 
 
@@ -51,10 +53,10 @@ def _as_lists(value: object) -> object:
 def _demand(value: object) -> Floats:
     value = _as_lists(value)
     if isinstance(value, list) and not 2 <= len(value) <= MAX_HOSTS:
-        raise ValueError(f"has {len(value):,} rows; give one for each host, from 2 to {MAX_HOSTS:,}")
+        raise InputError(Problem(f"has {len(value):,} rows", f"give one for each host, from 2 to {MAX_HOSTS:,}"))
     demand = _table(value, None, "[[0, 16], [16, 0]]")
     if len(negative := np.argwhere(demand < 0)):
-        raise ValueError(f"row {negative[0, 0]} holds a negative count; use 0 for no traffic")
+        raise InputError(Problem(f"row {negative[0, 0]} holds a negative count", "use 0 for no traffic"))
     np.fill_diagonal(demand, 0)
     return demand
 
@@ -73,6 +75,8 @@ Gbps = Annotated[Factor, Field(ge=0.001)]
 
 
 class Case(Spec):
+    """A leaf-spine fabric and the packets that each host sends to each other. docs/fabric.md describes the keys."""
+
     hosts_per_leaf: Size = Field(examples=[8])
     spines: Annotated[Size, Field(le=256)] = Field(examples=[8])
     link_gbps: Gbps = Field(examples=[400])
@@ -88,14 +92,18 @@ class Case(Spec):
     load_balancing: Annotated[LoadBalancing, choice(LoadBalancing)] = "spray"
     qps: Annotated[Size, Field(le=4096)] = 1
     demand_packets: Annotated[Floats, PlainValidator(_demand)] = Field(examples=["[[0, 16], [16, 0]]"])
+    """The packets that host i sends to host j, as [hosts, hosts]."""
     flows: Annotated[Floats | None, PlainValidator(_flows)] = None
+    """Fixed ECMP paths, as [flows, 4]: the source, destination, packets and spine of each queue pair."""
 
     @property
     def hosts(self) -> int:
+        """The number of hosts."""
         return len(self.demand_packets)
 
     @property
     def fabric(self) -> Fabric:
+        """The case's fabric, in bytes and seconds."""
         rate = self.link_gbps * 1e9 / 8
         hop_s, packet_s = self.hop_latency_us * 1e-6, (self.payload_bytes + self.header_bytes) / rate
         return Fabric(
@@ -118,10 +126,11 @@ class Case(Spec):
 
     @property
     def queue_pairs(self) -> Indices:
-        """Of each connection: no more than it has packets."""
+        """The queue pairs of each connection, as [hosts, hosts]. A connection has no more than it has packets."""
         return np.minimum(self.demand_packets, self.qps if self.load_balancing == "ecmp" else 1).astype(np.intp)
 
     def simulate(self) -> Exchange:
+        """Simulate the given flows or, if there are none, the demand matrix."""
         if self.flows is None:
             return simulate_demand(self.fabric, self.demand_packets * self.payload_bytes, self.queue_pairs)
         source, destination, packets, spine = self.flows.T.astype(np.intp)
@@ -130,6 +139,7 @@ class Case(Spec):
         return simulate(self.fabric, Flows(source[sent], destination[sent], payload_bytes, spine[sent]))
 
     def warnings(self) -> Iterator[str]:
+        """A sentence for each key that the given flows contradict or override."""
         if self.flows is None:
             return
         source, destination, packets, _ = self.flows.T.astype(np.intp)
@@ -171,7 +181,7 @@ def _problems(case: Case, document: Document) -> Iterator[Problem]:
 
 
 def load_case(document: Document) -> Case:
-    """Raises InputError with every problem found."""
+    """The checked case that `document` holds. Raises InputError with every problem found."""
     try:
         case = validate(Case, document.data, document)
     except InputError as error:
@@ -182,26 +192,21 @@ def load_case(document: Document) -> Case:
 
 
 def _read_json(path: Path) -> Document | None:
-    """A large demand matrix is far beyond what the YAML reader takes, in size and in time."""
-    repeated: list[str] = []
-
-    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        repeated.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
-        return dict(pairs)
-
+    """The mapping in a JSON file, or None to try YAML, whose reader is too slow for a large demand matrix."""
     text = read_text(path, MAX_CASE_BYTES)
     try:
-        data = json.loads(text, object_pairs_hook=mapping)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data" and text[error.pos] == "{":
-            raise InputError(f"{path}:{error.lineno}: a second case starts here; keep one a file") from None
-        if len(text) > MAX_DOCUMENT_BYTES // 4 and text.lstrip().startswith("{"):
-            raise InputError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); check the brackets") from None
+        data = parse_json(text, str(path), "check the brackets")
+    except NotJson:
+        if not text.lstrip().startswith("{"):
+            return None
+        if second := re.search(r"\}\s*\{", text):
+            line = text.count("\n", 0, second.end()) + 1
+            problem = Problem("a second case starts here", "keep one in each file", place=f"{path}:{line}")
+            raise InputError(problem) from None
+        if len(text) > MAX_DOCUMENT_BYTES // 4:
+            raise
         return None
-    except (ValueError, RecursionError):
-        return None
-    problems = tuple(f"{path}: {key}: is repeated; keep one of them" for key in repeated)
-    return Document(data, str(path), path.parent, problems=problems) if isinstance(data, dict) else None
+    return Document(data, str(path), path.parent) if isinstance(data, dict) else None
 
 
 def case_in(document: Document) -> Document | None:

@@ -26,9 +26,9 @@ _RINGS = ("allgather", "hierarchical")
 
 
 def _simulated_ranks(scenario: Scenario) -> Indices:
-    """Whole groups that fill whole leaves and domains, since neighbouring groups share uplinks.
+    """The ranks to simulate: enough whole groups to fill whole leaves and domains, since groups share uplinks.
 
-    Where those are too many, the one group that the edges of domains cut most.
+    If those are too many, it is the one group that the edges of domains cut most.
     """
     hardware, devices = scenario.hardware, scenario.cluster.devices
     span, domain = scenario.plan.ep * scenario.plan.etp, hardware.scale_up.domain_devices
@@ -45,7 +45,7 @@ def _simulated_ranks(scenario: Scenario) -> Indices:
 
 
 def _groups(scenario: Scenario, ranks: Indices) -> Iterator[list[Indices]]:
-    """Each group that exchanges tokens, as its members' places in `ranks`, split by scale-up domain."""
+    """Each group that exchanges tokens, as its members' indices in `ranks`, split by scale-up domain."""
     plan = scenario.plan
     stride = 1 if plan.dispatcher == "allgather" else plan.etp
     domains = ranks // scenario.hardware.scale_up.domain_devices
@@ -62,7 +62,7 @@ def _typical_shares(scenario: Scenario) -> Floats:
 
 
 def _add_group(demand: Floats, scenario: Scenario, pieces: list[Indices], shares: Floats) -> None:
-    """One group's traffic between domains, in copies of all the tokens of one rank."""
+    """Add one group's traffic between domains to `demand` [ranks, ranks], in multiples of one rank's tokens."""
     plan, members = scenario.plan, sum(map(len, pieces))
     padding = scenario.routing.capacity_factor or 1.0
     for index, receivers in enumerate(pieces):
@@ -84,7 +84,10 @@ def _add_group(demand: Floats, scenario: Scenario, pieces: list[Indices], shares
 
 
 def dispatch_demand(scenario: Scenario, own_bytes: float) -> tuple[Indices, Floats]:
-    """The simulated ranks, and the bytes that each sends to each other over the scale-out fabric."""
+    """The simulated ranks, and the bytes [ranks, ranks] that each sends to each other over the scale-out fabric.
+
+    `own_bytes` is the size of one copy of a rank's tokens.
+    """
     ranks, shares = _simulated_ranks(scenario), _typical_shares(scenario)
     demand = np.zeros((len(ranks), len(ranks)))
     for pieces in _groups(scenario, ranks):
@@ -137,7 +140,7 @@ def _across_domains(scenario: Scenario, ranks: Indices, demand: Floats) -> Excha
 
 
 def simulate_dispatch(scenario: Scenario) -> FabricSimulation:
-    """One micro-batch's dispatch in a typical MoE layer, under the scenario's own plan."""
+    """Simulate one micro-batch's dispatch in a typical MoE layer, under the scenario's own plan."""
     if not scenario.model.is_moe:
         raise InputError(Problem("has no routed experts, so no all-to-all", "use an MoE model or a case file", "model"))
     if problems := plan_problems(scenario):

@@ -6,10 +6,11 @@ import numpy as np
 
 
 def members_within(size: Any, stride: Any, block: int, devices: int) -> Any:
-    """How many of a group's ranks share a block (a domain or a leaf) of consecutive devices.
+    """How many ranks of a group share one `block` of consecutive devices, such as a node or a leaf.
 
-    Groups tile the cluster, so where their span and the block do not divide each other, some group
-    is cut by a block's edge. That one sets the pace, and it is the one described.
+    The group has `size` ranks that are `stride` apart, and both may be arrays. Groups tile the cluster, so if their
+    span and the block do not divide each other, a block's edge cuts some group. That group is the slowest, and it is
+    the one described.
     """
     if devices <= block:
         return size * 1.0

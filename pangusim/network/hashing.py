@@ -4,9 +4,9 @@ import math
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from pangusim.arrays import Floats
+from pangusim.arrays import Floats, Indices
 
 QP_THRESHOLD_BYTES = 512 * 2**10
 """The least that HCCL gives one queue pair (datasheet: the default of HCCL_MULTI_QP_THRESHOLD)."""
@@ -45,8 +45,12 @@ def busiest_uplink_share(queue_pairs: ArrayLike, uplinks: float) -> Floats:
     return np.asarray(1 / uplinks + excess * np.sqrt(qps / tabled) / qps)
 
 
-def spray_excess(bundle: NDArray[np.intp], packets: Floats, bundles: int, uplinks: int) -> Floats:
-    """How far the busiest link of each bundle is above the mean, if flows of `packets` spray blindly."""
+def spray_excess(bundle: Indices, packets: Floats, bundles: int, uplinks: int) -> Floats:
+    """How far the busiest link of each bundle is above the mean under blind spraying, as [bundles].
+
+    A bundle is the `uplinks` links between one leaf and the spines, in one direction. `bundle` and `packets` give each
+    flow's bundle and size, as [flows].
+    """
     total = np.bincount(bundle, packets, bundles)
     # Unequal flows spread as unevenly as the number of equal draws that has the same variance.
     squares = np.bincount(bundle, packets**2 / np.minimum(packets, SPRAY_PATHS), bundles)

@@ -14,14 +14,16 @@ STEPS = 32
 
 @dataclass(frozen=True)
 class Incast:
+    """The queues of one exchange over time, with unlimited buffers and no congestion control."""
+
     time_s: Floats
-    """The end of each step. The last is when the last byte leaves."""
+    """The end of each time step, as [steps]. The last is when the last byte leaves."""
     arrival_ratio: Floats
-    """In each step, what arrives for the hottest receiver, over its line rate."""
+    """The rate of arrivals for the busiest receiver as a multiple of its line rate, as [steps]."""
     backlog_bytes: Floats
-    """After each step, in all switch ports together."""
+    """The bytes that wait in all switch ports together after each time step, as [steps]."""
     peak_bytes: Floats
-    """[link]"""
+    """The longest queue of each link, as [links]."""
 
 
 def _round_robin(paths: FlowPaths, times_s: Floats) -> Iterator[Floats]:
@@ -52,9 +54,10 @@ def _injections(paths: FlowPaths, paced: bool, steps: int) -> Iterator[tuple[flo
 
 
 def open_loop(paths: FlowPaths, paced: bool = False, steps: int = STEPS) -> Incast:
-    """Follow the bytes through unlimited buffers. A port serves flows in proportion to what they queue.
+    """Follow the bytes through unlimited buffers. A port serves flows in proportion to the bytes that they queue.
 
-    If `paced`, every flow runs at its bytes over the port bound, so that all end together.
+    If `paced`, each flow is slowed to end exactly at `paths.port_bound_s`. Otherwise senders serve their flows
+    round-robin. Sending is divided into `steps` time steps.
     """
     size, hottest = len(paths.rates), paths.hottest_receiver
     waiting = np.zeros(paths.links.shape)

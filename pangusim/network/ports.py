@@ -1,4 +1,4 @@
-"""The busiest-link form of the fabric model, on whole columns of exchanges at once."""
+"""The fast form of the fabric model, which times an exchange from its busiest link. It works on whole arrays."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,9 +8,9 @@ from pangusim.network.hashing import QP_THRESHOLD_BYTES, busiest_uplink_share
 from pangusim.spec.hardware import ScaleOut
 
 PAYLOAD_BYTES = 4096
-"""Of one packet (datasheet: the largest RoCE MTU)."""
+"""The payload of one packet (datasheet: the largest RoCE MTU)."""
 HEADER_BYTES = 64
-"""Of one packet (assumed: htsim's figure; RoCEv2 has 58 bytes of headers and a 4-byte frame check)."""
+"""The headers of one packet (assumed: htsim's figure; RoCEv2 has 58 bytes and a 4-byte frame check)."""
 RECOVERY_RTTS = 0.5
 """Round trips that a link idles for each e-fold of its overflow (fitted to htsim; see docs/fabric.md)."""
 

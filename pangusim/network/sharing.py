@@ -6,9 +6,9 @@ from pangusim.arrays import Floats, Indices
 from pangusim.network.fabric import FlowPaths, link_totals
 
 STEPS = 16
-"""Time steps in the busiest link's time."""
+"""The number of time steps into which the busiest link's time is divided."""
 ROUNDS = 6
-"""Of filling, in one step. What is left after them is too little to matter."""
+"""The rounds of progressive filling in one time step. The capacity left after them is too small to matter."""
 
 
 def _fill(links: Indices, wanted: Floats, room: Floats) -> Floats:
@@ -32,9 +32,10 @@ def _fill(links: Indices, wanted: Floats, room: Floats) -> Floats:
 
 
 def max_min_time_s(paths: FlowPaths, paced: bool = False) -> float:
-    """When the last byte leaves. If `paced`, no flow runs faster than its bytes over the port bound.
+    """The time at which the last byte leaves, if flows share every link max-min fairly.
 
-    Each step shares out bytes rather than rates, so what a flow frees by ending inside it is not lost.
+    If `paced`, no flow runs faster than it needs to end at `paths.port_bound_s`. Each time step shares out bytes and
+    not rates, so the capacity that a flow frees by ending inside a step is not lost.
     """
     links, left = paths.links, paths.wire_bytes
     limit = left / (paths.port_bound_s if paced else 1e-30)

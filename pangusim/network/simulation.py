@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,35 +27,40 @@ DRAWN_FLOWS = 2**16
 
 @dataclass(frozen=True, kw_only=True)
 class Exchange:
-    """The default is an exchange with no bytes."""
+    """The time and the queues of one simulated exchange. The defaults describe an exchange with no bytes."""
 
     transfer_s: float = 0.0
-    """Payload and headers, as a fluid."""
+    """The time to carry the payload and headers, treated as a fluid."""
     latency_s: float = 0.0
-    """One way, with the wait behind packets that happen to arrive together."""
+    """The one-way latency, with the wait behind packets that happen to arrive together."""
     recovery_s: float = 0.0
-    """Lost to buffer overflow."""
+    """The time lost to buffer overflow."""
     lower_bound_s: float = 0.0
     """The payload of the busiest sender or receiver, over its port's rate."""
     bottleneck: str = "none"
+    """The kind of link that has the most work."""
     peak_queue_bytes: float = 0.0
-    """In one switch port."""
+    """The longest queue in one switch port."""
     backlog_share: float = 0.0
-    """The most of all bytes that would wait in switches at once, with no limit and no congestion control."""
+    """The largest share of all bytes that would wait in switches, with unlimited buffers and no congestion control."""
     incast_degree: int = 0
-    """The flows into the hottest receiver."""
+    """The number of flows into the busiest receiver."""
     peak_arrival_ratio: float = 0.0
-    """The highest rate at which they would arrive, over its line rate."""
+    """The highest rate of arrivals for the busiest receiver, as a multiple of its line rate."""
     spray_host_cores: int = 0
+    """The host cores that each port needs if software sprays the packets. It is 0 if nothing is sprayed."""
     hash_range_s: tuple[float, float] | None = None
-    """The fastest and the slowest of the drawn ECMP hashes."""
+    """The completion times of the fastest and the slowest ECMP hash, if more than one was drawn."""
     paths: FlowPaths | None = dataclasses.field(default=None, repr=False, compare=False)
+    """The links that each flow crossed. None if no bytes crossed the scale-out fabric."""
 
     @property
     def completion_s(self) -> float:
+        """The time at which the last byte lands."""
         return self.transfer_s + self.latency_s + self.recovery_s
 
-    def to_dict(self) -> dict[str, object]:
+    def to_dict(self) -> dict[str, Any]:
+        """The figures under their JSON keys, with times in microseconds."""
         parts = {"transfer": self.transfer_s, "latency": self.latency_s, "recovery": self.recovery_s}
         return {
             "completion_us": self.completion_s * 1e6,
@@ -94,7 +100,7 @@ def _jitter_bytes(fabric: Fabric, senders: int, wire_bytes: float) -> float:
 
 
 def simulate(fabric: Fabric, flows: Flows) -> Exchange:
-    """Send `flows`, which all start together and none of which is empty."""
+    """Simulate `flows` on `fabric`. All flows start together, and none may be empty."""
     if not len(flows.source):
         return Exchange()
     paths, paced = assign_paths(fabric, flows), fabric.scheduler == "rate_paced"
@@ -104,7 +110,7 @@ def simulate(fabric: Fabric, flows: Flows) -> Exchange:
     latency_s = fabric.latency_s if crosses else fabric.leaf_latency_s
 
     queues = _reachable_queues(fabric, paths, incast.peak_bytes, 2 * latency_s) / paths.ports
-    idle_s = _idle_s(fabric, paths, incast.peak_bytes, 2 * latency_s) * (queues > fabric.buffer_bytes)
+    idle_s = np.where(queues > fabric.buffer_bytes, _idle_s(fabric, paths, incast.peak_bytes, 2 * latency_s), 0.0)
     hottest = paths.hottest_receiver
     senders = flows.source[paths.links[RECEIVER] == hottest]
     jitter_bytes = _jitter_bytes(fabric, len(np.unique(senders)), float(paths.wire_bytes.sum()))
@@ -126,7 +132,10 @@ def simulate(fabric: Fabric, flows: Flows) -> Exchange:
 
 
 def simulate_demand(fabric: Fabric, demand_bytes: Floats, qps: Indices | int = 1) -> Exchange:
-    """Send `demand_bytes[i, j]` from i to j. Under ECMP, the drawn hash that is nearest the mean time."""
+    """Simulate host i sending `demand_bytes[i, j]` to host j, over `qps` queue pairs for each connection.
+
+    Under ECMP several hashes are drawn, and the result is the draw whose time is nearest their mean.
+    """
     if fabric.load_balancing == "spray" or not fabric.leaves.any():
         return simulate(fabric, draw_flows(demand_bytes, fabric.spines))
     flows = max(1, int(np.sum((demand_bytes > 0) * qps)))

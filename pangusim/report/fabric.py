@@ -5,7 +5,7 @@ import numpy as np
 from pangusim.fabric.result import FabricSimulation
 from pangusim.network.fabric import FlowPaths
 from pangusim.network.incast import open_loop
-from pangusim.report.content.charts import Limit, Line, Lines
+from pangusim.report.content.charts import Line, Lines
 from pangusim.report.content.document import Column, Headline, Report, Section, Table
 
 _TIME_STEPS = 128
@@ -33,7 +33,6 @@ def incast_charts(paths: FlowPaths) -> list[Lines]:
             "Multiple of its line rate",
             arrivals,
             y_from_zero=True,
-            limit=Limit(1, "Line rate"),
         ),
         Lines(f"Backlog in all switches, {conditions}", _TIME_AXIS, "MB", backlogs),
     ]

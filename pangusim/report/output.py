@@ -38,9 +38,10 @@ def _markdown_files(report: Report, path: Path) -> dict[Path, bytes]:
 
 
 def write_report(report: Report, path: str | Path) -> list[Path]:
-    """HTML, or Markdown if the name ends in .md. Returns every file written, the report first.
+    """Write the report as HTML, or as Markdown if `path` ends in .md. Returns every file written, `path` first.
 
-    Beside `plan.md` go `plan-TABLE.csv` and the charts, `plan-1.png` and so on. HTML has only the CSV files.
+    Each table goes beside `plan.html` or `plan.md` as `plan-TABLE.csv`. Markdown also gets its charts, as `plan-1.png`
+    and so on.
     """
     path = Path(path)
     if os.path.isdir(path):

@@ -94,7 +94,7 @@ REFUSED = {
     "rising whole numbers": binary(np.savez, counts=[COUNTS, COUNTS], step=[5, 5]),
     "layer 0, expert 1: nan": "[[1, NaN]]",
     "differ in length": "[[1, 2], [3]]",
-    "'counts' is repeated": '{"counts": [1], "counts": [2]}',
+    "counts: is repeated": '{"counts": [1], "counts": [2]}',
     "every count is zero": "[[0, 0]]",
     "layer 1 has no load at step 1": "[[[1], [1]], [[1], [0]]]",
     r"(?s):2: column e1: 'x'.*:3: column e0: -4": WIDE.replace("5", "x").replace("4", "-4"),

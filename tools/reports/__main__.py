@@ -1,4 +1,4 @@
-"""Write the reports in this folder, and the figures that the docs quote from them.
+"""Write the reports in reports/, and the figures that the docs quote from them.
 
 Run it from the repository's root: `python -m tools.reports [NAME ...]`.
 """

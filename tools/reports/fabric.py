@@ -3,7 +3,7 @@
 from typing import Any
 
 from pangusim import Estimate, load_scenario, simulate_fabric
-from pangusim.planner.search import search_plans
+from pangusim.planner.ranking import rank_plans
 from pangusim.report.content import estimate_sections, summaries
 from pangusim.report.content.document import Report, Section
 from tools.reports.common import PANGU, changed, published, save, table
@@ -25,7 +25,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 def _replanned(hardware: str, network: dict[str, Any], *seeds: Estimate) -> Estimate:
     job = published()[PANGU].scenario.freed(["all"])
     scenario = load_scenario(job, {"cluster.hardware": hardware, "cluster.network": network})
-    return search_plans(scenario, top=1, seeds=[seed.plan for seed in seeds]).plans[0]
+    return rank_plans(scenario, top=1, seeds=[seed.plan for seed in seeds]).plans[0]
 
 
 def _incast_rows() -> list[tuple[Any, ...]]:

@@ -5,10 +5,9 @@ import numpy as np
 from pangusim import Estimate, best_plans, load_scenario
 from pangusim.accuracy.validation import Comparison, compare, left_out_constants
 from pangusim.cost.counts import count_model
-from pangusim.pipeline.compiled import NO_CHUNK_ID
 from pangusim.report.content import estimate_sections
 from pangusim.report.content.document import Report, Section, Table
-from pangusim.step.simulation import Simulation
+from pangusim.step.timeline import BACKWARD, FORWARD, INPUT_GRADIENT, OVERLAPPED, WEIGHT_GRADIENT, step_timeline
 from tools.refit.ablation import ablation_steps
 from tools.reports.common import PANGU, changed, published, save, table
 
@@ -147,13 +146,11 @@ def _candidate_section() -> tuple[Section, str]:
 
 def _deepseek_section() -> Section:
     row = _compared(DEEPSEEK)
-    sim = Simulation(row.run.scenario)
-    schedule, pace = sim.table, sim.clock.pace
-    forward, backward = schedule.forward_chunk != NO_CHUNK_ID, schedule.dgrad_chunk != NO_CHUNK_ID
-    mean_s = schedule.type_counts.mean(axis=0) * sim.timeline.durations_s * pace
-    kinds = (forward & ~backward, backward & ~forward, ~forward & ~backward, forward & backward)
-    ours_s = [float(mean_s[kind].sum()) for kind in kinds]
-    ours_s.append(float(sim.timeline.ends_s.max() - sim.timeline.released_s[0]) * pace - sum(ours_s))
+    ranks = step_timeline(row.run.scenario)
+    actions = [action for rank in ranks for action in rank.actions]
+    kinds = ({FORWARD}, {BACKWARD, INPUT_GRADIENT}, {WEIGHT_GRADIENT}, {OVERLAPPED})
+    ours_s = [sum(a.end_s - a.start_s for a in actions if a.kind in kind) / len(ranks) for kind in kinds]
+    ours_s.append(max(a.end_s for a in actions) - ranks[0].actions[0].start_s - sum(ours_s))
     ours_s.append(row.estimate.step_time_s - sum(ours_s))
     rows = [(*entry, time_s) for entry, time_s in zip(DEEPSEEK_BREAKDOWN_S.items(), ours_s, strict=True)]
     rows.append(("Step", row.run.step_time_s, row.estimate.step_time_s))
@@ -184,7 +181,7 @@ def write() -> None:
     disagreements = [
         "Recomputation and swapping gain more here than in the paper. Its baseline is not published; ours "
         "recomputes every layer in full, which is probably worse than theirs.",
-        "We hide less traffic than the paper's 95%. Warm-up and cool-down are unpaired, overlapped work slows "
+        "We hide less traffic than the paper's 95%. Warm-up and cool-down have no EP overlap, overlapped work slows "
         "compute, and the share of TP traffic that a fused matmul hides is fitted to dense Ascend runs.",
         "The paper's bubbles equal (p - 1) / (p - 1 + v m), so they are formula values. Ours come from the real "
         "order, with uneven stages.",

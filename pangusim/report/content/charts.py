@@ -1,4 +1,4 @@
-"""What a chart shows. `interactive` draws it with Plotly and `images` with matplotlib.
+"""What a chart shows. `render.plotly_charts` draws it for HTML, and `render.matplotlib_charts` as a picture.
 
 Axis titles carry the unit. Hover text is plain, with a newline between lines. Colours are #rrggbb.
 """
@@ -23,19 +23,21 @@ class Limit:
 
 @dataclass(frozen=True)
 class Series:
+    """One value for each category of a bar chart."""
+
     name: str
-    """Empty to stay out of the legend."""
+    """The name in the legend. An empty name keeps the series out of it."""
     values: Values
     colour: str | None = None
     _: KW_ONLY
     bar_colours: Sequence[str] = ()
-    """One for each bar, in place of `colour`."""
+    """A colour for each bar, in place of `colour`."""
     hover: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Bars:
-    """Several series are stacked. Horizontal bars read from the top."""
+    """A bar chart. Several series are stacked, and horizontal bars read from the top."""
 
     title: str
     value_axis: str
@@ -54,7 +56,7 @@ class Bars:
         return [sum(v for v in stack if v > 0) for stack in zip(*(s.values for s in self.series), strict=True)]
 
     def value_range(self) -> tuple[float, float]:
-        """With room for the end labels and the limit."""
+        """The range of the value axis, with room for the end labels and the limit."""
         stacks = zip(*(series.values for series in self.series), strict=True)
         low = min((sum(v for v in stack if v < 0) for stack in stacks), default=0)
         high = max([0, *self.ends(), self.limit.value if self.limit else 0])
@@ -64,6 +66,8 @@ class Bars:
 
 @dataclass(frozen=True)
 class Points:
+    """A set of points that share a name, a colour and a marker."""
+
     name: str
     x: Values
     y: Values
@@ -78,13 +82,15 @@ class Points:
 
 @dataclass(frozen=True)
 class Line:
+    """A curve through the points `x` and `y`, in the order given."""
+
     name: str
     x: Values
     y: Values
     colour: str | None = None
     _: KW_ONLY
     low: Values = ()
-    """With `high`, a shaded range."""
+    """The lower edge of a shaded range around the curve. `high` is its upper edge."""
     high: Values = ()
     dashed: bool = False
     """A dashed line is a reference, and has no markers."""
@@ -104,23 +110,29 @@ class _Plane:
     y_from_zero: bool = False
     x_ticks: Values = ()
     limit: Limit | None = None
-    """A level of y."""
+    """A dashed horizontal line at a value of y."""
     caption: str = ""
 
 
 @dataclass(frozen=True)
 class Scatter(_Plane):
+    """A scatter chart."""
+
     points: Sequence[Points]
-    """Later ones are drawn on top."""
+    """The sets of points. Later ones are drawn on top."""
 
 
 @dataclass(frozen=True)
 class Lines(_Plane):
+    """A line chart, in which `points` can pick out single values."""
+
     lines: Sequence[Line]
     points: Sequence[Points] = ()
 
 
 class Span(NamedTuple):
+    """One bar of a timeline, in the unit of its time axis."""
+
     row: int
     start: float
     end: float
@@ -129,6 +141,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Activity:
+    """The bars of a timeline that share a name and a colour."""
+
     name: str
     spans: Sequence[Span]
     colour: str | None = None
@@ -136,7 +150,7 @@ class Activity:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Rows are numbered from 0 at the top."""
+    """A Gantt chart. Its rows are numbered from 0 at the top."""
 
     title: str
     time_axis: str
@@ -166,33 +180,34 @@ class HeatMap:
 
 
 Chart = Bars | Scatter | Lines | Timeline | HeatMap
-Layer = Series | Points | Line | Activity
+Trace = Series | Points | Line | Activity
+"""A part of a chart that has one colour and one entry in the legend."""
 
 
-def coloured_layers(chart: Chart) -> list[tuple[Layer, str]]:
+def coloured_traces(chart: Chart) -> list[tuple[Trace, str]]:
     """What the chart draws, in order, each with its colour."""
-    layers: Sequence[Layer]
+    traces: Sequence[Trace]
     match chart:
         case Bars():
-            layers = chart.series
+            traces = chart.series
         case Scatter():
-            layers = chart.points
+            traces = chart.points
         case Lines():
-            layers = [*chart.lines, *chart.points]
+            traces = [*chart.lines, *chart.points]
         case Timeline():
-            layers = chart.activities
+            traces = chart.activities
         case HeatMap():
-            layers = ()
-    return [(layer, series_colour(layer.colour, index)) for index, layer in enumerate(layers)]
+            traces = ()
+    return [(trace, series_colour(trace.colour, index)) for index, trace in enumerate(traces)]
 
 
 def legend(chart: Chart) -> list[tuple[str, str, str]]:
-    """The name, colour and mark of each entry. A lone series needs none."""
+    """The name, colour and marker of each entry in the chart's legend. A chart with a single trace has none."""
 
-    def mark(layer: Layer) -> str:
-        if isinstance(layer, Line):
-            return "dashed" if layer.dashed else "front"
-        return layer.style if isinstance(layer, Points) else "box"
+    def mark(trace: Trace) -> str:
+        if isinstance(trace, Line):
+            return "dashed" if trace.dashed else "front"
+        return trace.style if isinstance(trace, Points) else "box"
 
-    layers = coloured_layers(chart)
-    return [(layer.name, colour, mark(layer)) for layer, colour in layers if layer.name and len(layers) > 1]
+    traces = coloured_traces(chart)
+    return [(trace.name, colour, mark(trace)) for trace, colour in traces if trace.name and len(traces) > 1]

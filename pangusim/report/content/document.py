@@ -1,4 +1,4 @@
-"""What a report says, whatever it is written as."""
+"""The content of a report, apart from the format that it is written in."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +11,8 @@ from pangusim.report.content.charts import Chart
 
 @dataclass(frozen=True)
 class Headline:
+    """One key figure, shown large under the answer, with an optional note below it."""
+
     label: str
     value: str
     note: str = ""
@@ -18,13 +20,17 @@ class Headline:
 
 @dataclass(frozen=True)
 class Column:
+    """How a page shows one column of a table."""
+
     heading: str
     format: str = ""
-    """For numbers, as `format` takes it: ",.0f", "+.1%"."""
+    """The format of its numbers, as the built-in `format` takes it, such as ",.0f" or "+.1%"."""
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """A DataFrame that is shown on the page and written beside it as a CSV file."""
+
     name: str
     """A short word, unique in the report, that names the CSV file and the DataFrame."""
     title: str
@@ -33,31 +39,37 @@ class Table:
     """The columns that the page shows; by default all. The CSV file has every column and row."""
     _: KW_ONLY
     highlight: Sequence[int] = ()
-    """Positions of rows."""
+    """The positions of the rows to emphasise."""
     max_rows: int = 40
     folded: bool = False
-    """Detail, which the HTML page shows on a click."""
+    """Whether the table is detail, which HTML shows only on a click and Markdown only links to."""
     caption: str = ""
 
 
 @dataclass(frozen=True)
 class Code:
+    """A block of text to copy, such as a scenario or a command."""
+
     text: str
     language: str = "yaml"
 
 
 Block = str | Chart | Table | Code
-"""A string is a paragraph."""
+"""One part of a section. A string is a paragraph."""
 
 
 @dataclass(frozen=True)
 class Section:
+    """A heading and the blocks under it."""
+
     title: str
     blocks: Sequence[Block]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """A whole report. The fields appear on the page from the title down, with the warnings under the headlines."""
+
     title: str
     subtitle: str = ""
     answer: Sequence[str]
@@ -67,12 +79,14 @@ class Report:
     assumptions: Sequence[str] = ()
     warnings: Sequence[str] = ()
     command: str = ""
+    """The command line that writes the report again."""
 
     def blocks(self) -> Iterator[Block]:
+        """The blocks of all sections, in order."""
         return (block for section in self.sections for block in section.blocks)
 
     def frames(self) -> dict[str, pd.DataFrame]:
-        """Every table, by name."""
+        """The DataFrame of every table, by the table's name."""
         tables = [block for block in self.blocks() if isinstance(block, Table)]
         frames = {table.name: table.frame for table in tables}
         if len(frames) < len(tables):

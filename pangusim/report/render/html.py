@@ -25,6 +25,7 @@ def _download(frame: pd.DataFrame) -> str:
 
 
 def to_html(report: Report) -> str:
+    """The report as one HTML page, with Plotly's script and every table's CSV file inside it."""
     templates = Environment(
         loader=PackageLoader("pangusim.report.render"),
         autoescape=True,

@@ -75,5 +75,5 @@ def _paragraphs(report: Report, file_of: Callable[[Chart | Table], str]) -> Iter
 
 
 def to_markdown(report: Report, file_of: Callable[[Chart | Table], str]) -> str:
-    """`file_of` gives the name of a chart's image, or of a table's CSV file."""
+    """The report as Markdown. `file_of` gives the name of a chart's image, or of a table's CSV file."""
     return "\n\n".join(filter(None, _paragraphs(report, file_of))) + "\n"

@@ -29,7 +29,7 @@ from pangusim.report.content.charts import (
     Scatter,
     Series,
     Timeline,
-    coloured_layers,
+    coloured_traces,
     legend,
 )
 from pangusim.report.content.palette import BAD, DIVERGING, GRID, INK, MUTED, NEUTRAL
@@ -80,7 +80,7 @@ def _draw_bars(axes: Axes, chart: Bars) -> None:
     count = len(chart.categories)
     places = np.arange(count)
     above, below = np.zeros(count), np.zeros(count)
-    for series, colour in coloured_layers(chart):
+    for series, colour in coloured_traces(chart):
         assert isinstance(series, Series)
         values = np.nan_to_num(np.asarray(series.values, dtype=float))
         draw: Any = axes.barh if chart.horizontal else axes.bar
@@ -105,15 +105,15 @@ def _draw_bars(axes: Axes, chart: Bars) -> None:
 
 
 def _draw_plane(axes: Axes, chart: Scatter | Lines) -> None:
-    for layer, colour in coloured_layers(chart):
-        if isinstance(layer, Line):
-            if len(layer.low):
-                axes.fill_between(layer.x, layer.low, layer.high, color=colour, alpha=0.15, linewidth=0)
-            style = _MARKS["dashed" if layer.dashed else "front"]
-            axes.plot(layer.x, layer.y, color=colour, **(style if layer.markers else style | {"marker": ""}))
-        elif isinstance(layer, Points):
-            axes.plot(layer.x, layer.y, color=colour, **_MARKS[layer.style])
-            for x, y, text in zip(layer.x, layer.y, layer.labels, strict=False):
+    for trace, colour in coloured_traces(chart):
+        if isinstance(trace, Line):
+            if len(trace.low):
+                axes.fill_between(trace.x, trace.low, trace.high, color=colour, alpha=0.15, linewidth=0)
+            style = _MARKS["dashed" if trace.dashed else "front"]
+            axes.plot(trace.x, trace.y, color=colour, **(style if trace.markers else style | {"marker": ""}))
+        elif isinstance(trace, Points):
+            axes.plot(trace.x, trace.y, color=colour, **_MARKS[trace.style])
+            for x, y, text in zip(trace.x, trace.y, trace.labels, strict=False):
                 _label(axes, text, (x, y), (0, 9), ha="center")
     axes.set(xlabel=chart.x_axis, ylabel=chart.y_axis)
     axes.set(xscale="log" if chart.log_x else "linear", yscale="log" if chart.log_y else "linear")
@@ -132,7 +132,7 @@ def _draw_plane(axes: Axes, chart: Scatter | Lines) -> None:
 
 
 def _draw_timeline(axes: Axes, chart: Timeline) -> None:
-    for activity, colour in coloured_layers(chart):
+    for activity, colour in coloured_traces(chart):
         assert isinstance(activity, Activity)
         boxes = [
             [(start, row - 0.4), (start, row + 0.4), (end, row + 0.4), (end, row - 0.4)]

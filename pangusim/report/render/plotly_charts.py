@@ -20,7 +20,7 @@ from pangusim.report.content.charts import (
     Scatter,
     Series,
     Timeline,
-    coloured_layers,
+    coloured_traces,
 )
 from pangusim.report.content.palette import BAD, DIVERGING, GRID, INK, MUTED, NEUTRAL
 
@@ -108,32 +108,32 @@ def _bars_layout(chart: Bars) -> Json:
     }
 
 
-def _plane_hover(chart: Scatter | Lines, layer: Points | Line) -> Sequence[str]:
-    return layer.hover or [
-        f"{layer.name}\n{chart.x_axis}: {x:,.6g}\n{chart.y_axis}: {y:,.6g}"
-        for x, y in zip(layer.x, layer.y, strict=True)
+def _plane_hover(chart: Scatter | Lines, drawn: Points | Line) -> Sequence[str]:
+    return drawn.hover or [
+        f"{drawn.name}\n{chart.x_axis}: {x:,.6g}\n{chart.y_axis}: {y:,.6g}"
+        for x, y in zip(drawn.x, drawn.y, strict=True)
     ]
 
 
-def _plane_traces(chart: Scatter | Lines, layer: Points | Line, colour: str) -> Iterator[Json]:
-    x = _numbers(layer.x)
-    trace = {"type": "scatter", "x": x, "y": _numbers(layer.y)} | _hover(_plane_hover(chart, layer))
-    if isinstance(layer, Line):
-        if len(layer.low):
-            band = {"x": x + x[::-1], "y": _numbers(layer.low) + _numbers(layer.high)[::-1]}
+def _plane_traces(chart: Scatter | Lines, drawn: Points | Line, colour: str) -> Iterator[Json]:
+    x = _numbers(drawn.x)
+    trace = {"type": "scatter", "x": x, "y": _numbers(drawn.y)} | _hover(_plane_hover(chart, drawn))
+    if isinstance(drawn, Line):
+        if len(drawn.low):
+            band = {"x": x + x[::-1], "y": _numbers(drawn.low) + _numbers(drawn.high)[::-1]}
             yield band | {"mode": "none", "fill": "toself", "fillcolor": colour + "26", "hoverinfo": "skip"}
-        line = {"color": colour, "width": 2, "dash": "dash" if layer.dashed else "solid"}
-        yield trace | {"mode": "lines+markers" if layer.markers and not layer.dashed else "lines", "line": line}
+        line = {"color": colour, "width": 2, "dash": "dash" if drawn.dashed else "solid"}
+        yield trace | {"mode": "lines+markers" if drawn.markers and not drawn.dashed else "lines", "line": line}
         return
-    symbol, size = _MARKERS[layer.style]
-    edge = {"color": "white", "width": 0 if layer.style == "dot" else 1}
-    mode = "markers+lines" if layer.style == "front" else "markers"
+    symbol, size = _MARKERS[drawn.style]
+    edge = {"color": "white", "width": 0 if drawn.style == "dot" else 1}
+    mode = "markers+lines" if drawn.style == "front" else "markers"
     yield trace | {
-        "mode": f"{mode}+text" if layer.labels else mode,
+        "mode": f"{mode}+text" if drawn.labels else mode,
         "marker": {"color": colour, "symbol": symbol, "size": size, "line": edge},
-        "opacity": 0.7 if layer.style == "dot" else 1,
+        "opacity": 0.7 if drawn.style == "dot" else 1,
         "line": {"color": colour, "width": 1.5},
-        "text": [_text(label) for label in layer.labels],
+        "text": [_text(label) for label in drawn.labels],
         "textposition": "top center",
         "cliponaxis": False,
     }
@@ -207,13 +207,13 @@ def _heat_map_layout(chart: HeatMap) -> Json:
 def figure(chart: Chart) -> Json:
     """The `data` and `layout` that Plotly.newPlot takes."""
     data: list[Json] = []
-    for layer, colour in coloured_layers(chart):
-        if isinstance(layer, Activity):
-            data.append(_activity_trace(layer, colour))
-        elif isinstance(layer, Series) and isinstance(chart, Bars):
-            data.append(_bar_trace(chart, layer, colour))
-        elif isinstance(layer, Points | Line) and isinstance(chart, Scatter | Lines):
-            data += _plane_traces(chart, layer, colour)
+    for drawn, colour in coloured_traces(chart):
+        if isinstance(drawn, Activity):
+            data.append(_activity_trace(drawn, colour))
+        elif isinstance(drawn, Series) and isinstance(chart, Bars):
+            data.append(_bar_trace(chart, drawn, colour))
+        elif isinstance(drawn, Points | Line) and isinstance(chart, Scatter | Lines):
+            data += _plane_traces(chart, drawn, colour)
     match chart:
         case Bars():
             layout = _bars_layout(chart)

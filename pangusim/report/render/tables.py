@@ -25,7 +25,7 @@ def _inert(value: object) -> object:
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe. Numbers stay numbers."""
+    """The frame as CSV text. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     safe = frame.copy()
     for name in frame.select_dtypes(exclude=["number", "bool"]):
         safe[name] = pd.Series([_inert(value) for value in frame[name]], index=frame.index, dtype=object)
@@ -34,7 +34,7 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def csv_file(frame: pd.DataFrame) -> bytes:
-    """Excel reads text outside ASCII correctly only after a byte order mark."""
+    """The bytes of the frame's CSV file. Text outside ASCII gets a byte order mark, which Excel needs to read it."""
     text = to_csv(frame)
     return text.encode("ascii" if text.isascii() else "utf-8-sig", errors="replace")
 
@@ -45,7 +45,7 @@ class Shown:
 
     headings: list[str]
     kinds: list[str]
-    """Of each column: number, short or long."""
+    """The kind of each column, which sets its alignment and wrapping: "number", "short" or "long"."""
     rows: list[list[str]]
     caption: str
 
@@ -73,6 +73,7 @@ def _kind(values: list[Any], cells: list[str]) -> str:
 
 
 def shown(table: Table) -> Shown:
+    """The headings, formatted rows and caption that a page shows for `table`."""
     columns = table.columns or {name: Column(str(name)) for name in table.frame.columns}
     values = [table.frame[name].head(table.max_rows).tolist() for name in columns]
     cells = [[_cell(v, c.format) for v in column] for column, c in zip(values, columns.values(), strict=True)]
