@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pangusim.cli.common import AsJson, ReportFile, Settings, print_json, print_table, progress, say, warn
-from pangusim.errors import InputError
 from pangusim.spec.loading import parse_settings
 
 if TYPE_CHECKING:
     from pangusim.search.result import SearchResult
 
-MAX_JOBS = 1024
 FRONT_ROWS = 12
 INTERRUPTED = 130
 
@@ -27,19 +25,9 @@ def _print(result: "SearchResult", out: Path) -> None:
         say(paragraph)
         print()
     front = shown(front_table(result, FRONT_ROWS))
-    print(f"The Pareto front{f': {front.caption}' * bool(front.caption)}")
+    print(f"The Pareto front: {front.caption}" if front.caption else "The Pareto front")
     print_table(front.headings, front.rows, text_columns=())
     print(f"\n{effort(result)}\nOpen {out / 'report.html'}. The scenario is {out / 'recommended.yaml'}.")
-
-
-def _check_report(report: Path, out: Path) -> None:
-    """Before the search, which may take an hour."""
-    from pangusim.search.store import OWN_FILES, REPORT
-
-    if report.is_dir():
-        raise InputError(f"--report {report}: is a folder; name a file, such as search.md")
-    if report.resolve().parent == out.resolve() and report.name in set(OWN_FILES) - {REPORT}:
-        raise InputError(f"--report {report}: the search writes that file; use another name, such as search.md")
 
 
 def command(
@@ -50,13 +38,13 @@ def command(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for results. A rerun resumes from it.")],
     trials: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Architectures to score. Default: the space's number."),
+        typer.Option(metavar="N", help="Architectures to score. Default: the space's number."),
     ] = None,
     sampler: Annotated[str, typer.Option(metavar="NAME", help="nsga2, tpe, random or exhaustive.")] = "nsga2",
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="The sampler's seed.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="The sampler's seed.")] = 0,
     jobs: Annotated[
         int | None,
-        typer.Option(min=1, max=MAX_JOBS, metavar="N", help="Worker processes. Default: one a core."),
+        typer.Option(metavar="N", help="Worker processes. Default: one for each core."),
     ] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Use this Dask scheduler's workers, not local ones.")
@@ -66,17 +54,9 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Search a space of architectures, and recommend one with its plan."""
-    from pangusim.search.space import load_space
-
-    loaded = load_space(space, parse_settings(settings or []))
-
     from pangusim.report.content.document import command_line
-    from pangusim.report.output import write_report
-    from pangusim.report.search import search_report, write_folder_report
-    from pangusim.search.run import search
+    from pangusim.search.run import search_architectures
 
-    if report:
-        _check_report(report, out)
     options = {
         "trials": trials,
         "sampler": sampler != "nsga2" and sampler,
@@ -84,26 +64,20 @@ def command(
         "jobs": jobs,
     }
     line = command_line("search", space, out=out, **options, set=settings, report=report)
-
-    def publish(result: "SearchResult") -> None:
-        document = search_report(result, line)
-        write_folder_report(result, document, out)
-        if report:
-            write_report(document, report)
-
     try:
         with progress("Planning architectures") as advance:
-            result = search(
-                loaded,
+            result = search_architectures(
+                space,
                 out,
+                changes=parse_settings(settings or []),
                 trials=trials,
                 sampler=sampler,
                 seed=seed,
                 jobs=jobs,
                 scheduler=scheduler,
+                report=report,
                 command=line,
                 progress=advance,
-                publish=publish,
             )
     except KeyboardInterrupt:
         print(f"Stopped. Finished trials are saved in {out}: run the same command to resume.", file=sys.stderr)

@@ -1,5 +1,6 @@
 """The report of `pangusim search`."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -13,23 +14,25 @@ from pangusim.report.content.charts import Bars, Limit, Points, Scatter, Series
 from pangusim.report.content.document import Block, Column, Headline, Report, Section, Table
 from pangusim.report.content.palette import ACCENT, GOOD, HIGHLIGHT, NEUTRAL
 from pangusim.report.content.search_summaries import KEYS, answer, effort, hover, loss_assumption, standing
+from pangusim.report.output import write_report
 from pangusim.report.render.html import to_html
 from pangusim.report.render.tables import csv_file
+from pangusim.search.folder import REPORT, SUMMARY, TABLE, Summary
 from pangusim.search.front import Trial, shortfall
 from pangusim.search.grid import Architecture
 from pangusim.search.importance import Importance, importance
 from pangusim.search.result import Finalist, Landmark, SearchResult, trial_row
 from pangusim.search.space import Objective
-from pangusim.search.store import REPORT, TABLE
 
-MAX_DOTS = 3000  # more only thickens the cloud, and slows the page
+MAX_DOTS = 3000  # More would only thicken the cloud and slow the page.
 MAX_FRONT_ROWS = 20
 MAX_LISTED_VALUES = 8
-_AXES: dict[Objective, tuple[str, float]] = {
+AXES: dict[Objective, tuple[str, float]] = {
     "throughput": ("Million tokens a second", 1e-6),
     "mfu": ("MFU (%)", 100),
     "loss": ("Loss proxy against the reference (%)", 100),
 }
+"""For each objective, its axis title and the factor that brings a value to the title's unit."""
 _OBJECTIVES: dict[Objective, str] = {"throughput": "throughput", "mfu": "MFU", "loss": "the loss proxy"}
 _FIGURES = {
     "total_b": Column("Total (B)", ",.1f"),
@@ -45,8 +48,8 @@ def _landmark_points(result: SearchResult, x: Objective, y: Objective) -> list[P
     values = [{"throughput": e.tokens_per_s, "mfu": e.mfu, "loss": m.architecture.loss_gap} for m, e in marks]
     points = Points(
         "Known models",
-        [value[x] * _AXES[x][1] for value in values],
-        [value[y] * _AXES[y][1] for value in values],
+        [value[x] * AXES[x][1] for value in values],
+        [value[y] * AXES[y][1] for value in values],
         GOOD,
         style="diamond",
         labels=[mark.name for mark, _ in marks],
@@ -56,12 +59,12 @@ def _landmark_points(result: SearchResult, x: Objective, y: Objective) -> list[P
 
 
 def pareto_chart(result: SearchResult) -> Scatter:
-    """The first objective against the last, or a lone one against the loss proxy."""
+    """Plot the first objective against the last, or a single objective against the loss proxy."""
     objectives = result.space.objectives
     x, y = objectives[0], objectives[-1] if len(objectives) > 1 else "loss"
 
     def points(name: str, trials: Sequence[Trial], colour: str, style: Literal["dot", "front", "star"]) -> Points:
-        xs, ys = ([trial.value(axis) * _AXES[axis][1] for trial in trials] for axis in (x, y))
+        xs, ys = ([trial.value(axis) * AXES[axis][1] for trial in trials] for axis in (x, y))
         texts = [
             hover(f"Trial {t.number}", t.architecture, t.score.tokens_per_s, t.score.mfu, plan.summary())
             for t in trials
@@ -71,19 +74,20 @@ def pareto_chart(result: SearchResult) -> Scatter:
 
     tried = [trial for trial in result.trials if trial.feasible]
     stride = -(-len(tried) // MAX_DOTS)
-    caption = "Right and down is better. The loss proxy is an extrapolated ranking. " * (y == "loss")
-    caption += f"One in {stride} of the trials off the front is drawn." * (stride > 1)
+    caption = "Right and down is better. The loss proxy is an extrapolated ranking. " if y == "loss" else ""
+    if stride > 1:
+        caption += f"One in {stride} of the trials off the front is drawn."
     return Scatter(
         f"{'Loss proxy' if y == 'loss' else 'MFU'} against {_OBJECTIVES[x]}",
-        _AXES[x][0],
-        _AXES[y][0],
+        AXES[x][0],
+        AXES[y][0],
         [
             points("Tried", tried[::stride], NEUTRAL, "dot"),
             points("Pareto front", result.pareto, ACCENT, "front" if len(objectives) < 3 else "dot"),
             *_landmark_points(result, x, y),
             points("Recommended", [result.recommended.trial], HIGHLIGHT, "star"),
         ],
-        limit=Limit(100 * result.space.loss.tolerance, "the loss bar") if "loss" in objectives else None,
+        limit=Limit(100 * result.space.loss.tolerance, "largest loss accepted") if "loss" in objectives else None,
         caption=caption.strip(),
     )
 
@@ -102,19 +106,19 @@ def _trials_table(name: str, title: str, trials: Sequence[Trial], result: Search
 
 
 def front_table(result: SearchResult, max_rows: int = MAX_FRONT_ROWS) -> Table:
-    """A long front is thinned evenly, so that both of its ends show."""
+    """The Pareto front as a table. A long front is thinned evenly, so that both of its ends show."""
     front = result.pareto
     rows = {round((len(front) - 1) * step / (max_rows - 1)) for step in range(max_rows)}
     kept = [trial for row, trial in enumerate(front) if row in rows or trial is result.recommended.trial]
     caption = f"{len(kept)} of its {len(front)} points; the search's {TABLE} has all."
-    return _trials_table("front", "The Pareto front", kept, result, caption * (len(kept) < len(front)))
+    return _trials_table("front", "The Pareto front", kept, result, caption if len(kept) < len(front) else "")
 
 
 def _verdict(finalist: Finalist, result: SearchResult) -> str:
     if finalist is result.recommended:
         return "recommended"
     if shortfall(finalist.trial.architecture, result.space):
-        return "misses the loss bar"
+        return "loss too high"
     return "too close to call" if finalist in result.too_close_to_call else "behind"
 
 
@@ -135,7 +139,7 @@ def _runners_up(result: SearchResult) -> Section:
     return Section(
         "Runners-up",
         [
-            _trials_table("runners-up", "In the rule's order", [f.trial for f in finalists], result),
+            _trials_table("runners-up", "Best first", [f.trial for f in finalists], result),
             Table("plans", "Their plans", pd.DataFrame(rows), columns, highlight=[0]),
             estimate_sections.time_comparison({f"Trial {f.trial.number}": f.estimate for f in finalists}),
         ],
@@ -146,7 +150,7 @@ def _landmarks(result: SearchResult) -> Section:
     best, launchable = result.recommended, result.launchable
     marks = [Landmark("Recommended", best.trial.architecture, best.estimate)]
     if launchable and launchable.plan != best.estimate.plan:
-        marks.append(Landmark("Recommended, launchable today", best.trial.architecture, launchable))
+        marks.append(Landmark("Recommended, with a launchable plan", best.trial.architecture, launchable))
     rows = [
         {"model": mark.name, "loss_gap": mark.architecture.loss_gap}
         | _billions(mark.architecture)
@@ -197,18 +201,19 @@ def _space(result: SearchResult) -> Section:
             ends = ", ".join(f"{end} {spell(limit)}" for end, limit in bounds if limit is not None)
             rows.append((f"limits.{name}", ends, spell(result.measures[name])))
     frame = pd.DataFrame(
-        [(key, span, value + " (on the edge)" * (key in result.edges)) for key, span, value in rows],
+        [(key, span, f"{value} (on the edge)" if key in result.edges else value) for key, span, value in rows],
         columns=["Key", "Range", "Recommended"],
     )
     text = (
-        f"{effort(result)} Each was given its own best plan. For the finalists, "
-        f"{sum(trial.refined for trial in result.trials):,} with the whole front among them, "
+        f"{effort(result)} Each was given its own best plan. For the "
+        f"{sum(trial.refined for trial in result.trials):,} finalists, which include the whole front, "
         "the layer split and each rank's recomputation were refined too."
     )
     return Section("What was searched", [text, Table("space", "The space", frame)])
 
 
 def search_report(result: SearchResult, command: str = "") -> Report:
+    """The report of a search that has just run. `command` is shown as its origin."""
     best, space = result.recommended.estimate, result.space
     gap = result.recommended.trial.architecture.loss_gap
     return Report(
@@ -234,7 +239,19 @@ def search_report(result: SearchResult, command: str = "") -> Report:
     )
 
 
-def write_folder_report(result: SearchResult, report: Report, folder: Path) -> None:
-    """The page, and the table that has every trial."""
-    write_file(folder / TABLE, csv_file(result.frame()))
-    write_file(folder / REPORT, to_html(report).encode(errors="replace"))
+def write_folder_reports(result: SearchResult, command: str, second_report: str | Path | None) -> None:
+    """Write the summary, the table of trials and the page into the search's folder, and any second report."""
+    report, folder = search_report(result, command), result.folder
+    summary = Summary(
+        name=result.space.name,
+        objectives=list(result.space.objectives),
+        answer=list(report.answer),
+        assumptions=list(report.assumptions),
+        output=result.to_dict(),
+        trials=result.rows(),
+    )
+    write_file(folder / SUMMARY, json.dumps(summary.model_dump()) + "\n")
+    write_file(folder / TABLE, csv_file(result.to_frame()))
+    write_file(folder / REPORT, to_html(report))
+    if second_report:
+        write_report(report, second_report)

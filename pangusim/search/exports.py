@@ -13,17 +13,15 @@ from optuna.trial import FrozenTrial, TrialState
 
 from pangusim.io.documents import to_yaml
 from pangusim.io.files import write_file
+from pangusim.search.folder import CONFIG, SCENARIO, STUDY
 from pangusim.search.front import Trial
 from pangusim.search.result import SearchResult
-from pangusim.search.space import SearchSpace
-from pangusim.search.store import CONFIG, SCENARIO, STUDY
+from pangusim.search.space import OBJECTIVE_COLUMNS, SearchSpace
 from pangusim.spec.huggingface import to_config
-
-OBJECTIVE_KEYS = {"throughput": "tokens_per_s", "mfu": "mfu", "loss": "loss_gap"}
 
 
 class _JournalInMemory(BaseJournalBackend):
-    """Optuna's own file backend locks and syncs for every line, and a kill leaves its lock behind."""
+    """Collects a journal. Optuna's file backend locks and syncs for each line, and a kill leaves its lock behind."""
 
     def __init__(self) -> None:
         self.logs: list[dict[str, Any]] = []
@@ -62,13 +60,14 @@ def study_journal(result: SearchResult) -> str:
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        study.set_metric_names([OBJECTIVE_KEYS[objective] for objective in space.objectives])
+        study.set_metric_names([OBJECTIVE_COLUMNS[objective] for objective in space.objectives])
     distributions = {key: _distribution(values) for key, values in space.axes.items()}
     study.add_trials(_frozen(trial, space, distributions) for trial in result.trials)
     return "".join(f"{json.dumps(log)}\n" for log in journal.logs)
 
 
 def write_results(result: SearchResult, folder: Path) -> None:
+    """Write the recommended scenario, its model's Hugging Face config and the Optuna study into `folder`."""
     scenario = result.recommended.estimate.scenario
     write_file(folder / SCENARIO, to_yaml(scenario.to_dict()))
     write_file(folder / CONFIG, json.dumps(to_config(scenario.model), indent=2) + "\n")

@@ -15,16 +15,21 @@ from pangusim.search.space import Objective, SearchSpace
 
 @dataclass(frozen=True)
 class Trial:
+    """One architecture with its score. Trials are numbered from 0 in the order proposed."""
+
     number: int
     architecture: Architecture
     score: Score
     refined: bool = False
+    """Whether the layer split and each rank's recomputation were searched too, as they are for finalists."""
 
     @property
     def feasible(self) -> bool:
+        """Whether some plan fits."""
         return self.score.plan is not None
 
     def value(self, objective: Objective) -> float:
+        """The trial's tokens a second, MFU or loss gap."""
         if objective == "loss":
             return self.architecture.loss_gap
         return self.score.mfu if objective == "mfu" else self.score.tokens_per_s
@@ -34,6 +39,7 @@ class Trial:
         return tuple(self.value(name) * (1 if name == "loss" else -1) for name in objectives)
 
     def to_dict(self) -> dict[str, Any]:
+        """The trial as an entry of `pareto` in the command's JSON."""
         architecture = self.architecture
         return {
             "trial": self.number,
@@ -46,7 +52,10 @@ class Trial:
 
 
 def non_dominated(costs: Floats) -> list[int]:
-    """The rows that no other row beats or equals in every column, in rising order of the first column."""
+    """The indexes of the rows of `costs`, `[point, objective]`, that no other row dominates.
+
+    Less is better. Of equal rows one is kept, and the result is in rising order of the first objective.
+    """
     kept: list[int] = []
     for row in np.lexsort(costs.T[::-1]).tolist():
         if not (costs[kept] <= costs[row]).all(axis=1).any():
@@ -55,19 +64,22 @@ def non_dominated(costs: Floats) -> list[int]:
 
 
 def pareto_front(trials: Sequence[Trial], objectives: Sequence[Objective]) -> list[Trial]:
-    """Fastest first."""
+    """The trials that no other beats in every objective, fastest first."""
     feasible = [trial for trial in trials if trial.feasible]
     costs = np.array([trial.costs(objectives) for trial in feasible]).reshape(-1, len(objectives))
     return [feasible[row] for row in non_dominated(costs)]
 
 
 def shortfall(architecture: Architecture, space: SearchSpace) -> float:
-    """How far the loss proxy is beyond what the rule accepts. Without a loss objective it accepts all."""
+    """How far the loss gap exceeds the tolerance. It is 0 if it does not, or if loss is not an objective."""
     return max(architecture.loss_gap - space.loss.tolerance, 0) if "loss" in space.objectives else 0
 
 
 def ranked(trials: Sequence[Trial], space: SearchSpace) -> list[Trial]:
-    """In the rule's order: those that meet the loss bar, fastest first, then the rest, nearest first."""
+    """The trials that have a plan, best first.
+
+    Those within the loss tolerance come first, by speed. The rest follow, by how far they exceed it.
+    """
     return sorted(
         (trial for trial in trials if trial.feasible),
         key=lambda trial: (shortfall(trial.architecture, space), trial.costs(space.objectives), trial.number),
@@ -75,7 +87,7 @@ def ranked(trials: Sequence[Trial], space: SearchSpace) -> list[Trial]:
 
 
 def rule(space: SearchSpace) -> str:
-    """`ranked` in words."""
+    """A phrase for what `ranked` puts first, such as "the fastest architecture that both scaling laws rank ..."."""
     best = "fastest architecture" if space.objectives[0] == "throughput" else "architecture of highest MFU"
     if "loss" not in space.objectives:
         return f"the {best}"

@@ -15,8 +15,9 @@ from pangusim.spec.model import Model
 from pangusim.spec.scenario import Scenario
 
 Point = tuple[int, ...]
-"""For each axis, the index of a value."""
+"""An architecture's place in the grid: for each varied key, the index of its value."""
 Values = Mapping[str, int]
+"""The value of each varied key."""
 LAYERS = "num_hidden_layers"
 NOT_A_MODEL = "not a valid model"
 
@@ -28,16 +29,18 @@ class Architecture:
     values: Values
     sizes: Sizes
     losses: Mapping[str, float]
+    """The loss that each law predicts."""
     loss_gaps: Mapping[str, float]
-    """By law, the loss over the reference model's, less 1."""
+    """For each law, the loss divided by the reference model's, minus 1."""
 
     @property
     def loss_gap(self) -> float:
-        """The loss proxy: the worse verdict, since each law is blind to something that the other sees."""
+        """The loss proxy. It is the largest of the gaps, because each law misses something that the other sees."""
         return max(self.loss_gaps.values())
 
 
 def sizes_of(model: Model, seq_len: int) -> Sizes:
+    """Count the parameters and FLOPs that the loss laws and the limits need."""
     counts = count_model(model, seq_len)
     return Sizes(
         total_params=counts.total_params,
@@ -51,14 +54,16 @@ def sizes_of(model: Model, seq_len: int) -> Sizes:
 
 
 class Grid:
+    """Every combination of a space's varied values. Points are worked out on demand, as there may be billions."""
+
     def __init__(self, space: SearchSpace) -> None:
         self.space = space
         self.shape = tuple(len(values) for values in space.axes.values())
         self.size = math.prod(self.shape)
         self.removed: Counter[str] = Counter()
-        """By limit, how many of the points looked at so far break it."""
+        """For each limit, how many of the points looked at so far break it."""
         self.model_problem = ""
-        """Why the latest invalid model was so."""
+        """The first problem of the latest point that was not a valid model."""
         self._admitted: dict[Point, bool] = {}
         self._base = space.base.model.model_dump(exclude_defaults=True, exclude={"name"})
         self._bounds = [(name, bounds.min, bounds.max) for name, bounds in space.limits if bounds]
@@ -67,6 +72,7 @@ class Grid:
 
     @property
     def looked_at(self) -> int:
+        """How many points have been checked against the limits."""
         return len(self._admitted)
 
     def point(self, position: int) -> Point:
@@ -78,9 +84,11 @@ class Grid:
         return tuple(indexes)
 
     def values(self, point: Point) -> dict[str, int]:
+        """The value of each varied key at `point`."""
         return {key: values[i] for (key, values), i in zip(self.space.axes.items(), point, strict=True)}
 
     def model(self, values: Values) -> Model:
+        """The base model with these values. Raises InputError if they do not make a valid model."""
         base = self.space.base.model
         keys = self._base | {key: value for key, value in values.items() if key not in JOB_SECTIONS}
         if "n_shared_experts" in values:
@@ -90,7 +98,7 @@ class Grid:
         return validate(Model, keys)
 
     def scenario(self, values: Values, model: Model | None = None) -> Scenario:
-        """The job at these values, for their own model unless another is given."""
+        """The base scenario with these values. `model` takes the place of the model that they describe."""
         base = self.space.base
         sections = {
             section: getattr(base, section).model_copy(update={key: values[key]})
@@ -100,12 +108,14 @@ class Grid:
         return base.model_copy(update=sections | {"model": model or self.model(values)})
 
     def architecture(self, values: Values, model: Model | None = None) -> Architecture:
+        """The sizes and losses of the model with these values, or of `model` if it is given."""
         sizes = sizes_of(model, self.space.base.training.seq_len) if model else self._sizes(values)
         by_law = losses(sizes, self.space.loss)
         gaps = {law: loss / self._reference[law] - 1 for law, loss in by_law.items()}
         return Architecture(values, sizes, by_law, gaps)
 
     def admits(self, point: Point) -> bool:
+        """Whether the point is a valid model within the limits. One that is not is counted once in `removed`."""
         if point not in self._admitted:
             broken = self.broken_limits(self.values(point))
             self.removed.update(broken)
@@ -117,6 +127,7 @@ class Grid:
         return sum(self.admits(self.point(position)) for position in range(self.size))
 
     def broken_limits(self, values: Values) -> list[str]:
+        """The limits that these values break, as keys such as "limits.total_params.max"."""
         try:
             measures = self.measures(values)
         except InputError as error:
@@ -131,7 +142,7 @@ class Grid:
         return broken
 
     def measures(self, values: Values) -> dict[str, float]:
-        """The quantities that `limits` bounds."""
+        """The value of each quantity that `limits` can bound."""
         sizes, keys = self._sizes(values), {**self._base, **values}
         return {
             "total_params": sizes.total_params,

@@ -18,37 +18,43 @@ TRIALS_PER_TERM = 4
 
 @dataclass(frozen=True)
 class Effect:
+    """What one varied key does to an objective, with the other keys held fixed."""
+
     key: str
     lowest: int
+    """The lowest value that was tried."""
     highest: int
-    """The ends of what was tried."""
+    """The highest value that was tried."""
     change: float
     """The objective's relative change from the lowest value to the highest."""
     share: float
-    """Of the spread that the fitted keys cause."""
+    """This key's share of the spread that all the fitted keys cause."""
 
 
 @dataclass(frozen=True)
 class Importance:
+    """The effect of each varied key on one objective."""
+
     effects: tuple[Effect, ...]
     explained: float
     """The share of the objective's variance that the fit reproduces."""
 
 
 def _terms(column: Floats, by_value: bool) -> Floats:
-    """A term for each value, so that an awkward one shows; or, from few trials, a single slope."""
+    """A key's terms, `[trial, term]`: one for each value if `by_value`, and otherwise a single slope."""
     return (column[:, None] == np.unique(column)[1:]).astype(float) if by_value else np.log1p(column)[:, None]
 
 
 def importance(trials: Sequence[Trial], objective: Objective) -> Importance | None:
-    """None where the trials are too few or too alike to tell."""
+    """Fit an objective to the varied keys. Returns None if the trials are too few or too alike to tell."""
     trials = [trial for trial in trials if trial.feasible]
     columns = {
         key: column
         for key in trials[0].architecture.values
         if np.ptp(column := np.array([trial.architecture.values[key] for trial in trials], dtype=float))
     }
-    target = np.log([trial.value(objective) + (objective == "loss") for trial in trials])
+    offset = 1 if objective == "loss" else 0  # A loss gap plus 1 is a ratio, which has a logarithm.
+    target = np.log([trial.value(objective) + offset for trial in trials])
     if len(trials) < TRIALS_PER_TERM * (len(columns) + 1) or not np.ptp(target):
         return None
     by_value = len(trials) >= TRIALS_PER_TERM * sum(len(np.unique(column)) for column in columns.values())

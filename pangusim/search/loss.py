@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.search.space import Loss, Ludziejewski, Zhao
 
 LAW_NAMES = {"zhao": "Zhao", "ludziejewski": "Ludziejewski"}
@@ -15,17 +15,22 @@ class Sizes(NamedTuple):
     total_params: int
     active_params: int
     embedding_params: int
-    """The input table and the head."""
+    """The parameters of the input embedding and the output head."""
     top_k: int
     shared_experts: float
-    """In units of a routed expert's width."""
+    """The width of the shared experts, in units of a routed expert's width."""
     attention_flops: float
+    """The forward FLOPs of one token in attention, including its projections."""
     flops: float
-    """Of one token's forward pass, like `attention_flops`."""
+    """The forward FLOPs of one token in the whole model."""
 
 
 def zhao(law: Zhao, total: float, active: float, experts: float, shared_share: float, tokens: float) -> float:
-    """`total` and `active` leave embeddings out. `experts` counts the active ones, routed and shared."""
+    """The loss by the law of Zhao et al.
+
+    `total` and `active` count parameters without the embeddings. `experts` counts a token's routed and shared experts,
+    and `shared_share` is the share of those that are shared.
+    """
     routing = law.e * experts + law.f / experts + law.m * shared_share**2 + law.n * shared_share
     by_total, by_active = math.pow(total, -law.alpha), math.pow(active, -law.alpha)
     return (
@@ -38,7 +43,10 @@ def zhao(law: Zhao, total: float, active: float, experts: float, shared_share: f
 
 
 def ludziejewski(law: Ludziejewski, active: float, experts: float, tokens: float) -> float:
-    """`active` includes embeddings. `experts` counts full-width experts, of which one is active."""
+    """The loss by the law of Ludziejewski et al.
+
+    `active` counts parameters with the embeddings. `experts` counts full-width experts, of which one is active.
+    """
     saturated = 1 / (1 / (experts - 1 + 1 / (1 / law.e_start - 1 / law.e_max)) + 1 / law.e_max)
     log = math.log(saturated)
     return (
@@ -59,7 +67,7 @@ def _loss(name: str, sizes: Sizes, settings: Loss) -> float:
 
 
 def losses(sizes: Sizes, settings: Loss) -> dict[str, float]:
-    """By law. Each has its own data and tokenizer, so values compare only within one law."""
+    """The loss by each law. Each has its own data and tokenizer, so values compare only within one law."""
     found: dict[str, float] = {}
     for name in settings.laws:
         try:
@@ -67,5 +75,6 @@ def losses(sizes: Sizes, settings: Loss) -> dict[str, float]:
         except OverflowError:
             found[name] = math.inf
         if not 0 < found[name] < math.inf:
-            raise InputError(f"loss.{name}: these coefficients give a loss of {found[name]:.3g}; check them")
+            message = f"these coefficients give a loss of {found[name]:.3g}"
+            raise InputError(Problem(message, "check them", f"loss.{name}"))
     return found

@@ -1,11 +1,14 @@
-"""What a search says."""
+"""The result of an architecture search."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import pandas as pd
 
+from pangusim.result import Result
+from pangusim.search.folder import SPEED_KEYS, Row
 from pangusim.search.front import Trial, rule, shortfall
 from pangusim.search.grid import Architecture
 from pangusim.search.space import SearchSpace
@@ -15,30 +18,38 @@ from pangusim.step.result import Estimate
 
 @dataclass(frozen=True)
 class Finalist:
+    """A leading trial, with the full estimate of its refined plan."""
+
     trial: Trial
     estimate: Estimate
 
 
 @dataclass(frozen=True)
 class Landmark:
-    """A named model under its own best plan, for the recommended job."""
+    """A known model under its own best plan, on the recommendation's cluster and batch."""
 
     name: str
     architecture: Architecture
     estimate: Estimate | None
-    """None where no plan fits."""
+    """The estimate of its best plan, or None if no plan fits."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class SearchResult:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class SearchResult(Result):
+    """The architectures that a search scored, their Pareto front, and the one that it recommends."""
+
+    report_builder: ClassVar[str] = "pangusim.report.search:search_report"
+
+    folder: Path
     space: SearchSpace
     sampler: str
     seed: int
     trials: tuple[Trial, ...]
-    """In the order proposed. Finalists carry their refined plans."""
+    """Every trial, in the order proposed. The finalists have their refined plans."""
     reused: int
+    """How many trials were read back from an earlier run."""
     complete: bool
-    """Whether the trials are all that the space holds."""
+    """Whether every architecture within the limits was tried."""
     pareto: tuple[Trial, ...]
     recommended: Finalist
     runners_up: tuple[Finalist, ...]
@@ -48,18 +59,19 @@ class SearchResult:
     measures: Mapping[str, float]
     """The recommendation's value of each quantity that can be limited."""
     edges: Mapping[str, str]
-    """The ranges and limits whose end the recommendation touches, each with which end."""
+    """For each range or limit whose end the recommendation touches, which end it is: "min" or "max"."""
     warnings: tuple[str, ...]
     workers: int
     elapsed_s: float
 
     @property
     def meets_rule(self) -> bool:
+        """Whether the recommendation's loss gap is within the tolerance. If not, it is merely the nearest."""
         return shortfall(self.recommended.trial.architecture, self.space) == 0
 
     @property
     def too_close_to_call(self) -> list[Finalist]:
-        """Runners-up that meet the rule, and whose speed the cost model cannot tell from the winner's."""
+        """The runners-up that meet the rule and whose speed the cost model cannot tell from the winner's."""
         best = self.recommended.estimate
         return [
             other
@@ -72,16 +84,27 @@ class SearchResult:
             return too_close(one.scenario, one.mfu, other.mfu)
         return one.too_close_to(other)
 
-    def frame(self) -> pd.DataFrame:
-        """A row for each trial."""
+    def rows(self) -> list[Row]:
+        """The rows of `to_frame`, as plain data."""
         front, best = {trial.number for trial in self.pareto}, self.recommended.trial.number
-        return pd.DataFrame(
+        return [
             trial_row(trial)
             | {"refined": trial.refined, "pareto": trial.number in front, "recommended": trial.number == best}
             for trial in self.trials
-        )
+        ]
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each trial, with the columns of trials.csv."""
+        return pd.DataFrame(self.rows())
+
+    def summary(self) -> str:
+        """The recommended architecture and its speed."""
+        best = self.recommended
+        values = ", ".join(f"{key} {value}" for key, value in best.trial.architecture.values.items())
+        return f"{values}, at {best.estimate.tokens_per_s:,.0f} tokens/s, is the best of {len(self.trials):,}"
 
     def to_dict(self) -> dict[str, Any]:
+        """What `pangusim search --json` prints."""
         best = self.recommended
         return {
             "evaluated": len(self.trials),
@@ -111,17 +134,24 @@ class SearchResult:
         }
 
 
-def trial_row(trial: Trial) -> dict[str, object]:
-    architecture, score = trial.architecture, trial.score
-    speeds = ("tokens_per_s", "mfu", "step_time_s", "peak_memory_gib")
+def architecture_columns(architecture: Architecture) -> Row:
+    """The columns of a trial that would need the space and its loss laws to work out again."""
     return {
-        "trial": trial.number,
-        **architecture.values,
         "total_params": architecture.sizes.total_params,
         "active_params": architecture.sizes.active_params,
         "loss_gap": architecture.loss_gap,
         **{f"loss_{law}": loss for law, loss in architecture.losses.items()},
-        **{name: getattr(score, name) if trial.feasible else None for name in speeds},
+    }
+
+
+def trial_row(trial: Trial) -> Row:
+    """One trial as a row of a table. Its speeds are None if it has no plan."""
+    score = trial.score
+    return {
+        "trial": trial.number,
+        **trial.architecture.values,
+        **architecture_columns(trial.architecture),
+        **{name: getattr(score, name) if trial.feasible else None for name in SPEED_KEYS},
         "plan": score.plan and score.plan.summary(),
         "layout": score.plan and score.plan.layout,
         "reason": score.reason,

@@ -1,25 +1,29 @@
-"""A search from start to end: propose and score, refine the finalists, recommend."""
+"""An architecture search from start to end: propose and score, refine the finalists, and recommend one."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, tee
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from pangusim import step
-from pangusim.errors import Infeasible, InputError, suggest
+from pangusim.errors import Infeasible, InputError, Problem, suggest
 from pangusim.planner.search import best_launchable
+from pangusim.progress import Progress, no_progress
 from pangusim.search.exports import write_results
+from pangusim.search.folder import OWN_FILES, REPORT
 from pangusim.search.front import Trial, pareto_front, ranked, shortfall
 from pangusim.search.grid import NOT_A_MODEL, Grid, Point, Values
-from pangusim.search.result import Finalist, Landmark, SearchResult
+from pangusim.search.identity import identity
+from pangusim.search.result import Finalist, Landmark, SearchResult, architecture_columns
 from pangusim.search.samplers import MAX_MISSES, SAMPLERS, Random, batch_size
 from pangusim.search.scoring import Score, score
-from pangusim.search.space import SearchSpace
-from pangusim.search.store import RESULTS, Store, identity, open_store
+from pangusim.search.space import load_space
+from pangusim.search.store import Store, open_store
 from pangusim.search.workers import Pool, open_pool
 from pangusim.spec.scenario import Scenario
 from pangusim.step.estimate import estimate
@@ -27,14 +31,20 @@ from pangusim.step.result import Estimate
 
 RUNNERS_UP = 7
 TRIALS_PER_FINALIST = 200
-"""A longer search packs more architectures within what refinement can gain, so it refines more of them."""
+"""One more trial is refined for this many, because a longer search has more trials that refinement could reorder."""
 NEAR_LIMIT = 0.01
-
-Progress = Callable[[int, int], None]
+"""A recommendation within this share of a limit is on the edge of the space."""
+MAX_SEED = 2**32 - 1
+MAX_JOBS = 1024
+FOLDER_WRITER = "pangusim.report.search:write_folder_reports"
+"""Named and not imported, like `Result.report_builder`, because reports import the search."""
 
 
 def explore(sampler: Random, trials: int, scored: Callable[[Iterable[Point], int], list[Trial]]) -> list[Trial]:
-    """Up to `trials` trials. `scored(points, first_number)` may start on a batch while it is proposed."""
+    """Ask `sampler` for batches of architectures until `trials` are scored or none is left.
+
+    `scored(points, first_number)` returns a batch's trials. It may start on a batch that is still being proposed.
+    """
     done: list[Trial] = []
     while len(done) < trials:
         size = min(batch_size(len(done)), trials - len(done))
@@ -52,7 +62,7 @@ def _estimate_of(scenario: Scenario, found: Score) -> Estimate | None:
 
 
 def edges(grid: Grid, trial: Trial) -> dict[str, str]:
-    """Where a wider space might hold a better answer. A range of two values has no inside, so no edge."""
+    """The ranges and limits whose "min" or "max" end the trial touches. A range of only two values has no edge."""
     values, found = trial.architecture.values, {}
     for key, axis in grid.space.axes.items():
         if len(axis) > 2 and values[key] in (axis[0], axis[-1]) and values[key] > 0:
@@ -67,6 +77,8 @@ def edges(grid: Grid, trial: Trial) -> dict[str, str]:
 
 @dataclass
 class _Run:
+    """The steps of one run, which share its workers, its store and its count of progress."""
+
     grid: Grid
     store: Store
     pool: Pool
@@ -91,10 +103,12 @@ class _Run:
                     yield (values, refine), partial(score, scenario, step.COST_MODEL_VERSION, refine, seeds)
 
         for (values, refine), found in self.pool.run(tasks()):
-            self.store.add(values, refine, found)
+            plan_summary = {"plan": found.plan and found.plan.summary()}
+            self.store.add(values, refine, found, architecture_columns(self.grid.architecture(values)) | plan_summary)
             self._advance()
 
     def screened(self, points: Iterable[Point], first_number: int) -> list[Trial]:
+        """Score a batch with the default layer split, and number its trials from `first_number`."""
         proposed, again = tee(map(self.grid.values, points))
         self._ensure((values, None) for values in proposed)
         return [
@@ -103,7 +117,10 @@ class _Run:
         ]
 
     def refined(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Refining never slows a plan, so the final front and the winner are among those refined here."""
+        """Return `trials` with the plans of the leaders and of the Pareto front refined.
+
+        Refining never slows a plan, so the final front and the winner are among those refined here.
+        """
         space = self.grid.space
         leaders = ranked(trials, space)[: 1 + RUNNERS_UP + len(trials) // TRIALS_PER_FINALIST]
         finalists = {trial.number: trial for trial in [*leaders, *pareto_front(trials, space.objectives)]}
@@ -117,17 +134,19 @@ class _Run:
         ]
 
     def finalist(self, trial: Trial) -> Finalist:
+        """Add the full estimate to a trial that has a plan."""
         assert trial.score.plan is not None
         scenario = self.grid.scenario(trial.architecture.values)
         return Finalist(trial, estimate(scenario.with_plan(trial.score.plan)))
 
     def comparisons(self, best: Finalist) -> tuple[Estimate | None, tuple[Landmark, ...]]:
-        """The best plan that starts today, and the landmarks on the winner's cluster and batch."""
+        """Plan the winner under its hardware's own framework, and the landmarks on its cluster and batch."""
         grid, values = self.grid, best.trial.architecture.values
         scenarios = [grid.scenario(values, model) for model in grid.space.landmarks]
         tasks: list[Callable[[], Any]] = [partial(score, s, step.COST_MODEL_VERSION, True) for s in scenarios]
-        starts_today = grid.space.base.hardware.stack.framework in best.estimate.frameworks
-        tasks += [] if starts_today else [partial(best_launchable, grid.scenario(values))]
+        launches = grid.space.base.hardware.stack.framework in best.estimate.frameworks
+        if not launches:
+            tasks.append(partial(best_launchable, grid.scenario(values)))
         found = dict(self.pool.run(enumerate(tasks)))
         landmarks = tuple(
             Landmark(str(s.model.name), grid.architecture({}, s.model), _estimate_of(s, found[index]))
@@ -136,87 +155,133 @@ class _Run:
         return found.get(len(scenarios), best.estimate), landmarks
 
 
-def _nothing_feasible(grid: Grid, trials: Sequence[Trial], reused: int) -> Infeasible:
+def _nothing_feasible(run: _Run, trials: Sequence[Trial], reused: int) -> Infeasible:
+    grid = run.grid
     if trials:
         rejected = dict(Counter(str(trial.score.reason) for trial in trials).most_common())
-        reason = (
+        cause = (
             f"None of the {len(trials):,} architectures tried has a plan that fits. What removed the most: "
-            f"{next(iter(rejected))}. Try more devices, smaller models or fewer fixed plan keys."
+            f"{next(iter(rejected))}."
         )
+        remedy = "Try more devices, smaller models or fewer fixed plan keys."
     else:
         rejected = dict(grid.removed.most_common())
         limit, count = next(iter(rejected.items()))
-        remedy = grid.model_problem if limit == NOT_A_MODEL else "relax it, or widen the ranges"
-        reason = (
+        cause = (
             f"No architecture is within the space's limits. What removed the most: {limit}, "
-            f"with {count:,} of the {grid.looked_at:,} looked at; {remedy}."
+            f"with {count:,} of the {grid.looked_at:,} looked at."
         )
-    return Infeasible(reason, rejected, {"evaluated": len(trials), "reused": reused, "recommended": None, "pareto": []})
+        remedy = f"For example: {grid.model_problem}" if limit == NOT_A_MODEL else "Relax it, or widen the ranges."
+    output = {"evaluated": len(trials), "reused": reused, "recommended": None, "pareto": []}
+    return Infeasible(" ".join([*run.store.warnings, cause]), rejected, output, remedy)
 
 
 def _warnings(run: _Run, sampler: Random, trials: Sequence[Trial], best: Trial) -> Iterator[str]:
     space, store = run.grid.space, run.store
+    yield from store.warnings
     if shortfall(best.architecture, space):
         yield (
-            f"No architecture tried meets the loss bar of {space.reference.name}, so the nearest is "
+            f"No architecture tried has a loss proxy as good as {space.reference.name}'s, so the nearest is "
             "recommended; allow larger models, or set loss.tolerance."
         )
     if found := edges(run.grid, best):
         ends = ", ".join(f"the {end} of {key}" for key, end in found.items())
         yield f"The recommendation is on the edge of the space ({ends}); a better one may lie beyond."
     if sampler.gave_up:
-        yield f"Stopped early, as {MAX_MISSES:,} draws in a row broke a limit; narrow the ranges."
+        yield f"The search stopped early, because {MAX_MISSES:,} draws in a row broke a limit; narrow the ranges."
     if invalid := run.grid.removed[NOT_A_MODEL]:
         yield f"{invalid:,} points were skipped as invalid models, such as: {run.grid.model_problem}"
     if (stored := store.trials_found) > len(trials):
-        yield f"The folder holds {stored:,} trials; --trials {stored} reports them all."
-    if store.damaged:
-        yield f"{store.damaged:,} damaged lines of {RESULTS} were passed over, and their trials scored again"
+        yield f"The folder holds {stored:,} trials; `trials={stored}` reports them all."
 
 
-def search(
-    space: SearchSpace,
-    folder: Path,
+def _argument_problems(sampler: str, trials: int | None, seed: int, jobs: int | None) -> Iterator[Problem]:
+    if sampler not in SAMPLERS:
+        yield Problem(f"{sampler[:40]!r} is not known", suggest(sampler, SAMPLERS), "sampler")
+    if trials is not None and trials < 1:
+        yield Problem(f"{trials} is too small", "use 1 or more", "trials")
+    if not 0 <= seed <= MAX_SEED:
+        yield Problem(f"{seed} is out of range", f"use 0 to {MAX_SEED:,}", "seed")
+    if jobs is not None and not 1 <= jobs <= MAX_JOBS:
+        yield Problem(f"{jobs} is out of range", f"use 1 to {MAX_JOBS:,}", "jobs")
+
+
+def _report_files_in(folder: Path, report: Path) -> list[Path]:
+    """The files in `folder` that writing `report` will replace. A bad `report` is refused before the search starts."""
+    if report.is_dir():
+        raise InputError(Problem(f"{report} is a folder", "name a file, such as search.md", "report"))
+    if report.resolve().parent != folder.resolve():
+        return []
+    if report.name in set(OWN_FILES) - {REPORT}:
+        raise InputError(Problem(f"the search itself writes {report}", "use another name, such as search.md", "report"))
+    files = filter(Path.is_file, folder.glob("*"))
+    return [path for path in files if path.name == report.name or path.name.startswith(f"{report.stem}-")]
+
+
+def search_architectures(
+    space: str | Path | Mapping[str, Any],
+    out: str | Path,
     *,
+    changes: Mapping[str, Any] | None = None,
     trials: int | None = None,
     sampler: str = "nsga2",
     seed: int = 0,
     jobs: int | None = None,
     scheduler: str | None = None,
+    report: str | Path | None = None,
     command: str = "",
-    progress: Progress = lambda done, total: None,
-    publish: Callable[[SearchResult], None] = lambda result: None,
+    progress: Progress = no_progress,
 ) -> SearchResult:
-    """Run, resume or extend the search in `folder`. Raises Infeasible if no architecture has a plan.
+    """Score the architectures of a space, each under its own best plan, and recommend one.
 
-    `publish` writes what else belongs in the folder, while the search still holds it.
+    Each result is saved in `out` as it arrives, so a search that was stopped or cancelled resumes when it is called
+    again. Results of an earlier cost model are moved to `out/earlier`, and everything is scored again.
+
+    Args:
+        space: The name of a shipped space, the path of a space file, or its mapping.
+        out: The folder for the results. A folder that holds a different search is refused.
+        changes: Dotted keys of the space, with their new values.
+        trials: How many architectures to score. The default is the space's number, or all for the exhaustive sampler.
+        sampler: What proposes the architectures: nsga2, tpe, random or exhaustive.
+        seed: The sampler's seed.
+        jobs: How many worker processes to start. The default is one for each core, and 1 plans in this process.
+        scheduler: The address of a Dask scheduler, whose workers are then used in place of local ones.
+        report: Where to write a second report, in Markdown if the name ends in .md.
+        command: The command line to record as the search's origin.
+        progress: Called after each architecture. It can raise `Cancelled`.
+
+    Raises:
+        Infeasible: No architecture is within the limits, or none has a plan that fits.
     """
-    started_s, name = time.monotonic(), sampler.strip().lower().replace("nsga-ii", "nsga2")
-    if name not in SAMPLERS:
-        raise InputError(f"--sampler: {sampler[:40]!r} is not known; {suggest(name, SAMPLERS)}")
-    grid = Grid(space)
-    proposer = SAMPLERS[name](grid, seed)
-    everything = name == "exhaustive" and trials is None
-    trials = grid.count() if everything else trials or space.trials
+    started_s, folder, loaded = time.monotonic(), Path(out), load_space(space, changes)
+    sampler = sampler.strip().lower().replace("nsga-ii", "nsga2")
+    if problems := list(_argument_problems(sampler, trials, seed, jobs)):
+        raise InputError(*problems)
+    replaced_reports = _report_files_in(folder, Path(report)) if report else []
+    grid = Grid(loaded)
+    proposer = SAMPLERS[sampler](grid, seed)
+    everything = sampler == "exhaustive" and trials is None
+    trials = grid.count() if everything else trials or loaded.trials
 
-    with open_store(folder, grid, identity(space, name, seed), command) as store:
+    with open_store(folder, grid, identity(loaded, sampler, seed), command, replaced_reports) as store:
         with open_pool(jobs, scheduler) as pool:
             run = _Run(grid, store, pool, progress, trials)
             tried = explore(proposer, trials, run.screened)
             reused = sum(store.was_found(trial.architecture.values) for trial in tried)
             if not any(trial.feasible for trial in tried):
-                raise _nothing_feasible(grid, tried, reused)
+                raise _nothing_feasible(run, tried, reused)
             tried = run.refined(tried)
-            best, *runners_up = map(run.finalist, ranked(tried, space)[: 1 + RUNNERS_UP])
+            best, *runners_up = map(run.finalist, ranked(tried, loaded)[: 1 + RUNNERS_UP])
             launchable, landmarks = run.comparisons(best)
         result = SearchResult(
-            space=space,
-            sampler=name,
+            folder=folder,
+            space=loaded,
+            sampler=sampler,
             seed=seed,
             trials=tuple(tried),
             reused=reused,
             complete=everything or (len(tried) < trials and not proposer.gave_up),
-            pareto=tuple(pareto_front(tried, space.objectives)),
+            pareto=tuple(pareto_front(tried, loaded.objectives)),
             recommended=best,
             runners_up=tuple(runners_up),
             launchable=launchable,
@@ -228,5 +293,5 @@ def search(
             elapsed_s=time.monotonic() - started_s,
         )
         write_results(result, folder)
-        publish(result)
+        resolve_name(FOLDER_WRITER)(result, command, report)
     return result

@@ -1,7 +1,7 @@
-"""Who proposes the next architecture. Every proposal is new and within the limits.
+"""The samplers, which propose architectures. Every proposal is new and within the limits.
 
-A sampler is asked for a batch and then told its results, and the batches do not depend on the number of
-workers or trials. So the same seed gives the same proposals, which is all that resuming needs.
+A sampler is asked for a batch and then told its results. The batches do not depend on the number of workers or trials,
+so the same seed gives the same proposals, which is all that resuming needs.
 """
 
 import random
@@ -14,7 +14,7 @@ import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.search.front import Trial, non_dominated
 from pangusim.search.grid import Grid, Point
 from pangusim.search.surrogate import Surrogate
@@ -22,27 +22,31 @@ from pangusim.search.surrogate import Surrogate
 POPULATION = 16
 FIRST_BATCH, LARGEST_BATCH = 16, 512
 MAX_SCANNED = 250_000
-"""Grids up to this size are looked through to their end before a sampler gives up."""
+"""A sampler looks through the whole of a grid of up to this many points before it gives up."""
 MAX_MISSES = 20_000
 """In a larger grid, this many draws in a row that break a limit end the search."""
 MAX_EXHAUSTIVE = 2_000_000
 MUTATION_TRIES = 64
 OFFSPRING = 8
-"""Children bred for each one that is planned."""
-RULE_TURN = 4
-"""One child in this many is picked for the recommendation, and the rest for the front."""
+"""How many children are bred for each one that is planned."""
+RECOMMENDATION_INTERVAL = 4
+"""One child in this many is picked to improve the recommendation, and the rest to improve the front."""
 TPE_MEMORY = 128
 """How many recent results TPE sees, beside the front. Its cost grows with what it sees."""
 NO_PLAN_COST = 1e6
+"""The cost that Optuna is told for an architecture without a plan. It is worse than any real one."""
 
 
 def batch_size(done: int) -> int:
-    """Small while each result teaches much, and later large enough to fill a cluster."""
+    """The size of the next batch after `done` trials.
+
+    Early batches are small, because each result then teaches the sampler much. Later ones can fill a cluster.
+    """
     return min(max(done // 8, FIRST_BATCH), LARGEST_BATCH)
 
 
 class Random:
-    """Draws without replacement. The other samplers fall back on it when they stall."""
+    """Draws points at random, without replacement. The other samplers fall back on this when they stall."""
 
     def __init__(self, grid: Grid, seed: int) -> None:
         self.grid = grid
@@ -55,14 +59,14 @@ class Random:
         self._positions = self._order()
 
     def ask(self) -> Point | None:
-        """None when no architecture is left."""
+        """Propose the next point, or return None if no architecture is left."""
         point = self._propose()
         if point is not None:
             self.taken.add(point)
         return point
 
     def tell(self, batch: Sequence[tuple[Point, Trial]]) -> None:
-        """The results of all that was asked since the last call, in order."""
+        """Learn from the results of all the points proposed since the last call, given in the same order."""
 
     def _propose(self) -> Point | None:
         return self._draw()
@@ -89,12 +93,12 @@ class Random:
 
 
 class Exhaustive(Random):
+    """Proposes every point in grid order."""
+
     def __init__(self, grid: Grid, seed: int) -> None:
         if grid.size > MAX_EXHAUSTIVE:
-            raise InputError(
-                f"--sampler exhaustive: the grid has {grid.size:,} points, over the limit of "
-                f"{MAX_EXHAUSTIVE:,}; narrow the ranges or use nsga2"
-            )
+            message = f"the grid has {grid.size:,} points, and an exhaustive search takes at most {MAX_EXHAUSTIVE:,}"
+            raise InputError(Problem(message, "narrow the ranges, or use `sampler=nsga2`", "sampler"))
         super().__init__(grid, seed)
         self.patience = grid.size
 
@@ -103,7 +107,7 @@ class Exhaustive(Random):
 
 
 class _Guided(Random):
-    """Optuna works on the indexes of values, so that neighbouring values are near each other."""
+    """The base of the samplers that use Optuna. It is given the indexes of values, so that the steps are even."""
 
     def __init__(self, grid: Grid, seed: int) -> None:
         super().__init__(grid, seed)
@@ -141,8 +145,10 @@ class _Guided(Random):
 
 
 class _Selection(optuna.samplers.NSGAIISampler):
-    """Optuna's NSGA-II keeps the generations and picks the survivors. Children come from outside, because
-    its own would mostly be repeats or out of limits."""
+    """Optuna's NSGA-II, used only to keep the generations and pick the survivors.
+
+    Children come from outside, because its own would mostly be repeats or break a limit.
+    """
 
     def __init__(self, seed: int, distributions: dict[str, BaseDistribution]) -> None:
         super().__init__(population_size=POPULATION, seed=seed)
@@ -160,22 +166,22 @@ class _Selection(optuna.samplers.NSGAIISampler):
 
 
 class Nsga2(_Guided):
-    """Each batch is one generation."""
+    """NSGA-II, in which each batch is one generation and a surrogate picks which children to plan."""
 
     def __init__(self, grid: Grid, seed: int) -> None:
         super().__init__(grid, seed)
         self._selection = _Selection(seed, self.distributions)
         self._history = self._study(self._selection)
-        self._forecast = Surrogate(grid.space)
+        self._surrogate = Surrogate(grid.space)
         self._generation = 0
         self._parents: list[Point] = []
 
     def _propose(self) -> Point | None:
-        brood = list(islice(self._open_near(self._crossed), OFFSPRING)) if self._parents else []
-        if not brood:
+        offspring = list(islice(self._open_near(self._crossed), OFFSPRING)) if self._parents else []
+        if not offspring:
             return self._draw()
-        children = [self.grid.architecture(self.grid.values(point)) for point in brood]
-        return brood[self._forecast.pick(children, for_the_rule=len(self.taken) % RULE_TURN == 0)]
+        children = [self.grid.architecture(self.grid.values(point)) for point in offspring]
+        return offspring[self._surrogate.pick(children, to_recommend=len(self.taken) % RECOMMENDATION_INTERVAL == 0)]
 
     def _crossed(self) -> Point:
         one, other = self.rng.choices(self._parents, k=2)
@@ -188,13 +194,15 @@ class Nsga2(_Guided):
             asked.append(self._history.ask(self.distributions))
         for ticket, (_, trial) in zip(asked, batch, strict=True):
             self._history.tell(ticket, self._costs(trial))
-        self._forecast.learn([trial for _, trial in batch])
+        self._surrogate.learn([trial for _, trial in batch])
         self._generation += 1
         survivors = self._selection.get_parent_population(self._history, self._generation)
         self._parents = [self._point(s.params) for s in survivors if s.values[0] < NO_PLAN_COST]
 
 
 class Tpe(_Guided):
+    """Optuna's tree-structured Parzen estimator, fitted to the front and to the latest results."""
+
     def __init__(self, grid: Grid, seed: int) -> None:
         super().__init__(grid, seed)
         self._memory: list[FrozenTrial] = []

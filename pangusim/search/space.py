@@ -1,14 +1,14 @@
 """A search space: a base scenario, the keys that vary over it, and the limits on the result."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from pangusim.errors import InputError, suggest
+from pangusim.errors import InputError, Problem, suggest
 from pangusim.io.documents import Document, KeyPath, read_document
 from pangusim.io.files import is_file, shipped
 from pangusim.io.units import parse_number, parse_size
@@ -37,20 +37,26 @@ JOB_SECTIONS = {"devices": "cluster", "global_batch": "training"}
 """Where the varied keys that are not the model's sit in a scenario."""
 
 Objective = Literal["throughput", "mfu", "loss"]
+OBJECTIVE_COLUMNS: dict[Objective, str] = {"throughput": "tokens_per_s", "mfu": "mfu", "loss": "loss_gap"}
+"""The column of trials.csv that holds each objective."""
 Law = Literal["zhao", "ludziejewski"]
 Coefficient = Annotated[float, BeforeValidator(parse_number), Field(ge=-1e9, le=1e9)]
 Exponent = Annotated[float, BeforeValidator(parse_number), Field(ge=-2, le=2)]
 T = TypeVar("T")
 
 
+def _invalid(message: str, remedy: str) -> InputError:
+    return InputError(Problem(message, remedy))
+
+
 def _stepped(ends: Mapping[str, Any]) -> range:
     if not {"min", "max"} <= set(ends) <= {"min", "max", "step"}:
-        raise ValueError("a range has the keys min, max and step, such as {min: 6144, max: 8192, step: 256}")
+        raise _invalid("a range has the keys min, max and step", "write it as {min: 6144, max: 8192, step: 256}")
     low, high, step = (parse_size(ends.get(key, 1)) for key in ("min", "max", "step"))
     if step < 1 or low > high:
-        raise ValueError("the range is empty; use a min no greater than max, and a step of 1 or more")
+        raise _invalid("the range is empty", "use a min no greater than max, and a step of 1 or more")
     if (high - low) % step:
-        raise ValueError(f"steps of {step} from {low} miss {high}; use max: {high - (high - low) % step}")
+        raise _invalid(f"steps of {step} from {low} miss {high}", f"use max: {high - (high - low) % step}")
     return range(low, min(high + 1, low + step * (MAX_VALUES + 1)), step)
 
 
@@ -61,9 +67,9 @@ def _values(least: int = 1, most: int = MAX_DIMENSION) -> BeforeValidator:
         else:
             values = [parse_size(item) for item in (given if isinstance(given, list | tuple) else [given])]
         if not 1 <= len(values) <= MAX_VALUES:
-            raise ValueError(f"needs from 1 to {MAX_VALUES:,} values; use a list, or a range with a wider step")
+            raise _invalid(f"needs from 1 to {MAX_VALUES:,} values", "use a list, or a range with a wider step")
         if min(values) < least or max(values) > most:
-            raise ValueError(f"use values from {least} to {most:,}")
+            raise _invalid("has a value that is out of range", f"use values from {least} to {most:,}")
         return tuple(sorted(set(values)))
 
     return BeforeValidator(parse)
@@ -73,6 +79,8 @@ Values = Annotated[tuple[int, ...], _values()]
 
 
 class Vary(Spec):
+    """The values that each key takes in the search: a range, a list or one value. An empty key does not vary."""
+
     num_hidden_layers: Annotated[tuple[int, ...], _values(most=MAX_LAYERS)] = ()
     hidden_size: Values = ()
     intermediate_size: Values = ()
@@ -89,6 +97,8 @@ class Vary(Spec):
 
 
 class Bounds(Spec, Generic[T]):
+    """The least and the greatest value that a quantity may have. Either can be left out."""
+
     min: T | None = None
     max: T | None = None
 
@@ -96,24 +106,29 @@ class Bounds(Spec, Generic[T]):
     def _ordered(self) -> Self:
         low, high = vars(self).values()
         if low is not None and high is not None and low > high:
-            raise ValueError("min is above max; swap them")
+            raise _invalid("min is above max", "swap them")
         return self
 
 
 class Limits(Spec):
+    """Bounds on an architecture's sizes and proportions. One that breaks a limit is never planned."""
+
     total_params: Bounds[Amount] | None = None
+    """All parameters, with the embeddings and without MTP."""
     active_params: Bounds[Amount] | None = None
+    """The parameters that one token uses, with the embeddings and without MTP."""
     active_share: Bounds[Share] | None = None
-    """Active over total parameters."""
+    """Active parameters divided by total parameters."""
     hidden_per_layer: Bounds[NonNegative] | None = None
+    """The hidden size divided by the number of layers."""
     granularity: Bounds[NonNegative] | None = None
-    """Twice the hidden size over the expert width."""
+    """Twice the hidden size, divided by the expert width."""
     attention_share: Bounds[Share] | None = None
-    """Of the FLOPs of a token, projections included."""
+    """Attention's share of a token's FLOPs, including its projections."""
 
 
 class Zhao(Spec):
-    """Fitted by Zhao et al. 2025 (arXiv 2509.23678), as two secondary sources quote them."""
+    """The coefficients that Zhao et al. 2025 fitted (arXiv 2509.23678), as two secondary sources quote them."""
 
     e: Coefficient = 0.1577
     f: Coefficient = 7.2446
@@ -130,7 +145,7 @@ class Zhao(Spec):
 
 
 class Ludziejewski(Spec):
-    """Fitted by Ludziejewski et al. 2025 (arXiv 2502.05172)."""
+    """The coefficients that Ludziejewski et al. 2025 fitted (arXiv 2502.05172)."""
 
     a: Coefficient = 35.91
     alpha: Exponent = -0.1889
@@ -146,24 +161,27 @@ class Ludziejewski(Spec):
 
 
 class Loss(Spec):
+    """How the loss of an architecture is predicted and compared with the reference's."""
+
     tokens: Annotated[Amount, Field(ge=1e6, le=1e18)] = 15e12
+    """The length of training at which losses are compared."""
     laws: Annotated[tuple[Law, ...], choices(Law)] = ()
-    """Both unless given, or Ludziejewski's alone where a model is dense."""
+    """The scaling laws to use. The default is both, or Ludziejewski's alone if the base or the reference is dense."""
     tolerance: Share = 0.0
-    """How much worse than the reference the recommendation may rank."""
+    """The largest loss gap to the reference that the recommendation may have."""
     zhao: Zhao = Zhao()
     ludziejewski: Ludziejewski = Ludziejewski()
 
 
 def _with_a_speed(objectives: tuple[Objective, ...]) -> tuple[Objective, ...]:
     if not set(objectives) - {"loss"}:
-        raise ValueError("must include throughput or mfu, such as [throughput, loss]")
+        raise _invalid("must include throughput or mfu", "use a list such as [throughput, loss]")
     return objectives
 
 
 def _readable(version: int) -> int:
     if version != FORMAT:
-        raise ValueError(f"this version of pangusim reads format {FORMAT}; upgrade it, or write format: 1")
+        raise _invalid(f"this version of pangusim reads format {FORMAT}", "upgrade it, or write format: 1")
     return version
 
 
@@ -191,20 +209,31 @@ class _SpaceFile(_SearchSections, Job):
 
 @dataclass(frozen=True)
 class SearchSpace:
+    """A validated search space, with its models and hardware profile loaded. `load_space` makes one."""
+
     name: str
     base: Scenario
+    """The scenario in which each architecture replaces the varied keys."""
     axes: Mapping[str, tuple[int, ...]]
     """The varied keys, each with its values in rising order."""
     limits: Limits
     objectives: tuple[Objective, ...]
     loss: Loss
     reference: Model
+    """The model that losses are compared with."""
     landmarks: tuple[Model, ...]
     """Named models to plan beside the result. The reference is the first."""
     trials: int
+    """How many architectures to score, unless the caller says otherwise."""
+    given: Mapping[str, Any]
+    """The search's own sections as the file and the changes gave them, without the defaults."""
+    changes: Mapping[str, Any]
+    """The dotted keys that the caller changed."""
+    is_shipped: bool
 
 
 def space_names() -> list[str]:
+    """The names of the search spaces that ship with pangusim."""
     return sorted(path.stem for path in shipped("search_spaces").glob("*.yaml"))
 
 
@@ -213,15 +242,15 @@ def _find(source: str | Path) -> Path:
         return Path(source)
     if (name := str(source).strip().lower()) in space_names():
         return shipped("search_spaces") / f"{name}.yaml"
-    raise InputError(f"{str(source)[:200]!r} is not a file or a shipped space; {suggest(name, space_names())}")
+    raise _invalid(f"{str(source)[:200]!r} is not a file or a shipped space", suggest(name, space_names()))
 
 
 def _with_base_values(document: Document) -> Document:
-    """A varied key need not be given a second time in the base."""
+    """Give each varied key its first value in the base scenario, so that a file need not repeat the key there."""
     try:
         vary = validate(Vary, document.data.get("vary"))
     except InputError:
-        return document  # reported with the rest
+        return document  # The problem is reported later, with all the others.
     data = dict(document.data)
     for key, values in vary:
         section = JOB_SECTIONS.get(key, "model")
@@ -230,42 +259,42 @@ def _with_base_values(document: Document) -> Document:
     return dataclasses.replace(document, data=data)
 
 
-def _axis_problem(key: str, model: Model) -> str | None:
+def _why_it_cannot_vary(key: str, model: Model) -> tuple[str, str] | None:
+    """A message and a remedy, if varying `key` makes no sense for this base model."""
     if key in ("q_lora_rank", "kv_lora_rank") and not model.is_mla:
-        return "needs a base model with MLA; remove it, or use model: deepseek-v3"
+        return "needs a base model with MLA", "remove it, or use model: deepseek-v3"
     if key == "num_key_value_heads" and model.is_mla:
-        return "has no effect under MLA; vary kv_lora_rank instead"
+        return "has no effect under MLA", "vary kv_lora_rank instead"
     if ("expert" in key or "moe" in key) and not model.is_moe:
-        return "needs a base model with experts; remove it, or use model: deepseek-v3"
+        return "needs a base model with experts", "remove it, or use model: deepseek-v3"
     if key == "intermediate_size" and all(layer.feed_forward != "dense" for layer in model.layers):
-        return "has no effect without dense layers; vary moe_intermediate_size instead"
+        return "has no effect without dense layers", "vary moe_intermediate_size instead"
     if key == "num_hidden_layers" and (model.layer_types or model.feed_forward_types):
-        return "cannot vary, as the base model lists the type of each layer; remove it"
+        return "cannot vary, because the base model lists the type of each layer", "remove it"
     return None
 
 
-def _conflicts(space: SearchSpace, changes: Mapping[str, Any], where: Callable[[KeyPath], str]) -> list[str]:
-    model, problems = space.base.model, []
+def _conflicts(space: SearchSpace, document: Document) -> Iterator[Problem]:
+    model = space.base.model
     if not space.axes:
-        problems.append(f"{where(('vary',))}is empty; add a key, such as num_hidden_layers: [56, 61]")
+        yield document.problem(("vary",), "is empty", "add a key, such as num_hidden_layers: [56, 61]")
     for key in space.axes:
-        if problem := _axis_problem(key, model):
-            problems.append(where(("vary", key)) + problem)
-        if (fixed := f"{JOB_SECTIONS.get(key, 'model')}.{key}") in changes:
-            problems.append(f"--set {fixed}: the space varies this key; set vary.{key} instead")
+        if message_and_remedy := _why_it_cannot_vary(key, model):
+            yield document.problem(("vary", key), *message_and_remedy)
+        if (fixed := f"{JOB_SECTIONS.get(key, 'model')}.{key}") in space.changes:
+            yield Problem("cannot be changed, because the space varies it", f"set vary.{key} instead", fixed)
     if space.limits.granularity and not model.is_moe:
-        problems.append(f"{where(('limits', 'granularity'))}needs a base model with experts; remove it")
+        yield document.problem(("limits", "granularity"), "needs a base model with experts", "remove it")
     if "zhao" in space.loss.laws and not (model.is_moe and space.reference.is_moe):
-        problems.append(f"{where(('loss', 'laws'))}zhao does not hold for dense models; use [ludziejewski]")
-    return problems
+        yield document.problem(("loss", "laws"), "zhao does not hold for dense models", "use [ludziejewski]")
 
 
 def _named(model: Model, name: str) -> Model:
     return model if model.name else model.model_copy(update={"name": name})
 
 
-def _resolve(document: Document, name: str) -> SearchSpace:
-    problems: list[str] = []
+def _resolve(document: Document, changes: Mapping[str, Any]) -> SearchSpace:
+    problems: list[Problem] = []
 
     def attempt(read: Callable[..., T], *arguments: Any) -> T | None:
         try:
@@ -291,7 +320,7 @@ def _resolve(document: Document, name: str) -> SearchSpace:
     ]
     laws = ("zhao", "ludziejewski") if base.model.is_moe and named[0].is_moe else ("ludziejewski",)
     return SearchSpace(
-        name=name,
+        name=Path(document.name).stem or "space",
         base=base,
         axes={key: values for key, values in file.vary if values},
         limits=file.limits,
@@ -300,6 +329,9 @@ def _resolve(document: Document, name: str) -> SearchSpace:
         reference=named[0],
         landmarks=tuple(named),
         trials=file.trials,
+        given=file.model_dump(include=set(_SearchSections.model_fields), exclude_unset=True),
+        changes=changes,
+        is_shipped=document.folder == shipped("search_spaces"),
     )
 
 
@@ -310,7 +342,7 @@ def load_space(source: str | Path | Mapping[str, Any], changes: Mapping[str, Any
         changes["reference"] = str(Path(reference).resolve())
     document = Document(source) if isinstance(source, Mapping) else read_document(_find(source))
     document = _with_base_values(apply_changes(document, changes))
-    space = _resolve(document, Path(document.name).stem or "space")
-    if problems := _conflicts(space, changes, document.where):
+    space = _resolve(document, changes)
+    if problems := list(_conflicts(space, document)):
         raise InputError(*problems)
     return space

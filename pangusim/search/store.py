@@ -1,12 +1,8 @@
-"""The output folder: what search it belongs to, and every result so far.
+"""Holding a folder for one search, and saving each result in it as it arrives."""
 
-`search.json` names the search. `results.jsonl` only grows, by a line for each finished plan search.
-"""
-
-import hashlib
-import json
 import math
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,160 +10,80 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from pangusim import step
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.io.files import read_bytes, write_file
+from pangusim.search import format_1
+from pangusim.search.folder import (
+    EARLIER,
+    FORMAT,
+    LOCK,
+    MANIFEST,
+    MAX_RESULTS_BYTES,
+    OWN_FILES,
+    RESULTS,
+    TABLE,
+    Manifest,
+    Record,
+    Row,
+    StoredScore,
+    earlier_folders,
+    read_manifest,
+    read_results,
+)
 from pangusim.search.grid import Grid, Values
+from pangusim.search.identity import differences
 from pangusim.search.scoring import Score
-from pangusim.search.space import SearchSpace
-from pangusim.spec.fields import Spec
 from pangusim.step.estimate import estimate
 
-FORMAT = 1
-MANIFEST, RESULTS, LOCK = "search.json", "results.jsonl", ".search.lock"
-REPORT, TABLE, SCENARIO, CONFIG, STUDY = (
-    "report.html",
-    "trials.csv",
-    "recommended.yaml",
-    "config.json",
-    "study.log",
-)
-OWN_FILES = (MANIFEST, RESULTS, REPORT, TABLE, SCENARIO, CONFIG, STUDY)
-MAX_RESULTS_BYTES = 2**31
-
-Key = tuple[bool, frozenset[tuple[str, int]]]
+Key = tuple[frozenset[tuple[str, int]], bool]
+"""An architecture's varied values, and whether its plan was refined."""
 
 
-class Record(Spec):
-    values: dict[str, int]
-    refined: bool
-    score: Score
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def identity(space: SearchSpace, sampler: str, seed: int) -> dict[str, Any]:
-    """All that decides which architectures are proposed and what they score, by content and not by path."""
-    base, loads = space.base, space.base.routing.loads
-    job = base.model_dump(
-        mode="json",
-        exclude_defaults=True,
-        exclude={
-            "model": True,
-            "hardware": True,
-            "plan": True,
-            "cluster": {"hardware"},
-            "routing": {"loads"},
-        },
-    )
-    models = [m.model_dump(mode="json", exclude_defaults=True, exclude={"name"}) for m in (base.model, space.reference)]
-    loss = space.loss.model_dump(mode="json", exclude={"tolerance"})
-    limits = space.limits.model_dump(mode="json", exclude_none=True)
-    return {
-        "space": _digest([models, dict(space.axes), limits, space.objectives, loss]),
-        "job": _digest([job, base.plan.given()]),
-        "hardware profile": _digest(base.hardware.model_dump(mode="json", exclude={"name", "description"})),
-        "loads file": loads and hashlib.sha256(read_bytes(loads, MAX_RESULTS_BYTES)).hexdigest()[:16],
-        "cost-model version": step.COST_MODEL_VERSION,
-        "sampler": sampler,
-        "seed": seed,
-    }
-
-
-def _refusal(folder: Path, cause: str, remedy: str = "") -> InputError:
-    return InputError(f"--out {folder}: {cause}. Nothing in it was changed: {remedy}choose a new folder")
-
-
-def _stored_identity(folder: Path) -> Mapping[str, Any] | None:
-    """None for a folder that no search has used and that has nothing for one to overwrite."""
-    if not (folder / MANIFEST).exists():
-        if clashes := [name for name in OWN_FILES if (folder / name).exists()]:
-            raise _refusal(folder, f"is not a search's folder, and a search would overwrite {', '.join(clashes)}")
-        return None
-    try:
-        manifest = json.loads(read_bytes(folder / MANIFEST))
-        version = manifest["pangusim_search_format"]
-        if version == FORMAT:
-            return dict(manifest["identity"])
-    except (ValueError, LookupError, TypeError, RecursionError):
-        raise _refusal(folder, f"its {MANIFEST} is damaged or is not a search's") from None
-    raise _refusal(folder, f"is in format {version!r}, and this pangusim reads {FORMAT}", "upgrade pangusim, or ")
-
-
-def _other_search(folder: Path, differences: list[str]) -> InputError:
-    return _refusal(
-        folder,
-        f"holds a search with another {' and another '.join(differences)}",
-        f"its results stay readable in {RESULTS}, and in {REPORT} and {TABLE} if it finished. "
-        f"To continue it, run it as before ({MANIFEST} has the command); for this search, ",
-    )
-
-
-def read_results(folder: Path) -> tuple[list[Record], int]:
-    """The records, and how many lines are damaged. A last line that a kill cut short is neither."""
-    path, records = folder / RESULTS, []
-    lines = read_bytes(path, MAX_RESULTS_BYTES).split(b"\n") if path.exists() else [b""]
-    damaged = 0
-    for number, line in enumerate(lines, 1):
-        try:
-            records.append(Record.model_validate_json(line.removeprefix(b"\xef\xbb\xbf")))
-        except ValidationError:
-            damaged += bool(line.strip()) and number < len(lines)
-    return records, damaged
-
-
-def _reproduces(records: list[Record], grid: Grid) -> bool:
-    """Guards against a cost model that changed without a new version, as in a working copy."""
-    for record in records:
-        if record.score.plan is not None:
-            try:
-                again = estimate(grid.scenario(record.values).with_plan(record.score.plan))
-            except InputError:
-                return False
-            return math.isclose(again.tokens_per_s, record.score.tokens_per_s, rel_tol=1e-9)
-    return True
+def _key(values: Values, refined: bool) -> Key:
+    return frozenset(values.items()), refined
 
 
 class Store:
-    def __init__(self, folder: Path, records: list[Record], damaged: int) -> None:
-        self.folder = folder
-        self.damaged = damaged
-        self._scores = {self._key(r.values, r.refined): r.score for r in records}
-        self._found = frozenset(self._scores)
-        self._drop_torn_line()
+    """The scores of one search under today's cost model, looked up by `(values, refined)`."""
 
-    @staticmethod
-    def _key(values: Values, refined: bool) -> Key:
-        return refined, frozenset(values.items())
+    def __init__(self, folder: Path, scores: Mapping[Key, Score], warnings: Sequence[str] = ()) -> None:
+        self.folder = folder
+        self.warnings = warnings
+        """Sentences on what was found in the folder."""
+        self._scores = dict(scores)
+        self._found = frozenset(scores)
+        self._drop_torn_line()
 
     @property
     def trials_found(self) -> int:
-        return sum(not refined for refined, _ in self._found)
+        """How many architectures earlier runs had scored."""
+        return sum(not refined for _, refined in self._found)
 
     def was_found(self, values: Values) -> bool:
         """Whether an earlier run scored this architecture."""
-        return self._key(values, False) in self._found
+        return _key(values, False) in self._found
 
     def __contains__(self, values_and_refined: tuple[Values, bool]) -> bool:
-        return self._key(*values_and_refined) in self._scores
+        return _key(*values_and_refined) in self._scores
 
     def __getitem__(self, values_and_refined: tuple[Values, bool]) -> Score:
-        return self._scores[self._key(*values_and_refined)]
+        return self._scores[_key(*values_and_refined)]
 
-    def add(self, values: Values, refined: bool, score: Score) -> None:
-        self._scores[self._key(values, refined)] = score
-        line = Record(values=dict(values), refined=refined, score=score).model_dump_json()
+    def add(self, values: Values, refined: bool, score: Score, row: Row) -> None:
+        """Keep a score and append it to results.jsonl. `row` has the trial's other columns, as `Record` describes."""
+        self._scores[_key(values, refined)] = score
+        stored = StoredScore(**score.model_dump(mode="json"))
+        line = Record(values=dict(values), refined=refined, score=stored, row=row).model_dump_json()
+        path = self.folder / RESULTS
         try:
-            with open(self.folder / RESULTS, "ab") as file:
+            with open(path, "ab") as file:
                 file.write(f"{line}\n".encode())
         except OSError as error:
-            raise InputError(
-                f"{self.folder / RESULTS}: cannot be written ({error.strerror}); fix that and run it again"
-            ) from None
+            message = f"cannot be written ({error.strerror})"
+            raise InputError(Problem(message, "fix that and run the search again", place=str(path))) from None
 
     def _drop_torn_line(self) -> None:
+        """Remove a last line that a kill cut short, so that the next record starts on a line of its own."""
         path = self.folder / RESULTS
         content = read_bytes(path, MAX_RESULTS_BYTES) if path.exists() else b""
         whole, newline, tail = content.rpartition(b"\n")
@@ -180,33 +96,107 @@ class Store:
                 write_file(path, content + b"\n")
 
 
-def _claim(folder: Path, grid: Grid, wanted: Mapping[str, Any], command: str) -> Store:
-    stored = _stored_identity(folder)
+def _refusal(folder: Path, cause: str, remedy: str = "choose a new folder") -> InputError:
+    return InputError(Problem(f"{folder} {cause}. Nothing in it was changed", remedy, "out"))
+
+
+def _stored_manifest(folder: Path) -> Manifest | None:
+    """Returns None for a folder that no search has used, and refuses it if a search would overwrite a file there."""
+    manifest = read_manifest(folder) if (folder / MANIFEST).exists() else None
+    if manifest is None and (clashes := [name for name in OWN_FILES if (folder / name).exists()]):
+        raise _refusal(folder, f"is not a search's folder, and a search would overwrite {', '.join(clashes)}")
+    return manifest
+
+
+def _current_scores(records: Sequence[Record], grid: Grid) -> dict[Key, Score] | None:
+    """The stored scores, or None if a stored plan is no longer valid or the first one now has another speed.
+
+    This notices a cost model that changed without a new version, as it does in a working copy.
+    """
+    try:
+        scores = {_key(r.values, r.refined): Score.model_validate(r.score.model_dump()) for r in records}
+        for (values, _), score in scores.items():
+            if score.plan is not None:
+                again = estimate(grid.scenario(dict(values)).with_plan(score.plan))
+                same = again.fits and math.isclose(again.tokens_per_s, score.tokens_per_s, rel_tol=1e-9)
+                return scores if same else None
+    except (InputError, ValidationError):
+        return None
+    return scores
+
+
+def _keep_as_earlier(folder: Path, reports: Sequence[Path]) -> Path:
+    """Move the search's files to a new folder under `earlier`, with copies of `reports`, and return that folder.
+
+    The copy is complete before it gets its number, and before anything is removed, so a kill loses nothing.
+    """
+    number = max((int(path.name) for path in earlier_folders(folder)), default=0) + 1
+    while (kept := folder / EARLIER / str(number)).exists():
+        number += 1
+    unfinished = kept.with_name(f".{number}.copying")
+    own = [folder / name for name in OWN_FILES if (folder / name).exists()]
+    try:
+        unfinished.mkdir(parents=True, exist_ok=True)
+        for path in [*own, *reports]:
+            shutil.copy2(path, unfinished)
+        unfinished.rename(kept)
+        for path in own:
+            path.unlink()
+    except OSError as error:
+        message = f"the earlier results cannot be moved to {kept} ({error.strerror})"
+        raise InputError(Problem(message, "fix that, or choose a new folder", "out")) from None
+    return kept
+
+
+def _claim(folder: Path, grid: Grid, wanted: Mapping[str, Any], command: str, reports: Sequence[Path]) -> Store:
+    stored = _stored_manifest(folder)
     records, damaged = read_results(folder)
-    if stored is None or not (records or damaged or (folder / TABLE).exists()):
-        manifest = {"pangusim_search_format": FORMAT, "command": command, "identity": wanted}
-        write_file(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
-    elif differing := [part for part in wanted if stored.get(part) != wanted[part]]:
-        shown = ("sampler", "seed", "cost-model version")
-        raise _other_search(folder, [f"{p} ({stored.get(p)}, not {wanted[p]})" if p in shown else p for p in differing])
-    elif not _reproduces(records, grid):
-        raise _other_search(folder, ["cost model (a stored plan now gives another step time)"])
-    return Store(folder, records, damaged)
+    scores, warnings = None, []
+    if stored is not None and (records or damaged or (folder / TABLE).exists()):
+        if stored.pangusim_search_format == 1:
+            found = format_1.differences(stored, grid.space, wanted)
+        else:
+            found = differences(stored.identity, wanted)
+        if found.chosen:
+            remedy = f"to continue that search, run it as {MANIFEST} records it; otherwise choose a new folder"
+            raise _refusal(folder, f"holds a search with another {' and another '.join(found.chosen)}", remedy)
+        scores = None if found.outdated else _current_scores(records, grid)
+        if scores is None:
+            changed = ", ".join(found.outdated) or "what a stored plan is predicted to do"
+            warnings.append(
+                f"The folder's results were out of date, so every architecture was scored again. What changed: "
+                f"{changed}. The earlier results are kept in {_keep_as_earlier(folder, reports)}."
+            )
+        else:
+            command = stored.command or command
+            if damaged:
+                warnings.append(f"{damaged:,} damaged lines of {RESULTS} were skipped, and their trials scored again.")
+    manifest = Manifest(pangusim_search_format=FORMAT, command=command, identity=dict(wanted))
+    write_file(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+    return Store(folder, scores or {}, warnings)
 
 
 @contextmanager
-def open_store(folder: Path, grid: Grid, wanted: Mapping[str, Any], command: str) -> Iterator[Store]:
-    """Hold the folder for the search whose `identity` is `wanted`. The system frees the lock after a kill."""
+def open_store(
+    folder: Path, grid: Grid, wanted: Mapping[str, Any], command: str, reports: Sequence[Path] = ()
+) -> Iterator[Store]:
+    """Hold `folder` for the search whose identity is `wanted`. The system frees the lock after a kill.
+
+    A folder of another search is refused. Results that are out of date move to a folder under `earlier`, together with
+    copies of `reports`, which are further files that this run will replace.
+    """
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _stored_identity(folder)  # before the lock, so as to leave no file in a stranger's folder
+        _stored_manifest(folder)  # Checked before locking, so that no lock file is left in a folder that is refused.
         lock.acquire()
     except Timeout:
-        raise _refusal(folder, "another search is writing to it", "wait for that search, or ") from None
+        cause = "is in use: another search is writing to it"
+        raise _refusal(folder, cause, "wait for that search, or choose a new folder") from None
     except OSError as error:
-        raise InputError(f"--out {folder}: cannot be used as a folder ({error.strerror}); choose another") from None
+        message = f"{folder} cannot be used as a folder ({error.strerror})"
+        raise InputError(Problem(message, "choose another", "out")) from None
     try:
-        yield _claim(folder, grid, wanted, command)
+        yield _claim(folder, grid, wanted, command, reports)
     finally:
         lock.release()

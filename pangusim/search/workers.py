@@ -13,14 +13,14 @@ from functools import partial
 from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 
 MAX_ATTEMPTS = 3
-"""How often in a row workers may be lost with no task finishing in between."""
+"""How many times in a row the workers may be lost, with no task finishing in between."""
 CONNECT_TIMEOUT_S = 10
 WORKER_TIMEOUT_S = 60
 _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "NUMBA")}
-_RESUME = "Finished trials are saved: run the same command to resume"
+_RESUME = "finished trials are saved, so run the same command to resume"
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -34,11 +34,11 @@ class _Inline(Executor):
 
 
 def _disconnected() -> InputError:
-    return InputError(f"--scheduler: the connection to the cluster was lost. {_RESUME}")
+    return InputError(Problem("the connection to the cluster was lost", _RESUME, "scheduler"))
 
 
 class _OnDask(Executor):
-    """Dask's own executor can leave a future waiting for ever when the scheduler goes."""
+    """An executor on a Dask client. Dask's own can leave a future waiting for ever when the scheduler stops."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -61,7 +61,10 @@ class _OnDask(Executor):
 
 
 class Pool:
-    """The same workers serve a whole search, because their caches warm up."""
+    """Workers that serve a whole search, so that their caches stay warm.
+
+    `start` makes an executor, and is called again after a worker is lost. `lost` are the exceptions that signal a loss.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class Pool:
         self._executor = start()
 
     def run(self, tasks: Iterable[tuple[K, Callable[[], T]]]) -> Iterator[tuple[K, T]]:
-        """Each task's key and result, as it finishes. Tasks that were lost with a worker run again."""
+        """Yield each task's key and result as it finishes. Tasks that were lost with a worker run again."""
         running: dict[Future[T], tuple[K, Callable[[], T]]] = {}
         lost: list[tuple[K, Callable[[], T]]] = []
         attempts = 0
@@ -103,7 +106,8 @@ class Pool:
             if not lost:
                 return
             if (attempts := attempts + 1) >= MAX_ATTEMPTS:
-                raise InputError(f"workers keep dying, perhaps for lack of memory; use fewer --jobs. {_RESUME}")
+                remedy = f"use fewer `jobs`; {_RESUME}"
+                raise InputError(Problem("workers keep dying, perhaps for lack of memory", remedy))
             tasks, lost = lost, []
             self._executor = self._start()
 
@@ -164,25 +168,25 @@ def _dask(address: str) -> Iterator[Pool]:
     try:
         from distributed import Client, KilledWorker
     except ImportError:
-        raise InputError("--scheduler needs Dask; install it with: pip install 'pangusim[dask]'") from None
+        raise InputError(Problem("needs Dask", "install it with: pip install 'pangusim[dask]'", "scheduler")) from None
     try:
         client = Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
-        raise InputError(
-            f"--scheduler {address}: cannot connect ({error}); give a running scheduler, as tcp://HOST:8786"
-        ) from None
+        remedy = "give the address of a running scheduler, such as tcp://HOST:8786"
+        raise InputError(Problem(f"cannot connect to {address} ({error})", remedy, "scheduler")) from None
 
     with client:
         try:
             client.wait_for_workers(1, timeout=WORKER_TIMEOUT_S)
         except TimeoutError:
-            raise InputError(f"--scheduler {address}: has no workers; start some with: dask worker {address}") from None
+            remedy = f"start some with: dask worker {address}"
+            raise InputError(Problem(f"{address} has no workers", remedy, "scheduler")) from None
         yield Pool(partial(_OnDask, client), sum(client.nthreads().values()), (KilledWorker,))
 
 
 @contextmanager
 def open_pool(jobs: int | None, scheduler: str | None) -> Iterator[Pool]:
-    """`jobs` local workers (one a core if None), or the workers of the Dask `scheduler`."""
+    """Start `jobs` local workers (one for each core if None), or connect to the workers of the Dask `scheduler`."""
     from loky import cpu_count
 
     jobs = jobs or cpu_count()

@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
-from pangusim import step
-from pangusim.search.store import read_results
+from pangusim.search.folder import read_results
 
-STORED = ROOT / "tests" / "search" / "data" / "format-1"
+STORED = ROOT / "tests" / "data" / "stored" / "search" / "no-plan"
 
 
 def contents(folder):
@@ -62,17 +61,12 @@ def test_another_search_leaves_the_folder_as_it_was(search, finished, copy, opti
     assert contents(copy) == contents(finished.folder)
 
 
-def test_another_cost_model_is_not_mixed_in(search, finished, copy, monkeypatch):
-    monkeypatch.setattr(step, "COST_MODEL_VERSION", step.COST_MODEL_VERSION + 1)
-    assert "another cost-model version" in search().err
-    assert contents(copy) == contents(finished.folder)
-
-
 def test_a_cost_model_that_changed_without_a_new_version_is_noticed(search, copy):
     record = json.loads((copy / "results.jsonl").read_text().splitlines()[0])
     record["score"]["tokens_per_s"] *= 1.01
     (copy / "results.jsonl").write_text(json.dumps(record) + "\n")
-    assert "another cost model" in search().err
+    done = search("--trials", 1, "--json")
+    assert (done.json()["reused"], "earlier results are kept" in done.err) == (0, True)
 
 
 def test_files_count_by_content_not_by_path(search, tmp_path):
@@ -113,18 +107,18 @@ def test_two_searches_cannot_write_one_folder(search, finished, copy):
 def test_a_stored_folder_of_format_1_stays_readable(search):
     records, damaged = read_results(STORED)
     assert (len(records), damaged) == (3, 0)
-    assert [(r.values["n_routed_experts"], r.refined, r.score.plan and r.score.plan.ep) for r in records] == [
+    assert [(r.values["n_routed_experts"], r.refined, r.score.plan and r.score.plan["ep"]) for r in records] == [
         (12, False, None),
         (16, False, 8),
         (16, True, 8),
     ]
     shutil.copytree(STORED, search.folder)
-    assert "holds a search with another space" in search().err
+    assert "and another space" in search().err
     assert contents(search.folder) == contents(STORED)
 
 
 def test_a_later_format_is_refused(search, copy):
-    (copy / "search.json").write_text('{"pangusim_search_format": 2}')
+    (copy / "search.json").write_text('{"pangusim_search_format": 3}')
     assert "upgrade pangusim" in search().err
 
 

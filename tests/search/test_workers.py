@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from pangusim.errors import InputError
+from pangusim.search.folder import read_results
 from pangusim.search.scoring import score
 from pangusim.search.space import load_space
-from pangusim.search.store import read_results
 from pangusim.search.workers import open_pool
 from pangusim.step import COST_MODEL_VERSION
 

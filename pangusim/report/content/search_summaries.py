@@ -31,6 +31,7 @@ _SAMPLERS = {"nsga2": "NSGA-II", "tpe": "TPE"}
 
 
 def shape(architecture: Architecture) -> str:
+    """The varied keys in words, such as "61 layers, hidden size 7168"."""
     return ", ".join(KEYS[key][1].format(value) for key, value in architecture.values.items())
 
 
@@ -44,6 +45,7 @@ def _verdicts(architecture: Architecture) -> str:
 
 
 def hover(name: str, architecture: Architecture, tokens_per_s: float, mfu: float, plan: str) -> str:
+    """The text that a chart shows when the pointer is over a model."""
     speed = f"{format_amount(tokens_per_s)} tokens/s, {mfu:.1%} MFU"
     lines = [name, shape(architecture), _size(architecture), speed, f"Loss {_verdicts(architecture)}", plan]
     return "\n".join(wrapped for line in lines for wrapped in textwrap.wrap(line, HOVER_WIDTH))
@@ -65,8 +67,9 @@ def _why_this(result: SearchResult) -> str:
         best = result.recommended.estimate
         verdict += (
             f" Its throughput is {best.tokens_per_s / reference.tokens_per_s - 1:+.1%} against that model "
-            f"under its own best plan{', which is too close to call' * best.too_close_to(reference)}."
+            "under its own best plan"
         )
+        verdict += ", which is too close to call." if best.too_close_to(reference) else "."
     return verdict
 
 
@@ -87,18 +90,20 @@ def _rivals(result: SearchResult) -> str:
     second, ties = result.runners_up[0], len(result.too_close_to_call)
     name = f"the runner-up ({shape(second.trial.architecture)})"
     count = f"All {ties}" if ties == len(result.runners_up) else f"In all, {ties}"
-    more = f" {count} runners-up are too close to call, so other needs can choose among them."
-    return summaries.why_faster(result.recommended.estimate, second.estimate, name) + more * (ties > 1)
+    more = f" {count} runners-up are too close to call, so you can choose among them on other grounds."
+    comparison = summaries.why_faster(result.recommended.estimate, second.estimate, name)
+    return comparison + more if ties > 1 else comparison
 
 
 def answer(result: SearchResult) -> list[str]:
+    """The paragraphs that open a report: the recommendation, why it won, its plan, its rivals and how sure it is."""
     best, architecture = result.recommended.estimate, result.recommended.trial.architecture
     decision = f"Train the model with {shape(architecture)}: {_size(architecture)}. {summaries.how_fast(best)}"
     return list(filter(None, [decision, _why_this(result), _plan(result), _rivals(result), summaries.how_sure(best)]))
 
 
 def standing(mark: Landmark, result: SearchResult) -> str:
-    """Where a named model falls among the trials on the same cluster and batch."""
+    """A sentence on how many trials beat a known model on the same cluster and batch."""
     if mark.estimate is None:
         return f"No plan fits {mark.name} on this job."
     speed, job = mark.estimate.tokens_per_s, mark.estimate.scenario
@@ -117,20 +122,24 @@ def standing(mark: Landmark, result: SearchResult) -> str:
 
 
 def effort(result: SearchResult) -> str:
-    """What was searched, and how long it took."""
+    """Sentences on how many architectures were scored, and how long that took."""
     elapsed_s, unplanned = result.elapsed_s, sum(not trial.feasible for trial in result.trials)
     took = f"{elapsed_s / 60:.1f} minutes" if elapsed_s >= 120 else f"{elapsed_s:.0f} s"
-    return (
-        f"Scored {len(result.trials):,} distinct architectures"
-        + ", all that the limits allow," * result.complete
-        + f" in {took} on {result.workers} worker{'s' * (result.workers > 1)} "
-        f"({_SAMPLERS.get(result.sampler, result.sampler)} sampler, seed {result.seed})."
-        + f" Read back from an earlier run: {result.reused:,}." * bool(result.reused)
-        + f" With no plan that fits: {unplanned:,}." * bool(unplanned)
-    )
+    scored = f"{len(result.trials):,} distinct architectures"
+    if result.complete:
+        scored += ", all that the limits allow,"
+    workers = "1 worker" if result.workers == 1 else f"{result.workers} workers"
+    sampler = _SAMPLERS.get(result.sampler, result.sampler)
+    sentences = [f"Scored {scored} in {took} on {workers} ({sampler} sampler, seed {result.seed})."]
+    if result.reused:
+        sentences.append(f"An earlier run had already scored {result.reused:,} of them.")
+    if unplanned:
+        sentences.append(f"No plan fits {unplanned:,} of them.")
+    return " ".join(sentences)
 
 
 def loss_assumption(result: SearchResult) -> str:
+    """Sentences on how the loss proxy is worked out, and on what it cannot see."""
     loss = result.space.loss
     laws = summaries.listed([f"{LAW_NAMES[law]} et al." for law in loss.laws])
     return (
