@@ -149,7 +149,7 @@ def scenarios(draw):
     def usable(names):
         return draw(subsets([name for name in names if name not in unusable_options(base)]))
 
-    pairs = schedule.startswith("dualpipe") or (schedule == "1f1b" and (pp == 1 or vpp > 1))
+    overlaps_ep = schedule.startswith("dualpipe") or (schedule == "1f1b" and (pp == 1 or vpp > 1))
     counts = st.integers(0, 3)
     layers = st.just("all") | counts | st.lists(counts, min_size=pp, max_size=pp)
     options = {
@@ -157,6 +157,6 @@ def scenarios(draw):
         "plan.recompute_layers": draw(layers),
         "plan.swap_layers": draw(layers),
         "plan.swap": usable(SWAPS),
-        "plan.overlap": usable(["ep"] * pairs + ["tp", "cp", "dp", "pp"]),
+        "plan.overlap": usable([*(["ep"] if overlaps_ep else []), "tp", "cp", "dp", "pp"]),
     }
     return pangusim.load_scenario(base, options)

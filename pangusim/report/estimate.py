@@ -6,6 +6,7 @@ from pangusim.step.result import Estimate
 
 
 def estimate_report(estimate: Estimate, command: str = "") -> Report:
+    """Return the report of an estimate. `command` is the command line to show as its origin."""
     scenario = estimate.scenario
     verdict = (
         f"The plan fits. {summaries.how_fast(estimate)}"

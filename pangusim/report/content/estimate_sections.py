@@ -17,9 +17,9 @@ from pangusim.step import timeline
 from pangusim.step.breakdown import CAUSES
 from pangusim.step.result import Estimate
 
-MAX_SPANS = 8000  # more than a page has pixels for
-VISIBLE_SHARE = 0.0005  # of a step: a smaller cause gets no bar
-_MEMORY_USES = {
+MAX_SPANS = 8000  # a timeline with more spans than this has too few pixels to draw them apart
+VISIBLE_SHARE = 0.0005  # a cause with a smaller share of the step gets no bar
+_MEMORY_CATEGORIES = {
     "weights_gib": ("Weights", "#1f4f47"),
     "gradients_gib": ("Gradients", "#3a8474"),
     "optimizer_gib": ("Optimizer state", "#86bfb0"),
@@ -43,10 +43,11 @@ PLAN_COLUMNS = {
     "peak_memory_gib": Column("Memory (GiB)", ".1f"),
     "frameworks": Column("Accepted by"),
 }
-"""How a page shows the main keys of `plan_row`."""
+"""The heading and number format under which a report shows each of the main keys of `plan_row`."""
 
 
 def headlines(estimate: Estimate) -> list[Headline]:
+    """Return the four figures that open a report: throughput, step time, MFU and peak memory."""
     each = estimate.tokens_per_s / estimate.scenario.cluster.devices
     verdict = "fits" if estimate.fits else "does not fit"
     return [
@@ -62,7 +63,10 @@ def headlines(estimate: Estimate) -> list[Headline]:
 
 
 def launch_summary(estimate: Estimate, held: Container[str]) -> str:
-    """Whether its plan can be launched and, if not, the best that can with the `held` plan keys."""
+    """Say whether the hardware's own framework accepts the plan and, if not, which is the best plan that it does.
+
+    Finding that plan runs the planner, with the plan keys in `held` kept as they are.
+    """
     scenario = estimate.scenario
     if scenario.hardware.stack.framework in estimate.frameworks or scenario.framework.launches:
         return summaries.frameworks(estimate)
@@ -74,7 +78,7 @@ launching_today = launch_summary
 
 
 def plan_row(estimate: Estimate) -> dict[str, object]:
-    """One row of a table of alternatives, with every plan key for the CSV file."""
+    """Return an estimate as one row of a table of plans. It has every plan key, for the CSV file."""
     keys = estimate.plan.model_dump(mode="json")
     return {
         "plan": estimate.plan.summary(),
@@ -95,7 +99,7 @@ def _share(label: str, time_s: float, estimate: Estimate) -> str:
 
 
 def time_chart(estimate: Estimate) -> Bars:
-    """A bar for each cause. Hidden traffic extends the bar of its exposed part."""
+    """Return a chart with a bar for each cause of time. Hidden traffic extends the bar of its exposed part."""
     spent_s, step_s = estimate.breakdown_s, estimate.step_time_s
     hidden_s = defaultdict(float, estimate.hidden_s)
     causes = [cause for cause in CAUSES if spent_s[cause] + hidden_s[cause] > VISIBLE_SHARE * step_s]
@@ -112,19 +116,21 @@ def time_chart(estimate: Estimate) -> Bars:
         bar_colours=[tint(colour, 0.25) for colour in colours],
         hover=[f"Hidden {cause.upper()} traffic: {summaries.seconds(hidden_s[cause])}" for cause in causes],
     )
-    pale = " A pale bar is traffic that hides under other work: it is in neither the step nor the percentage."
+    caption = "Times are means over the pipeline ranks."
+    if any(hidden.values):
+        caption += " A pale bar is traffic that hides under other work: it is in neither the step nor the percentage."
     return Bars(
         "Time in one step, by cause",
         "Seconds",
         [summaries.cause_label(cause) for cause in causes],
         [exposed, hidden],
         end_labels=[f"{spent_s[cause] / step_s:.1%}" for cause in causes],
-        caption="A mean over the pipeline ranks." + pale * any(hidden.values),
+        caption=caption,
     )
 
 
 def time_comparison(estimates: Mapping[str, Estimate], title: str = "Time in one step, compared") -> Bars:
-    """One stacked bar for each named estimate."""
+    """Return a chart with one bar for each named estimate, stacked by cause."""
     rows = list(estimates.values())
     series = [
         Series(
@@ -147,20 +153,20 @@ def time_comparison(estimates: Mapping[str, Estimate], title: str = "Time in one
 
 
 def time_table(estimate: Estimate) -> Table:
-    rows = [
-        (summaries.cause_label(cause), time_s, time_s / estimate.step_time_s, estimate.hidden_s.get(cause))
-        for cause, time_s in estimate.breakdown_s.items()
-    ]
+    """Return the table of the step time by cause."""
+    frame = estimate.to_frame()
+    frame["cause"] = frame["cause"].map(summaries.cause_label)
     columns = {
         "cause": Column("Cause"),
         "time_s": Column("Seconds", ".3f"),
         "share": Column("Share of the step", ".1%"),
         "hidden_s": Column("Hidden traffic (s)", ".3f"),
     }
-    return Table("time", "Time by cause, as a table", pd.DataFrame(rows, columns=list(columns)), columns, folded=True)
+    return Table("time", "Time by cause, as a table", frame, columns, folded=True)
 
 
 def memory_chart(estimate: Estimate) -> Bars:
+    """Return a chart of each pipeline rank's peak memory, stacked by category, against the limit."""
     stages = estimate.stages
     series = [
         Series(
@@ -172,7 +178,7 @@ def memory_chart(estimate: Estimate) -> Bars:
                 for s in stages
             ],
         )
-        for key, (name, colour) in _MEMORY_USES.items()
+        for key, (name, colour) in _MEMORY_CATEGORIES.items()
     ]
     return Bars(
         "Peak memory of a device, by pipeline rank",
@@ -186,11 +192,12 @@ def memory_chart(estimate: Estimate) -> Bars:
 
 
 def memory_table(estimate: Estimate) -> Table:
+    """Return the table of each pipeline rank's layers, memory and busy time."""
     columns = {
         "rank": Column("Rank"),
         "layers": Column("Layers"),
         "recomputed_layers": Column("Recomputed"),
-        **{key: Column(name, ".1f") for key, (name, _) in _MEMORY_USES.items()},
+        **{key: Column(name, ".1f") for key, (name, _) in _MEMORY_CATEGORIES.items()},
         "peak_memory_gib": Column("Peak", ".1f"),
         "host_memory_gib": Column("On the host", ".1f"),
         "busy_s": Column("Busy (s)", ".2f"),
@@ -200,7 +207,7 @@ def memory_table(estimate: Estimate) -> Table:
 
 
 def _merged(spans: Sequence[Span], gap_s: float) -> list[Span]:
-    """Neighbours on a row become one span, where a page could not show the gap between them."""
+    """Join the neighbouring spans of a row wherever the gap between them is under `gap_s`."""
     merged: list[Span] = []
     for span in spans:
         if merged and merged[-1].row == span.row and span.start - merged[-1].end < gap_s:
@@ -244,7 +251,7 @@ def timeline_chart(estimate: Estimate) -> Timeline:
 
 
 def sections(estimate: Estimate) -> list[Section]:
-    """Time, memory and, if there is one, the pipeline."""
+    """Return the report sections on time, on memory and, if the plan has one, on the pipeline."""
     plan = estimate.plan
     time = [estimate.bottleneck, summaries.routing(estimate)]
     found = [
@@ -255,12 +262,13 @@ def sections(estimate: Estimate) -> list[Section]:
         text = (
             f"Each of {estimate.dp:,} data-parallel replicas runs {estimate.micro_batches:,} micro-batches "
             f"on the `{plan.schedule}` schedule. The layout is `{plan.layout}`: E is the embedding, "
-            "t a layer, m an MTP body, L the head, and | ends a stage."
+            "t a layer, m an MTP layer, L the head, and | ends a stage."
         )
         found.append(Section("Pipeline", [text, timeline_chart(estimate)]))
     return found
 
 
 def scenario_section(scenario: Scenario, title: str = "The scenario to copy") -> Section:
+    """Return a report section that shows the scenario as a file to copy."""
     text = "Saved as a file, this is the input of `pangusim estimate`, `whatif`, `capacity` and `export`."
     return Section(title, [text, Code(summaries.scenario_yaml(scenario))])

@@ -13,7 +13,9 @@ from pangusim.spec.scenario import Scenario
 from pangusim.step.breakdown import CAUSES
 from pangusim.step.result import Estimate, Stage
 
-NOTABLE_SHARE = 0.002  # of a step: smaller differences between two estimates go unmentioned
+NOTABLE_SHARE = 0.002  # two estimates' difference in a cause goes unmentioned if it is a smaller share of the step
+COMPATIBLE_ROW = "compatible"
+"""In a table of plans, the name of the best plan that the hardware's own framework accepts."""
 _HOST_MODES = {
     "eager": "kernels are launched one by one",
     "tuned": "launches are queued, with few synchronisations",
@@ -22,36 +24,41 @@ _HOST_MODES = {
 
 
 def listed(items: Sequence[str], last: str = "and") -> str:
+    """Join items as in a sentence: "a, b and c". `last` is the word before the final item."""
     return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def seconds(time_s: float) -> str:
-    """Three figures, and never an exponent."""
+    """Format a time in seconds with about three significant figures, and never with an exponent."""
     return f"{time_s:,.{0 if time_s >= 100 else 1 if time_s >= 10 else 2 if time_s >= 1 else 3}f} s"
 
 
 def step_range(estimate: Estimate) -> str:
+    """Format the 80% range of the step time, as in "10.1 to 12.3 s"."""
     low, high = estimate.step_time_range_s
     return f"{seconds(low).removesuffix(' s')} to {seconds(high)}"
 
 
 def cause_label(cause: str) -> str:
+    """Return the label that a table or chart shows for a key of `Estimate.breakdown_s`."""
     text = CAUSES[cause].removeprefix("the ")
     return text[0].upper() + text[1:]
 
 
 def model_name(scenario: Scenario) -> str:
+    """Return the model's name, or "the model" if it has none."""
     return scenario.model.name or "the model"
 
 
 def cluster(scenario: Scenario) -> str:
+    """Name the cluster by its number of devices and its hardware profile."""
     return f"{scenario.cluster.devices:,} \u00d7 {scenario.hardware.name}"
 
 
 def workload(scenario: Scenario) -> str:
-    """The model's size and the batch."""
+    """Describe the model's size, the global batch and the precision."""
     training, counts = scenario.training, count_model(scenario.model, scenario.training.seq_len)
-    active = f", {format_amount(counts.active_params)} active" * scenario.model.is_moe
+    active = f", {format_amount(counts.active_params)} active" if scenario.model.is_moe else ""
     return (
         f"{format_amount(counts.total_params)} parameters{active}; "
         f"{training.global_batch:,} sequences of {training.seq_len:,} tokens a step, in {training.precision}"
@@ -59,11 +66,12 @@ def workload(scenario: Scenario) -> str:
 
 
 def job(scenario: Scenario) -> str:
-    """One line for under a title."""
+    """Describe the model, the cluster and the batch in one line, to go under a title."""
     return f"{model_name(scenario)} on {cluster(scenario)}: {workload(scenario)}"
 
 
 def how_fast(estimate: Estimate) -> str:
+    """Give the throughput, step time and MFU in a sentence."""
     return (
         f"It trains {format_amount(estimate.tokens_per_s)} tokens/s, at {seconds(estimate.step_time_s)} "
         f"a step and {estimate.mfu:.1%} MFU."
@@ -71,8 +79,9 @@ def how_fast(estimate: Estimate) -> str:
 
 
 def how_sure(estimate: Estimate) -> str:
+    """Give the step time's 80% range and what it rests on, in a sentence."""
     basis = (
-        "widened because no measured run on this hardware stands behind it"
+        "widened because this hardware's profile is not validated against a measured run"
         if estimate.scenario.hardware.extrapolated
         else "from the errors on similar published runs"
     )
@@ -80,9 +89,10 @@ def how_sure(estimate: Estimate) -> str:
 
 
 def memory(estimate: Estimate) -> str:
+    """Say where memory peaks and how far that is from the limit, and what swapping takes on the host."""
     worst = max(estimate.stages, key=lambda stage: stage.peak_memory_gib)
     spare_gib = estimate.memory_limit_gib - worst.peak_memory_gib
-    where = f" on pipeline rank {worst.rank}" * (len(estimate.stages) > 1)
+    where = f" on pipeline rank {worst.rank}" if len(estimate.stages) > 1 else ""
     margin = f"{abs(spare_gib):.1f} GiB" if abs(spare_gib) >= 0.1 else "just"
     verdict = f"{margin} {'under' if spare_gib >= 0 else 'over'}"
     text = (
@@ -91,12 +101,12 @@ def memory(estimate: Estimate) -> str:
     )
     if host_gib := max(stage.host_memory_gib for stage in estimate.stages):
         share_gib = estimate.host_memory_limit_gib
-        text += f" Swapping takes {host_gib:.1f} GiB of host memory, of the {share_gib:.0f} GiB a device has."
+        text += f" Swapping takes {host_gib:.1f} GiB of host memory, of a device's share of {share_gib:.0f} GiB."
     return text
 
 
 def routing(estimate: Estimate) -> str:
-    """The imbalance, its cost and the headroom. Empty where the load is the same everywhere."""
+    """Say how uneven the expert load is, what that costs, and when memory runs out. Empty if that does not apply."""
     effect = estimate.routing
     if effect is None or (estimate.plan.ep == 1 and effect.imbalance == 1):
         return ""
@@ -112,15 +122,15 @@ def routing(estimate: Estimate) -> str:
         )
     if effect.out_of_memory_imbalance:
         if effect.out_of_memory_imbalance < effect.imbalance + 0.01:
-            return f"{text} Memory has no room for more."
+            return f"{text} Memory has no room for more imbalance."
         skew = effect.out_of_memory_zipf_exponent
         at = f" (a Zipf exponent of {skew:.2f})" if skew else ""
         return f"{text} Memory runs out at {effect.out_of_memory_imbalance:.2f} times the mean{at}."
-    return text + " No routing can fill the memory." * estimate.fits
+    return f"{text} No routing can fill the memory." if estimate.fits else text
 
 
 def why_faster(winner: Estimate, other: Estimate, other_name: str = "the runner-up") -> str:
-    """Which causes make the difference. Times are compared for the same number of tokens."""
+    """Say which causes make the difference between two estimates, compared over the same number of tokens."""
     scale = winner.scenario.training.tokens_per_step / other.scenario.training.tokens_per_step
     saved_s = {cause: other.breakdown_s[cause] * scale - winner.breakdown_s[cause] for cause in CAUSES}
 
@@ -135,17 +145,18 @@ def why_faster(winner: Estimate, other: Estimate, other_name: str = "the runner-
     if winner.too_close_to(other):
         text += ", which is too close to call"
     gains, losses = largest(1, 2), largest(-1, 1 if lead > 0 else 2)
-    parts = [f"saves {gains}"] * bool(gains) + [f"loses {losses}"] * bool(losses)
+    parts = [f"{verb} {causes}" for verb, causes in (("saves", gains), ("loses", losses)) if causes]
     parts = parts if lead > 0 else parts[::-1]
     return f"{text}: a step {', and '.join(parts)}." if parts else f"{text}."
 
 
 def framework_names(estimate: Estimate) -> str:
+    """List the frameworks that accept the plan, or return "none"."""
     return ", ".join(FRAMEWORKS[name].title for name in estimate.frameworks) or "none"
 
 
 def frameworks(estimate: Estimate) -> str:
-    """Which frameworks start the plan, and why the hardware's own does not."""
+    """Say which frameworks accept the plan and, if the hardware's own does not, which keys it refuses."""
     own = estimate.scenario.hardware.stack.framework
     names = [FRAMEWORKS[name].title for name in estimate.frameworks]
     if own in estimate.frameworks:
@@ -160,38 +171,39 @@ def frameworks(estimate: Estimate) -> str:
 
 
 def told_apart(plan: Plan, other: Plan) -> str:
-    """A plan's summary or, where the other's reads the same, the keys that differ."""
+    """Return the summary of `plan` or, if that of `other` reads the same, name the keys in which they differ."""
     keys = [f"`{key}`" for key, value in plan if value != getattr(other, key)]
     return f"the same with another {listed(keys)}" if keys and plan.summary() == other.summary() else plan.summary()
 
 
 def launching(best: Estimate, launchable: Estimate | None) -> str:
-    """Whether the best plan can be launched today and, if not, what can."""
+    """Say whether the hardware's own framework accepts `best` and, if not, how `launchable` compares with it.
+
+    `launchable` is the best plan that this framework does accept, or None if no such plan fits.
+    """
     scenario, text = best.scenario, frameworks(best)
     own = scenario.hardware.stack.framework
     if own in best.frameworks or scenario.framework.launches:
         return text
     if launchable is None:
-        return (
-            f"{text} No plan that {FRAMEWORKS[own].title} accepts fits; `--replan all` frees any keys that are given."
-        )
+        return f"{text} No plan that {FRAMEWORKS[own].title} accepts fits. `replan=all` also searches the given keys."
     loss = 1 - launchable.tokens_per_s / best.tokens_per_s
     return (
-        f"{text} The best that {FRAMEWORKS[own].title} launches today has {abs(loss):.1%} "
+        f"{text} The best {FRAMEWORKS[own].title}-compatible plan has {abs(loss):.1%} "
         f"{'less' if loss >= 0 else 'more'} throughput: {told_apart(launchable.plan, best.plan)}."
     )
 
 
 def numbered(plans: Sequence[Estimate], launchable: Estimate | None = None) -> dict[str, Estimate]:
-    """Plans by their place. The launchable one follows as "today", unless it has a place."""
+    """Name plans by their place, from 1. `launchable` follows as `COMPATIBLE_ROW`, unless it is one of them."""
     named = {str(place): plan for place, plan in enumerate(plans, 1)}
     if launchable and all(launchable.plan != plan.plan for plan in plans):
-        named["today"] = launchable
+        named[COMPATIBLE_ROW] = launchable
     return named
 
 
 def ties(plans: Sequence[Estimate]) -> str:
-    """Of plans that come best first, those that the model cannot tell from the best."""
+    """Say which of the plans, sorted best first, are too close to the best to call. Empty if none is."""
     close = sum(plan.too_close_to(plans[0]) for plan in plans)
     if close < 2:
         return ""
@@ -200,9 +212,10 @@ def ties(plans: Sequence[Estimate]) -> str:
 
 
 def coverage(considered: int, timed: int) -> str:
+    """Say how many plans a search considered, and how many of them it had to time exactly."""
     return (
-        f"The space has {considered:,} plan{'s' * (considered != 1)}; {timed:,} needed an exact timing. "
-        "The rules, memory or a lower bound on time settled the rest."
+        f"The space has {considered:,} {'plan' if considered == 1 else 'plans'}; {timed:,} needed an exact timing. "
+        "The rest were pruned by the rules, by memory or by a lower bound on their time."
     )
 
 
@@ -212,7 +225,7 @@ def _routing_assumption(estimate: Estimate) -> str:
     if given.loads:
         loads = f"Expert loads are those measured in {given.loads}"
     elif exponent:
-        typical = ", typical of training with a balancing loss" * (given.skew == "typical")
+        typical = ", typical of training with a balancing loss" if given.skew == "typical" else ""
         loads = f"Expert loads follow a Zipf law with exponent {exponent:.2f}{typical}"
     else:
         loads = "Expert loads are forced to be equal"
@@ -222,12 +235,14 @@ def _routing_assumption(estimate: Estimate) -> str:
 
 
 def assumptions(estimate: Estimate) -> list[str]:
+    """Return the sentences that close a report: what the estimate assumes and how its figures are defined."""
     scenario = estimate.scenario
     hardware, software, fabric = scenario.hardware, scenario.software, scenario.hardware.scale_out
     factors = [f"{name.replace('_', ' ')} \u00d7 {x:g}" for name, x in scenario.cluster.scale if x != 1]
+    scaled = f", with {listed(factors)}" if factors else ""
     return [
         "Times are a cost model's predictions for a steady step, without data loading or restarts.",
-        f"The hardware is the profile {hardware.name}{f', with {listed(factors)}' * bool(factors)}. "
+        f"The hardware is the profile {hardware.name}{scaled}. "
         "`pangusim hardware NAME` gives the source of each constant.",
         f"Each device has a {fabric.bandwidth * 8 / 1e9:,.0f} Gb/s scale-out port, on a fabric with "
         f"{fabric.oversubscription:g}:1 oversubscription and `{fabric.load_balancing}` load balancing.",
@@ -235,7 +250,7 @@ def assumptions(estimate: Estimate) -> list[str]:
         f"against a dense BF16 peak of {estimate.peak_tflops:,.0f} TFLOP/s a device. "
         f"With full attention it is {estimate.mfu_full_attention:.1%}.",
         f"Tensors may take {estimate.memory_limit_gib:.1f} GiB of a device's "
-        f"{hardware.chip.memory_bytes / GIB:.1f}; "
+        f"{hardware.chip.memory_bytes / GIB:.1f} GiB; "
         "the rest is kept for the runtime, communication buffers and fragmentation.",
         *([_routing_assumption(estimate)] if scenario.model.is_moe else []),
         f"On the host, {_HOST_MODES[software.host]} (`software.host: {software.host}`). Gradients take "
@@ -244,18 +259,18 @@ def assumptions(estimate: Estimate) -> list[str]:
 
 
 def folded_stages(stages: Sequence[Stage]) -> list[tuple[str, Stage]]:
-    """Neighbours that look the same as one row, with their ranks."""
+    """Fold neighbouring pipeline ranks that would print alike into one row, named by its ranks, such as "1-3"."""
 
     def look(stage: Stage) -> tuple[object, ...]:
         sizes = (round(value, 1) for name, value in vars(stage).items() if name.endswith("_gib"))
         return (stage.layout, stage.recomputed_layers, *sizes)
 
     runs = [list(run) for _, run in groupby(stages, look)]
-    return [(f"{run[0].rank}" + f"-{run[-1].rank}" * (len(run) > 1), run[0]) for run in runs]
+    return [(f"{first.rank}-{rest[-1].rank}" if rest else str(first.rank), first) for first, *rest in runs]
 
 
 def scenario_yaml(scenario: Scenario) -> str:
-    """The scenario as a file. An unchanged preset goes by its name."""
+    """Return the scenario as the text of a YAML file. A model that is an unchanged preset goes by its name."""
     data, name = scenario.to_dict(), scenario.model.name
     if name in preset_names() and load_model(name) == scenario.model:
         data["model"] = name
