@@ -67,8 +67,6 @@ class Costs:
 
     def take(self, plans: int | slice | Sequence[int] | Indices) -> Self:
         """Return the costs of some of the plans. An integer picks one plan and drops the plan axis."""
-        if not self.send_s.ndim:  # until accuracy has moved to estimate_step_time_s
-            return type(self)(**{name: value[..., None] for name, value in vars(self).items()})
         return type(self)(**{name: value[..., plans] for name, value in vars(self).items()})
 
 

@@ -74,9 +74,6 @@ def launch_summary(estimate: Estimate, held: Container[str]) -> str:
     return summaries.launching(estimate, best_launchable(job))
 
 
-launching_today = launch_summary
-
-
 def plan_row(estimate: Estimate) -> dict[str, object]:
     """Return an estimate as one row of a table of plans. It has every plan key, for the CSV file."""
     keys = estimate.plan.model_dump(mode="json")
