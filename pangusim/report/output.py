@@ -22,7 +22,7 @@ def _beside(path: Path, name: str, suffix: str) -> Path:
 
 def _markdown_files(report: Report, path: Path) -> dict[Path, bytes]:
     from pangusim.report.render.markdown import to_markdown
-    from pangusim.report.render.matplotlib_charts import png
+    from pangusim.report.render.matplotlib_charts import picture
 
     images: dict[Path, bytes] = {}
 
@@ -30,7 +30,7 @@ def _markdown_files(report: Report, path: Path) -> dict[Path, bytes]:
         if isinstance(block, Table):
             return _beside(path, block.name, ".csv").name
         image = _beside(path, str(len(images) + 1), ".png")
-        images[image] = png(block)
+        images[image] = picture([block], "png")
         return image.name
 
     text = to_markdown(report, file_of)

@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from pangusim import Estimate, estimate, load_scenario
-from pangusim.cli.validate import read_runs
 from pangusim.io.files import write_file
+from pangusim.measurements.reader import read_runs
 from pangusim.report.content.document import Column, Report, Table
 from pangusim.report.output import write_report
 from pangusim.spec.measurements import MeasuredRun

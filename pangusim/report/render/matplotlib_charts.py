@@ -216,8 +216,3 @@ def picture(charts: Sequence[Chart], file_format: str) -> bytes:
             _draw(figure.add_subfigure(grid[row]), chart)
         figure.savefig(file, format=file_format)
     return _with_fewer_colours(file) if file_format == "png" else file.getvalue()
-
-
-def png(chart: Chart) -> bytes:
-    """A PNG file of one chart."""
-    return picture([chart], "png")
