@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pangusim.cli.common import AsJson, ReportFile, print_json, print_table, progress
-from pangusim.measurements.reader import read_runs  # noqa: F401
 
 if TYPE_CHECKING:
     from pangusim.accuracy.validation import Comparison, Validation

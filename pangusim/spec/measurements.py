@@ -51,12 +51,10 @@ class MeasuredRun:
     peak_memory_gib: float | None = None
     set: str = ""
     """The group under which its error is reported; see `set_of`."""
-    """The group of runs under which its error is reported, such as `ascend-moe`."""
     family: str = ""
     """Runs with the same model and source. They share their errors, so they are left out of a fit together."""
     scored: bool = True
     """Whether it counts in fits and mean errors. The `note` of an unscored run says why it does not."""
-    """Whether it counts towards the mean error."""
     source: str = ""
     note: str = ""
     peer_name: str | None = None
