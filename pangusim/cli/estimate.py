@@ -59,9 +59,9 @@ def _print_time(result: Estimate) -> None:
 def _print_memory(result: Estimate) -> None:
     columns = {
         "weights": "weights_gib",
-        "gradients": "gradients_gib",
-        "optimizer": "optimizer_gib",
-        "activations": "activations_gib",
+        "grads": "gradients_gib",
+        "optim": "optimizer_gib",
+        "activ": "activations_gib",
         "buffers": "buffers_gib",
         "peak GiB": "peak_memory_gib",
     }

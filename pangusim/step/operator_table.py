@@ -41,7 +41,7 @@ def _rows(sim: Simulation) -> Iterator[tuple[object, ...]]:
 def operator_table(scenario: Scenario) -> pd.DataFrame:
     """Return one row for each block, operator and pass that takes time in a step of the scenario's plan.
 
-    - `block`: embedding, head, mtp, or a layer's attention type and feed-forward, such as `mla+moe`.
+    - `block`: embedding, head, mtp, or a layer's attention type and feed-forward, such as `full+moe`.
     - `operator`: the operator's stable id, which is unique within its block.
     - `kind`: the kind of kernel, such as gemm, grouped_gemm, attention, vector or collective.
     - `pass`: forward, recompute, dgrad (the input gradient) or wgrad (the weight gradient).

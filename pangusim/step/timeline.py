@@ -28,7 +28,7 @@ class TimedAction(NamedTuple):
     kind: str
     """FORWARD, BACKWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, or OVERLAPPED for a forward together with a backward."""
     name: str
-    """Its passes with their micro-batches, such as F7 + B3."""
+    """Its passes with their micro-batches, such as F7 + B3. A B has the number of its input gradient."""
 
 
 class RankTimeline(NamedTuple):

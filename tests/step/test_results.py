@@ -72,7 +72,7 @@ def test_operators_add_up_to_their_part_of_the_breakdown(plan):
     result = run(MOE | MLA | {"num_nextn_predict_layers": 1}, **plan)
     expected_s = sum(result.breakdown_s[cause] + result.hidden_s.get(cause, 0) for cause in OPERATOR_CAUSES)
     assert result.operators["seconds"].sum() == pytest.approx(expected_s)
-    assert set(result.operators["block"]) >= {"embedding", "mla+moe", "mtp", "head"}
+    assert set(result.operators["block"]) >= {"embedding", "full+moe", "mtp", "head"}
 
 
 def test_retiming_gives_what_an_estimate_of_the_changed_plan_gives():
@@ -84,12 +84,10 @@ def test_retiming_gives_what_an_estimate_of_the_changed_plan_gives():
     assert timeline.step_time_s == pytest.approx(changed.step_time_s, rel=1e-12)
 
 
-def test_the_timeline_runs_each_micro_batch_once_and_ends_with_the_step():
-    result = run(ep=8, pp=2, schedule="zb_h1")
+def test_the_timeline_has_the_schedules_order_and_ends_with_the_step():
+    result = run(ep=8, pp=2, changes={"training.global_batch": 3 * 32})
     ranks = step_timeline(result.scenario)
-    expected = sorted(f"{letter}{batch}" for letter in "FIW" for batch in range(result.micro_batches))
-    for rank in ranks:
-        names = [action.name for action in rank.actions]
-        split = [letter + name[1:] for name in names for letter in name[0].replace("B", "IW")]
-        assert sorted(split) == expected
+    orders = [" ".join(action.name for action in rank.actions) for rank in ranks]
+    assert orders == ["F0 F1 B0 F2 B1 B2", "F0 B0 F1 B1 F2 B2"]
+    assert ranks[1].actions[0].start_s >= ranks[0].actions[0].end_s
     assert max(rank.gathered_s for rank in ranks) == pytest.approx(result.step_time_s)
