@@ -26,7 +26,7 @@ IDLE = dict.fromkeys(ORDERS[0], 0.0)
 durations = st.fixed_dictionaries({node: st.integers(0, 100) for node in IDLE})
 
 
-def test_deepseeks_measured_nodes_give_its_measured_pair():
+def test_deepseeks_measured_nodes_give_its_measured_overlap():
     layers = [IDLE | {node: times[layer] for node, times in DEEPSEEK_US.items()} for layer in range(4)]
     assert sum(map(overlapped_time_s, layers)) / 1000 == pytest.approx(129.0, rel=0.05)
 
@@ -42,7 +42,7 @@ def test_the_two_phases_of_different_exchanges_run_side_by_side():
 
 
 @given(durations, st.sampled_from(list(IDLE)))
-def test_a_pair_lies_between_its_busiest_stream_and_its_sum_and_is_monotone(times, slower):
+def test_the_overlap_lies_between_its_busiest_stream_and_its_sum_and_is_monotone(times, slower):
     streams = {node.stream for node in times}
     busiest = max(sum(time for node, time in times.items() if node.stream == stream) for stream in streams)
     forward = sum(t for node, t in times.items() if node.work == FWD and node.segment != Segment.SHARED)
