@@ -2,7 +2,7 @@
 
     python benchmarks/scaling.py gpt3_175b_scaling.csv
 
-The file has the columns npus, linearity and mfu; docs/capacity.md says where it comes from. Prints a
+The file has the columns npus, linearity and mfu; reports/scaling.md says where it comes from. Prints a
 Markdown table. The plan and batch behind the trend are not published, so two batches are shown.
 Both use MindSpeed-LLM's own 128-NPU script, repeated over data-parallel replicas.
 """

@@ -16,14 +16,14 @@ import time
 from itertools import islice
 from pathlib import Path
 
+from pangusim.step.retiming import Retimer
+
 import pangusim
 from pangusim.formats.chrome_trace import chrome_trace
 from pangusim.io.files import shipped
 from pangusim.planner.ranking import rank_plans
 from pangusim.search.grid import Grid
 from pangusim.search.space import load_space
-from pangusim.step.simulation import Simulation
-from pangusim.whatif.table import vary
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 WARMING, MEASURED = 200, 40  # architectures
@@ -58,7 +58,7 @@ def estimates():
     for scenario, what in ((job, "one estimate of run `deepseek-v3-h800-001`, warm"), (large, None)):
         time_s = warm_s(lambda scenario=scenario: pangusim.estimate(scenario), 21)
         what = what or f"the same plan on {scenario.cluster.devices:,} devices"
-        yield what, "20 ms", f"{time_s * 1e3:.1f} ms", peak_mb()
+        yield what, f"{time_s * 1e3:.1f} ms", peak_mb()
 
 
 def command():
@@ -74,7 +74,6 @@ def command():
     time_s = statistics.median(times_s)
     yield (
         "`pangusim estimate`, the whole process",
-        "1 s",
         f"{time_s:.2f} s",
         peak_mb(resource.RUSAGE_CHILDREN),
     )
@@ -83,23 +82,20 @@ def command():
 def plans():
     job = deepseek().freed(["all"])
     first_s = cpu_s(lambda: pangusim.best_plans(job))
-    yield "the ten best plans for that job, every key free, first call", "", f"{first_s:.1f} s", peak_mb()
-    yield "the same, warm", "3 s", f"{warm_s(lambda: pangusim.best_plans(job), 3):.2f} s", peak_mb()
+    yield "the ten best plans for that job, every key free, first call", f"{first_s:.1f} s", peak_mb()
+    yield "the same, warm", f"{warm_s(lambda: pangusim.best_plans(job), 3):.2f} s", peak_mb()
     best_s = warm_s(lambda: pangusim.best_plans(job, top=1), 3)
-    yield "the best plan alone, refined, warm", "", f"{best_s:.2f} s", peak_mb()
+    yield "the best plan alone, refined, warm", f"{best_s:.2f} s", peak_mb()
 
     found = rank_plans(job, refine=False)
     search_s = warm_s(lambda: rank_plans(job, refine=False), 3)
-    for count, what, target in (
-        (found.screened, "plans screened one by one (own costs, bound and memory)", "100,000 a second"),
-        (found.considered, "plans settled, most of them in groups by a rule or a shared bound", ""),
-    ):
-        yield f"{what}: {count:,}", target, f"{float(f'{count / search_s:.2g}'):,.0f} a second", peak_mb()
-    sim = Simulation(deepseek())
-    terms_s = sim.costs.terms_s[:, 0]
-    timing_s = warm_s(lambda: [sim.timer.timeline(terms_s, compiled=True) for _ in range(200)], 3) / 200
+    what = f"plans screened one by one (own costs, bound and memory): {found.screened:,}"
+    yield what, f"{float(f'{found.screened / search_s:.2g}'):,.0f} a second", peak_mb()
+    retimer = Retimer(deepseek())
+    timer, terms_s = retimer.timer(retimer.assignment), retimer.costs.terms_s
+    timing_s = warm_s(lambda: [timer.timeline(terms_s, compiled=True) for _ in range(200)], 3) / 200
     what = f"exact timings of that run's schedule (the search needed {found.timed})"
-    yield what, "", f"{round(1 / timing_s, -2):,.0f} a second", peak_mb()
+    yield what, f"{round(1 / timing_s, -2):,.0f} a second", peak_mb()
 
 
 def architectures():
@@ -109,33 +105,34 @@ def architectures():
         cpu_s(lambda point=point: rank_plans(grid.scenario(grid.values(point)), top=1, refine=False))
         for point in islice(points, WARMING + MEASURED)
     ]
-    for what, target, part in (
-        (f"one architecture of `pangu-ultra-moe`: mean of the first {WARMING}", "", times_s[:WARMING]),
-        (f"mean of the next {MEASURED}", "0.5 s", times_s[WARMING:]),
+    for what, part in (
+        (f"one architecture of `pangu-ultra-moe`: mean of the first {WARMING}", times_s[:WARMING]),
+        (f"mean of the next {MEASURED}", times_s[WARMING:]),
     ):
-        yield what, target, f"{statistics.mean(part):.2f} s", peak_mb()
+        yield what, f"{statistics.mean(part):.2f} s", peak_mb()
 
 
 def trace():
     changes = {"training.global_batch": 120 * 48 * 2}  # dp 48, and micro-batches of 2
-    sim, made = Simulation(pangusim.load_scenario(EXAMPLES / "pangu-ultra-moe.yaml", changes)), []
-    time_s = cpu_s(lambda: made.append(chrome_trace(sim)))
-    what = f"the trace of a {sim.plan.pp}-stage, {sim.micro_batches}-micro-batch step"
-    yield what, "2 s, 10 MB", f"{time_s:.2f} s, {len(made[0]) / 1e6:.1f} MB", peak_mb()
+    job, made = pangusim.load_scenario(EXAMPLES / "pangu-ultra-moe.yaml", changes), []
+    step = pangusim.estimate(job)
+    time_s = cpu_s(lambda: made.append(chrome_trace(job)))
+    what = f"the trace of a {step.plan.pp}-stage, {step.micro_batches}-micro-batch step"
+    yield what, f"{time_s:.2f} s, {len(made[0]) / 1e6:.1f} MB", peak_mb()
 
 
 def what_if():
     job = pangusim.load_scenario(EXAMPLES / "pangu-job.yaml")
     axes = {"cluster.scale.scale_out_bandwidth": [0.5, 0.75, 1.5, 2, 4], "cluster.scale.compute": [1.25, 1.5]}
-    time_s = cpu_s(lambda: vary(job, axes))
-    yield "a ten-point what-if on `examples/pangu-job.yaml`, first call", "", f"{time_s:.1f} s", peak_mb()
+    time_s = cpu_s(lambda: pangusim.what_if(job, vary=axes))
+    yield "a ten-point what-if on `examples/pangu-job.yaml`, first call", f"{time_s:.1f} s", peak_mb()
 
 
 PARTS = {part.__name__: part for part in (estimates, command, plans, architectures, trace, what_if)}
 
 
 def main():
-    print("| Work | Target | CPU time | Peak memory |\n|---|---|---|---|", flush=True)
+    print("| Work | CPU time | Peak memory |\n|---|---|---|", flush=True)
     one_thread = os.environ | {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
     for name in PARTS:
         subprocess.run([sys.executable, __file__, name], check=True, env=one_thread)
@@ -145,5 +142,5 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         main()
     else:
-        for what, target, measured, memory_mb in PARTS[sys.argv[1]]():
-            print(f"| {what} | {target} | {measured} | {memory_mb:.0f} MB |", flush=True)
+        for what, measured, memory_mb in PARTS[sys.argv[1]]():
+            print(f"| {what} | {measured} | {memory_mb:.0f} MB |", flush=True)

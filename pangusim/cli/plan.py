@@ -19,34 +19,15 @@ from pangusim.cli.common import (
     say,
     warn,
 )
-from pangusim.errors import Infeasible
 from pangusim.io.documents import to_yaml
-from pangusim.planner.search import PlanSearch, best_launchable, search_plans
+from pangusim.planner.search import PlanSearch, search_plans
 from pangusim.report.content import summaries
-from pangusim.spec.scenario import Scenario
-from pangusim.step.result import Estimate
 
-ONE_TABLE_WIDTH = 130  # a narrower terminal gets the figures and the plans apart
+ONE_TABLE_WIDTH = 130  # on a narrower terminal, the figures and the plans get a table each
 
 
-def _search(scenario: Scenario, top: int) -> PlanSearch:
-    try:
-        return search_plans(scenario, top=top)
-    except Infeasible as error:
-        partial = {"plans": [], "considered": sum(error.rejected.values())}
-        raise Infeasible(error.reason, error.rejected, partial) from None
-
-
-def _launchable(scenario: Scenario, search: PlanSearch) -> Estimate | None:
-    """The best plan that the hardware's own framework starts. It may be one of those already found."""
-    accepted = [plan for plan in search.plans if scenario.hardware.stack.framework in plan.frameworks]
-    if search.plans[0] not in accepted and (found := best_launchable(scenario)):
-        accepted.append(found)
-    return min(accepted, key=lambda plan: plan.step_time_s, default=None)
-
-
-def _print_plans(search: PlanSearch, launchable: Estimate | None) -> None:
-    best, named = search.plans[0], summaries.numbered(search.plans, launchable)
+def _print_plans(search: PlanSearch) -> None:
+    best, named = search.best, summaries.numbered(search.plans, search.launchable)
     rows = [
         (
             name,
@@ -69,8 +50,8 @@ def _print_plans(search: PlanSearch, launchable: Estimate | None) -> None:
         print_table(header, rows, text_columns=(0, 6, 7))
 
 
-def _print(search: PlanSearch, launchable: Estimate | None) -> None:
-    best = search.plans[0]
+def _print(search: PlanSearch) -> None:
+    best, launchable = search.best, search.launchable
     say(summaries.job(best.scenario))
     print()
     say(summaries.coverage(search.considered, search.timed))
@@ -79,7 +60,7 @@ def _print(search: PlanSearch, launchable: Estimate | None) -> None:
         print()
         print_table(["plans", "rejected because"], [(f"{n:,}", why) for why, n in search.rejected.items()], (1,))
     print()
-    _print_plans(search, launchable)
+    _print_plans(search)
     print()
     say(
         f"Plan 1 is the best. {summaries.how_fast(best)} {summaries.how_sure(best)}",
@@ -104,25 +85,17 @@ def command(
 ) -> None:
     """Search the plan keys that the scenario leaves out, and give the best plans that fit."""
     job = read_job(scenario, settings, replan)
-    any_framework = job.software.framework == "any"
     with progress("Searching plans") as advance:
-        search = _search(job, top)
-        advance(1, 1 + any_framework)
-        launchable = _launchable(job, search) if any_framework else None
+        search = search_plans(job, top, progress=advance)
     if report:
         from pangusim.report.content.document import command_line
-        from pangusim.report.output import write_report
-        from pangusim.report.plan import plan_report
 
-        line = command_line("plan", scenario, set=settings, top=top, replan=replan, report=report)
-        write_report(plan_report(search, launchable, line), report)
+        search.write_report(report, command_line("plan", scenario, set=settings, top=top, replan=replan, report=report))
     if as_json:
-        found = {"plans": [plan.to_dict() for plan in search.plans]}
-        found |= {key: getattr(search, key) for key in ("considered", "rejected", "timed", "space")}
-        print_json(found | ({"launchable": launchable and launchable.to_dict()} if any_framework else {}))
+        print_json(search.to_dict())
     else:
-        _print(search, launchable)
+        _print(search)
         if report:
             say(f"# Wrote {report}")
     sys.stdout.flush()
-    warn(search.plans[0].warnings)
+    warn(search.best.warnings)

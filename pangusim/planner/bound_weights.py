@@ -1,112 +1,172 @@
-"""Bounds on a pipeline's time and memory. They hold for any costs, so one architecture's serve the next."""
+"""The weights that turn a plan's terms into lower bounds on its step time and its peak memory.
 
+Weights count how often a path runs each block. They depend on the order of a model's layers and on the pipeline, but
+on no size or speed, so they are cached and serve every architecture of a search. A `stages` argument is the layout,
+with one string for each stage. `contention` is the share of overlapped traffic that still delays the computation.
+"""
+
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from pangusim.arrays import Floats, Indices
-from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP
+from pangusim.arrays import Bools, Floats, Indices
+from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, PASSES, WGRAD
 from pangusim.pipeline.compiled import NO_CHUNK_ID, CompiledSchedule
 from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.planner.space import PipelineConfig
 from pangusim.spec.model import Layer
 from pangusim.step.costs import GATHER, REDUCE, SAVED, STATIC, UPDATE, by_kind, stack_terms
 from pangusim.step.memory import ON_DEVICE
-from pangusim.step.simulation import schedule_for
+from pangusim.step.plans import schedule_for
 from pangusim.step.stage_assignment import LayerPattern, StageAssignment, assign_stages
 from pangusim.step.timer import StepTimer
 
-# Made-up costs, in forwards of an MoE layer. They only choose which paths serve as bounds, never a time.
-_PASS_KINDS = np.array([1, 1.3, 0.5, 2.2])
-_TYPICAL = (
-    {"dense": 0.5, "head": 0.7, "other": 0.1, "gather": 4, "send": 0.1},
-    {"dense": 0.3, "head": 0.3, "other": 0.05, "gather": 1, "send": 0.03},
+SEND = -1
+"""The index of the send between stages among a plan's terms."""
+ONLY_VARIANT = 0
+"""The index on the `variant` axis of a stage assignment whose memory policy covers every layer."""
+
+# Made-up costs, in units of an MoE layer's forward pass. They only choose which paths serve as bounds: a bound is
+# always worked out from a plan's real costs, so a poor choice makes it loose and never wrong.
+_TYPICAL_PASS_COSTS = {FWD: 1, DGRAD: 1.3, WGRAD: 0.5, FWD_BWD_OVERLAP: 2.2}
+_TYPICAL_BLOCK_COSTS = (
+    {"moe": 1, "dense": 0.5, "head": 0.7, "other": 0.1, "gather": 4, "send": 0.1},
+    {"moe": 1, "dense": 0.3, "head": 0.3, "other": 0.05, "gather": 1, "send": 0.03},
 )
-_STATIC_WEIGHTS = (1, 10, 100)  # a layer's parameters against its activations for one micro-batch
+_TYPICAL_STATE_RATIOS = (1, 10, 100)  # a layer's model states against its activations for one micro-batch
 
 
 def assignment_of(
-    pattern: LayerPattern, stages: tuple[str, ...], pipeline: PipelineConfig, micro_batches: int, counts: Any = None
+    pattern: LayerPattern,
+    stages: tuple[str, ...],
+    pipeline: PipelineConfig,
+    micro_batches: int,
+    counts: Sequence[Sequence[int]] | None = None,
 ) -> StageAssignment:
+    """Compile the pipeline's schedule and lay the model's blocks on it. `counts` is that of `assign_stages`."""
     schedule = schedule_for(pipeline.schedule, pipeline.pp, pipeline.vpp, micro_batches, pipeline.overlap)
     return assign_stages(pattern, stages, schedule, ep_overlap="ep" in pipeline.overlap, counts=counts)
 
 
-def _paired_passes(schedule: CompiledSchedule, type_chunk: Indices) -> Indices:
-    """[slot] how many of its forwards, or backwards, are half of a pair."""
-    in_pair = (schedule.forward_chunk != NO_CHUNK_ID) & (schedule.dgrad_chunk != NO_CHUNK_ID)
-    return np.bincount(type_chunk[in_pair], schedule.type_repeats[in_pair], minlength=schedule.slots)
+def runs_forward_with_backward(schedule: CompiledSchedule) -> Bools:
+    """[action type] Whether it runs a forward and a backward together, as EP overlap needs."""
+    return np.asarray((schedule.forward_chunk != NO_CHUNK_ID) & (schedule.dgrad_chunk != NO_CHUNK_ID))
+
+
+class BubbleWeights(NamedTuple):
+    """The weights of the bubble bound, which grows linearly with the number of micro-batches."""
+
+    fewest_micro_batches: int
+    """The fewest that the schedule allows."""
+    shortest_step: Floats
+    """[busy rank, term] The weights for a step of that many."""
+    per_micro_batch: Floats
+    """[busy rank, term] What each further micro-batch adds."""
+
+    def for_step(self, micro_batches: int) -> Floats:
+        """[busy rank, term] The weights for a step of `micro_batches`. Each row gives a lower bound."""
+        return self.shortest_step + (micro_batches - self.fewest_micro_batches) * self.per_micro_batch
 
 
 @lru_cache(maxsize=2**15)
 def bubble_bound_weights(
     pattern: LayerPattern, stages: tuple[str, ...], pipeline: PipelineConfig, contention: float
-) -> Floats:
-    """[2, rank, term] weights: for the shortest step that the schedule allows, and for each micro-batch more.
+) -> BubbleWeights:
+    """The weights of the bubble bound, for a few of the pipeline's busiest ranks.
 
-    Each of a few busy ranks waits for its first micro-batch, does all its work with as many layers
-    paired as its warm-up and cool-down allow, and sends the last gradient back up the pipeline.
+    No step is shorter than what one rank must go through in sequence. It waits for the optimizer's update and for its
+    first micro-batch to come down the pipeline (the fill). It does all of its own work, with as much EP overlap as
+    the schedule allows. Then its last gradient goes back up the pipeline (the drain) and is reduced.
     """
     fewest = SCHEDULES[pipeline.schedule].min_micro_batches(pipeline.pp, pipeline.vpp)
     assignment = assignment_of(pattern, stages, pipeline, fewest)
-    schedule = assignment.schedule
-    chunk_runs, chunk_held, held = assignment.runs[:, 0], assignment.held[:, 0], assignment.rank_held
-    runs = assignment.by_rank(chunk_runs).sum(axis=1)
-    pairing = assignment.moe * assignment.ep_overlap
-    pairs = pairing * np.minimum(
-        *(
-            assignment.by_rank(chunk_runs * _paired_passes(schedule, half)[:, None]).sum(axis=1)
-            for half in (schedule.forward_chunk, schedule.dgrad_chunk)
-        )
-    )
-    sends = np.bincount(schedule.type_rank, schedule.type_repeats * schedule.type_sends)
-    blocking = contention if "pp" in pipeline.overlap else 1.0
-    serial = contention if "dp" in pipeline.overlap else 1.0
-    # For each block, the rank with most of it that waits longest for its first micro-batch.
-    ranks = np.unique(pipeline.pp - 1 - np.column_stack([runs, runs.sum(axis=1)])[::-1].argmax(axis=0))
+    schedule, directions = assignment.schedule, assignment.schedule.directions
+    chunk_runs, chunk_held = assignment.runs[:, ONLY_VARIANT], assignment.held[:, ONLY_VARIANT]  # [chunk id, block]
+    rank_runs, rank_held = _sum_by_rank(assignment, chunk_runs), assignment.rank_held  # [rank, block]
+    overlappable = assignment.moe & assignment.ep_overlap  # [block]
+    overlapped_runs = overlappable * _overlapped_runs(assignment, chunk_runs)  # [rank, block]
+    rank_sends = np.bincount(schedule.type_rank, schedule.type_repeats * schedule.type_sends)
+    exposed_send = contention if "pp" in pipeline.overlap else 1.0
+    exposed_dp = contention if "dp" in pipeline.overlap else 1.0
+    most_layers_held = rank_held[(rank_held @ pattern.blocks_before[-1]).argmax()]
 
-    weights = np.zeros((2, len(ranks), (REDUCE + 1) * runs.shape[1] + 1))
-    for rank, shortest, each_more in zip(ranks.tolist(), *weights, strict=True):
-        by_kind(each_more)[:FWD_BWD_OVERLAP] = runs[rank] * ~pairing / len(schedule.directions)
-        by_kind(each_more)[FWD_BWD_OVERLAP] = runs[rank] * pairing / len(schedule.directions)
-        each_more[-1] = sends[rank] * blocking / fewest
+    ranks = _busy_ranks(rank_runs)
+    shape = len(ranks), (REDUCE + 1) * len(pattern.blocks) + 1
+    weights = BubbleWeights(fewest, np.zeros(shape), np.zeros(shape))
+    for rank, shortest, each_more in zip(ranks.tolist(), weights.shortest_step, weights.per_micro_batch, strict=True):
+        # A further micro-batch is assumed to overlap wherever it could, which can only make the bound lower.
+        by_kind(each_more)[PASSES] = rank_runs[rank] * ~overlappable / len(directions)
+        by_kind(each_more)[FWD_BWD_OVERLAP] = rank_runs[rank] * overlappable / len(directions)
+        each_more[SEND] = rank_sends[rank] * exposed_send / fewest
 
-        direction, place = (int(index[0]) for index in np.nonzero(schedule.directions == rank * schedule.chunks))
-        first, upstream = (
-            schedule.directions[direction, 0],
-            chunk_runs[schedule.directions[direction, :place]].sum(axis=0),
-        )
-        kinds, drains = by_kind(shortest), schedule.whole_backwards
-        kinds[:FWD_BWD_OVERLAP], kinds[FWD_BWD_OVERLAP] = (
-            runs[rank] * schedule.micro_batches_per_direction - pairs[rank],
-            pairs[rank],
-        )
-        kinds[FWD] += upstream
-        kinds[DGRAD:FWD_BWD_OVERLAP] += upstream * drains
-        # The first hop back is one of the rank's own sends, so only its latency is new.
-        shortest[-1] = sends[rank] * blocking + place + drains * max(place - blocking, 0)
+        # The rank's own work.
+        kinds = by_kind(shortest)
+        kinds[PASSES] = rank_runs[rank] * schedule.micro_batches_per_direction - overlapped_runs[rank]
+        kinds[FWD_BWD_OVERLAP] = overlapped_runs[rank]
 
-        # One block's worth of the first stage's traffic is exposed however well it overlaps.
-        edge = (1 - serial) * chunk_held[first] / chunk_held[first].sum()
-        kinds[UPDATE] = held[(held @ pattern.blocks_before[-1]).argmax()]
-        kinds[GATHER] = serial * held[first // schedule.chunks] + edge if "dp" in pipeline.overlap else kinds[UPDATE]
-        kinds[REDUCE] = serial * held[first // schedule.chunks] + edge if drains else serial * held[rank]
+        # The fill and the drain, through the stages before the rank's first chunk. A schedule that defers weight
+        # gradients can work on them during the drain, so there the drain is not counted.
+        direction, hops = np.argwhere(directions == rank * schedule.chunks)[0].tolist()
+        upstream_runs = chunk_runs[directions[direction, :hops]].sum(axis=0)
+        kinds[FWD] += upstream_runs
+        shortest[SEND] = rank_sends[rank] * exposed_send + hops
+        if schedule.whole_backwards:
+            kinds[[DGRAD, WGRAD]] += upstream_runs
+            # The first hop back is one of the rank's own sends, so only its latency is new.
+            shortest[SEND] += max(hops - exposed_send, 0)
+
+        # The update and the data-parallel traffic. However well that overlaps, one block's worth is exposed on the
+        # first stage, before its first forward and after its last backward.
+        first_chunk = directions[direction, 0]
+        one_block = (1 - exposed_dp) * chunk_held[first_chunk] / chunk_held[first_chunk].sum()
+        first_stage_traffic = exposed_dp * rank_held[first_chunk // schedule.chunks] + one_block
+        kinds[UPDATE] = most_layers_held
+        kinds[GATHER] = first_stage_traffic if "dp" in pipeline.overlap else most_layers_held
+        kinds[REDUCE] = first_stage_traffic if schedule.whole_backwards else exposed_dp * rank_held[rank]
     return weights
+
+
+def _sum_by_rank(assignment: StageAssignment, by_chunk: Floats) -> Floats:
+    """[rank, block] The sum of `by_chunk` [chunk id, block] over each rank's chunks."""
+    return np.asarray(assignment.by_rank(by_chunk).sum(axis=1))
+
+
+def _overlapped_runs(assignment: StageAssignment, chunk_runs: Floats) -> Floats:
+    """[rank, block] The most runs of a block in one step that can have a forward overlapped with a backward."""
+    schedule = assignment.schedule
+    together = runs_forward_with_backward(schedule)
+
+    def runs_together(chunk_of_type: Indices) -> Floats:
+        passes = np.bincount(chunk_of_type[together], schedule.type_repeats[together], minlength=len(chunk_runs))
+        return _sum_by_rank(assignment, chunk_runs * passes[:, None])
+
+    return np.asarray(np.minimum(runs_together(schedule.forward_chunk), runs_together(schedule.dgrad_chunk)))
+
+
+def _busy_ranks(rank_runs: Floats) -> Indices:
+    """The ranks that run the most of some block, or of all blocks together, given `rank_runs` [rank, block].
+
+    Of ranks that tie, the last is taken, because it waits longest for its first micro-batch.
+    """
+    with_total = np.column_stack([rank_runs, rank_runs.sum(axis=1)])
+    return np.unique(len(rank_runs) - 1 - with_total[::-1].argmax(axis=0))
 
 
 @lru_cache(maxsize=256)
 def _typical_terms(pattern: LayerPattern) -> list[Floats]:
+    """[term] Made-up terms for a model's blocks, one array for each entry of `_TYPICAL_BLOCK_COSTS`."""
     names = [block.feed_forward if isinstance(block, Layer) else block for block in pattern.blocks]
+    is_moe = [name == "moe" for name in names]
     found = []
-    for costs in _TYPICAL:
-        sizes = np.array([(costs | {"moe": 1}).get(name, costs["other"]) for name in names])
-        times = np.outer(_PASS_KINDS, sizes)
-        times[FWD_BWD_OVERLAP] = np.where(
-            [name == "moe" for name in names], times[FWD_BWD_OVERLAP], times[:FWD_BWD_OVERLAP].sum(axis=0)
-        )
-        gather = sizes**2 * costs["gather"]
-        found.append(stack_terms(times, gather / 20, gather, 2 * gather, np.array(costs["send"])))
+    for costs in _TYPICAL_BLOCK_COSTS:
+        forward = np.array([costs.get(name, costs["other"]) for name in names])
+        passes = np.outer(list(_TYPICAL_PASS_COSTS.values()), forward)
+        passes[FWD_BWD_OVERLAP] = np.where(is_moe, passes[FWD_BWD_OVERLAP], passes[PASSES].sum(axis=0))
+        gather = forward**2 * costs["gather"]
+        update, reduce = gather / 20, 2 * gather
+        found.append(stack_terms(passes, update, gather, reduce, np.array(costs["send"])))
     return found
 
 
@@ -114,25 +174,29 @@ def _typical_terms(pattern: LayerPattern) -> list[Floats]:
 def typical_path_weights(
     pattern: LayerPattern, stages: tuple[str, ...], pipeline: PipelineConfig, contention: float, micro_batches: int
 ) -> Floats:
-    """[path, term] the critical paths under typical costs. Uneven stages make them zigzag."""
-    timer = StepTimer(
-        assignment_of(pattern, stages, pipeline, micro_batches), pipeline.overlap, contention, straggler_factor=1
-    )
-    return np.array(
-        [
-            timer.critical_path_weights(terms, timer.timeline(terms, compiled=True))[0]
-            for terms in _typical_terms(pattern)
-        ]
-    )
+    """[path, term] The weights of the paths that are critical under typical costs.
+
+    Where stages are uneven, such a path goes back and forth between ranks, which the bubble bound cannot see.
+    """
+    assignment = assignment_of(pattern, stages, pipeline, micro_batches)
+    timer = StepTimer(assignment, pipeline.overlap, contention, straggler_factor=1)
+    paths = []
+    for terms in _typical_terms(pattern):
+        weights, _ = timer.critical_path_weights(terms, timer.timeline(terms, compiled=True))
+        paths.append(weights)
+    return np.array(paths)
 
 
 @lru_cache(maxsize=2**15)
 def typical_peak_counts(
     pattern: LayerPattern, stages: tuple[str, ...], pipeline: PipelineConfig, micro_batches: int
 ) -> Floats:
-    """[moment, use x block] the few moments at which a device is usually fullest."""
-    categories = assignment_of(pattern, stages, pipeline, micro_batches).peak_candidates[1]
-    sizes = np.array([by_kind(terms)[FWD] for terms in _typical_terms(pattern)]).T
-    static, saved = categories[:, STATIC] @ sizes**2, categories[:, SAVED] @ sizes
-    fullest = np.unique([(saved + weight * static).argmax(axis=0) for weight in _STATIC_WEIGHTS])
-    return np.asarray(categories[fullest, ON_DEVICE].reshape(len(fullest), -1))
+    """[peak candidate, memory category x block] What a device holds at the few instants when it is typically fullest.
+
+    These are some of the instants that the exact peak is taken over, so they give a lower bound on it.
+    """
+    _, counts = assignment_of(pattern, stages, pipeline, micro_batches).peak_candidates
+    sizes = np.array([by_kind(terms)[FWD] for terms in _typical_terms(pattern)]).T  # [block, set of typical costs]
+    states, activations = counts[:, STATIC] @ sizes**2, counts[:, SAVED] @ sizes
+    fullest = np.unique([(activations + ratio * states).argmax(axis=0) for ratio in _TYPICAL_STATE_RATIOS])
+    return np.asarray(counts[fullest, ON_DEVICE].reshape(len(fullest), -1))

@@ -1,89 +1,107 @@
-"""Which other layer splits are worth timing."""
+"""Which other layouts are worth timing when a plan is refined. A layout is a tuple with a string for each stage."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from pangusim.arrays import Floats
-from pangusim.cost.axes import FWD_BWD_OVERLAP
+from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, PASSES, WGRAD
 from pangusim.pipeline.compiled import NO_CHUNK_ID
+from pangusim.planner.bound_weights import runs_forward_with_backward
 from pangusim.step.costs import by_kind
 from pangusim.step.layouts import balanced_stages, spell_stages, stage_sizes
-from pangusim.step.simulation import Simulation
+from pangusim.step.retiming import Retimer
 from pangusim.step.timer import StepTimer, Timeline
 
-SOURCES = 16  # stages that a layer may leave, the most critical first
+Layout = tuple[str, ...]
+
+MAX_SOURCES = 16  # a layer may leave only this many stages: those that weigh most on the critical path
+MIN_GAIN = 1e-6  # of the step time; a move that is predicted to gain less is not tried
+CROWDING_WEIGHT = 1e-3  # small, so that how full a stage is decides only between moves that otherwise tie
+EXTRA_FIRST_LAYERS, EXTRA_LAST_LAYERS = (0, 1, 2), (0, 1, -1)
 
 
-def seed_layouts(sim: Simulation, terms_s: Floats) -> list[tuple[str, ...]]:
-    """The default rule with the ends weighed by their real times, and a layer heavier or lighter."""
-    plan, model = sim.plan, sim.scenario.model
-    time_s = dict(zip(sim.pattern.blocks, by_kind(terms_s)[FWD_BWD_OVERLAP].tolist(), strict=False))
-    layers_s = [time_s[layer] for layer in model.layers]
-    usual_s, mtp = float(np.median(layers_s)), model.num_nextn_predict_layers
-    first = (time_s["embedding"] + layers_s[0] - usual_s) / usual_s
-    last = (time_s["head"] * (1 + mtp) + time_s.get("mtp", 0) * mtp) / usual_s
-    ends = [(first + more_first, last + more_last) for more_first in (0, 1, 2) for more_last in (0, 1, -1)]
-    found = (balanced_stages(sim.scenario, plan.schedule, plan.pp, plan.vpp, *loads) for loads in ends)
-    return [stages for stages in dict.fromkeys(found) if stages != sim.stages]
+def starting_layouts(retimer: Retimer, terms_s: Floats) -> list[Layout]:
+    """Other layouts to start from, for the plan of `retimer` with `terms_s` [term].
+
+    They come from the default rule, but with the embedding and the head weighed by their real times instead of their
+    FLOPs, and then with the first and the last stage taken to be a layer or two heavier or lighter.
+    """
+    plan, model = retimer.plan, retimer.scenario.model
+    block_s = dict(zip(retimer.pattern.blocks, by_kind(terms_s)[FWD_BWD_OVERLAP].tolist(), strict=False))
+    layers_s = [block_s[layer] for layer in model.layers]
+    median_layer_s, mtp_layers = float(np.median(layers_s)), model.num_nextn_predict_layers
+    first_load = (block_s["embedding"] + layers_s[0] - median_layer_s) / median_layer_s
+    last_load = (block_s["head"] * (1 + mtp_layers) + block_s.get("mtp", 0) * mtp_layers) / median_layer_s
+    layouts = (
+        balanced_stages(retimer.scenario, plan.schedule, plan.pp, plan.vpp, first_load + first, last_load + last)
+        for first in EXTRA_FIRST_LAYERS
+        for last in EXTRA_LAST_LAYERS
+    )
+    return [stages for stages in dict.fromkeys(layouts) if stages != retimer.stages]
 
 
 class LayerMoves:
-    """Moves of one layer. Each critical path seen so far says roughly what a move would do to the time."""
+    """Proposes moves of one layer from one stage to another.
 
-    def __init__(self, sim: Simulation) -> None:
-        self.schedule, self.model = sim.schedule, sim.scenario.model
-        self._stage_rank = sim.schedule.directions[0] // sim.schedule.chunks
-        self._layer = int(sim.pattern.blocks_before[-1].argmax())
+    The length of a path through the schedule is nearly linear in the number of layers of each stage. The critical
+    paths of the layouts timed so far therefore predict roughly what a move would do, without timing it.
+    """
+
+    def __init__(self, retimer: Retimer) -> None:
+        self._schedule = schedule = retimer.schedule
+        self._mtp_layers = retimer.scenario.model.num_nextn_predict_layers
+        self._stage_rank = schedule.directions[0] // schedule.chunks
+        """[stage] The rank that runs it."""
+        self._commonest_block = int(retimer.pattern.blocks_before[-1].argmax())
+        """The kind of layer that the model has most of. Every layer that moves is taken to be one of these."""
         self._slopes_s: list[Floats] = []
-        """[path, stage] what one more layer adds."""
+        """[path, stage] What one more layer on the stage adds to the path."""
         self._offsets_s: list[float] = []
+        """[path] The rest of the path's length."""
 
-    def learn(self, stages: tuple[str, ...], timer: StepTimer, terms_s: Floats, timeline: Timeline) -> None:
-        schedule, made = self.schedule, timer.critical_path_weights(terms_s, timeline)[1]
-        layer_s = by_kind(terms_s)[:, self._layer]
-        in_pair = (
-            (schedule.forward_chunk != NO_CHUNK_ID)
-            & (schedule.dgrad_chunk != NO_CHUNK_ID)
-            & timer.assignment.ep_overlap
-        )
-        passes = (
-            made
-            * np.where(in_pair, layer_s[FWD_BWD_OVERLAP] / layer_s[:FWD_BWD_OVERLAP].sum(), 1)
-            * timer.straggler_factor
-        )
+    def add_critical_path(self, stages: Layout, timer: StepTimer, terms_s: Floats, timeline: Timeline) -> None:
+        """Remember the critical path of a layout that has been timed with `terms_s` [term]."""
+        schedule = self._schedule
+        _, actions_on_path = timer.critical_path_weights(terms_s, timeline)  # [action type]
+        layer_s = by_kind(terms_s)[:, self._commonest_block]  # [kind]
+        overlapped = runs_forward_with_backward(schedule) & timer.assignment.ep_overlap
+        overlap_factor = np.where(overlapped, layer_s[FWD_BWD_OVERLAP] / layer_s[PASSES].sum(), 1)
+        passes_on_path = actions_on_path * overlap_factor * timer.straggler_factor
         slopes_s = np.zeros(len(stages))
-        for pass_kind, slots in enumerate((schedule.forward_chunk, schedule.dgrad_chunk, schedule.wgrad_chunk)):
-            own_s = passes * (slots != NO_CHUNK_ID) * layer_s[pass_kind]
-            slopes_s += np.bincount(schedule.chunk_stage[slots], own_s, len(stages))
+        chunks_by_pass = {FWD: schedule.forward_chunk, DGRAD: schedule.dgrad_chunk, WGRAD: schedule.wgrad_chunk}
+        for pass_kind, chunk_ids in chunks_by_pass.items():
+            added_s = np.where(chunk_ids == NO_CHUNK_ID, 0, passes_on_path * layer_s[pass_kind])
+            slopes_s += np.bincount(schedule.chunk_stage[chunk_ids], added_s, len(stages))
         self._slopes_s.append(slopes_s)
         self._offsets_s.append(timeline.step_time_s - float(slopes_s @ stage_sizes(stages)))
 
-    def _moved(self, stages: tuple[str, ...], source: int, target: int) -> tuple[str, ...]:
-        sizes = stage_sizes(stages).tolist()
-        sizes[source] -= 1
-        sizes[target] += 1
-        return spell_stages(sizes, self.model.num_nextn_predict_layers)
-
-    def faster(self, stages: tuple[str, ...], time_s: float) -> Iterator[tuple[str, ...]]:
-        """Moves that no known path says are slower, the most promising first."""
+    def faster_layouts(self, stages: Layout, step_time_s: float) -> Iterator[Layout]:
+        """Yield the layouts one move away in which every known path is shorter than `step_time_s`, best first."""
         sizes, slopes_s = stage_sizes(stages), np.array(self._slopes_s)
-        paths_s = np.minimum(self._offsets_s + slopes_s @ sizes, time_s)
-        critical_s = slopes_s[paths_s.argmax()] * (sizes > 0)
-        sources = np.argsort(-critical_s, kind="stable")[: min(SOURCES, np.count_nonzero(critical_s))]
-        moved_s = ((paths_s[:, None] - slopes_s[:, sources])[..., None] + slopes_s[:, None]).max(axis=0)
-        # Other things equal, a layer goes to a light rank and a light stage.
-        crowding = np.bincount(self._stage_rank, sizes)[self._stage_rank] + sizes
-        ranked = moved_s + 1e-3 * critical_s.max() * (crowding - crowding[sources, None])
+        paths_s = np.minimum(self._offsets_s + slopes_s @ sizes, step_time_s)  # [path]
+        relief_s = np.where(sizes > 0, slopes_s[paths_s.argmax()], 0)  # [stage] off the longest path, for a layer
+        sources = np.argsort(-relief_s, kind="stable")[: min(MAX_SOURCES, np.count_nonzero(relief_s))]
+        removed_s = paths_s[:, None] - slopes_s[:, sources]  # [path, source]
+        predicted_s = (removed_s[:, :, None] + slopes_s[:, None, :]).max(axis=0)  # [source, target stage]
+        crowding = np.bincount(self._stage_rank, sizes)[self._stage_rank] + sizes  # [stage] its rank's layers and own
+        ranked = predicted_s + CROWDING_WEIGHT * relief_s.max() * (crowding - crowding[sources, None])
         for move in np.argsort(ranked, axis=None, kind="stable").tolist():
             source, target = divmod(move, len(sizes))
-            if moved_s[source, target] >= time_s * (1 - 1e-6):
+            if predicted_s[source, target] >= step_time_s * (1 - MIN_GAIN):
                 return
             yield self._moved(stages, sources[source], target)
 
-    def lighter(self, stages: tuple[str, ...], excess_bytes: Floats) -> Iterator[tuple[str, ...]]:
-        """Moves from the rank that is furthest over its memory to those with most room."""
-        over = excess_bytes[self._stage_rank]
-        for target in np.argsort(over, kind="stable").tolist():
-            for source in np.flatnonzero((over == over.max()) & (over > over[target]) & (stage_sizes(stages) > 0)):
-                yield self._moved(stages, int(source), target)
+    def lighter_layouts(self, stages: Layout, excess_bytes: Floats) -> Iterator[Layout]:
+        """Yield the layouts that move a layer off the rank with most `excess_bytes` [rank], to the emptiest first."""
+        stage_excess = excess_bytes[self._stage_rank]
+        can_give = (stage_excess == stage_excess.max()) & (stage_sizes(stages) > 0)
+        for target in np.argsort(stage_excess, kind="stable").tolist():
+            for source in np.flatnonzero(can_give & (stage_excess > stage_excess[target])).tolist():
+                yield self._moved(stages, source, target)
+
+    def _moved(self, stages: Layout, source: int, target: int) -> Layout:
+        sizes = stage_sizes(stages).tolist()
+        sizes[source] -= 1
+        sizes[target] += 1
+        return spell_stages(sizes, self._mtp_layers)

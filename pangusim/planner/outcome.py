@@ -8,8 +8,7 @@ from pangusim.errors import Infeasible, InputError, Problem
 from pangusim.io.documents import Document
 from pangusim.planner.parallel_configs import OUT_OF_MEMORY
 from pangusim.planner.ranking import rank_plans
-from pangusim.progress import Progress as Progress
-from pangusim.progress import no_progress
+from pangusim.progress import Progress, no_progress
 from pangusim.spec.fields import validate
 from pangusim.spec.loading import Changes, apply_changes, load_scenario
 from pangusim.spec.plan import Plan
@@ -122,8 +121,3 @@ def try_plan(scenario: Scenario, plan: Plan) -> Estimate | None:
     except InputError:
         return None
     return result if result.fits else None
-
-
-def fixed_key_remedy(scenario: Scenario, fixed: Sequence[str]) -> str:
-    """The remedy of `blame_fixed_keys`, after a space."""
-    return f" {blame_fixed_keys(Outcome(None), scenario, fixed).remedy}".rstrip()

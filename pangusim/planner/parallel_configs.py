@@ -1,198 +1,246 @@
-"""The first cut: every valid (sharding, pp, ZeRO stage), with a bound that needs no schedule."""
+"""Every valid parallel config of a space, with its costs and a lower bound that needs no schedule."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pangusim.arrays import Floats, Indices
+from pangusim.arrays import Bools, Floats, Indices
 from pangusim.cost.axes import FWD_BWD_OVERLAP
 from pangusim.cost.blocks import block_copies, block_counts
 from pangusim.cost.memory_policies import Options, PolicyCosts, beside_s, policy_costs
 from pangusim.cost.model_states import ModelStates, StateCosts, send_time_s
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, shard_for
+from pangusim.planner.rule_checks import keys_read, passes_rules
 from pangusim.planner.space import PlanSpace
-from pangusim.spec.rules import PlanView, Rule
-from pangusim.step.costs import Costs, combine, join_variants, stack_blocks, stack_terms, with_zero_traffic_s
-from pangusim.step.simulation import transient_load_share
+from pangusim.spec.rules import PlanView
+from pangusim.step.costs import (
+    Costs,
+    combine,
+    join_variants,
+    stack_blocks,
+    stack_terms,
+    transient_load_share,
+    with_zero_traffic_s,
+)
 from pangusim.step.timer import straggler_factor
 
 OUT_OF_MEMORY = "out of device memory"
+MESH_KEYS = frozenset({*SHARDING_KEYS, "pp"})
+FASTEST, SMALLEST = 0, -1
+"""The ends of a `PlanSpace`'s recomputes, swaps and optimizer swaps: the one that takes least time, or least memory."""
+ALL_SHARDINGS = slice(None)
+
+PolicyPick = tuple[int | Indices, int | Indices, Indices]
+"""[plan] The recompute, swap and sharding index of each plan in a `PolicyCosts`."""
 
 
-def passing(rules: Iterable[Rule], view: PlanView, plans_each: Any, rejected: Counter[str]) -> NDArray[np.bool_]:
-    """Which of the view's entries break no rule. `plans_each` has their shape, and counts their plans."""
-    alive = np.ones(plans_each.shape, dtype=bool)
-    for rule in rules:
-        broken = rule.broken(view)
-        if broken is not False and np.any(broken):
-            rejected[rule.reason] += int(plans_each[alive & broken].sum())
-            alive &= np.logical_not(broken)
-    return alive
-
-
-def decided_by(rule: Rule, *keys: str) -> bool:
-    return set(rule.reads.split()) <= {*SHARDING_KEYS, *keys}
-
-
-def classes(*columns: Any) -> Indices:
-    """A number from 0 for each entry, shared by those that agree in every column."""
+def group_numbers(*columns: Any) -> Indices:
+    """[entry] A number from 0 for each entry, shared by the entries that agree in every one of `columns` [entry]."""
     order = np.lexsort(columns)
-    changes = np.any([np.diff(column[order], prepend=column[order[0]]) for column in columns], axis=0)
+    starts_group = np.any([np.diff(column[order], prepend=column[order[0]]) for column in columns], axis=0)
     numbers = np.empty_like(order)
-    numbers[order] = changes.cumsum()
+    numbers[order] = starts_group.cumsum()
     return numbers
 
 
 class ParallelConfigs:
-    """A cell is numbered split x ZeRO stages + stage. A split is a `row` of the priced shardings with a pp.
+    """The parallel configs that break no rule, priced together.
 
-    The rest of a plan is its shape and its policy: what it recomputes and swaps.
+    A config is a mesh with a ZeRO stage, and is known by its number: mesh x ZeRO stages + index of the ZeRO stage.
+    Meshes are sorted by their number of micro-batches and then by pp. The plans of meshes that break a rule, and of
+    configs whose model states alone do not fit, are counted in `rejected`.
     """
 
     def __init__(self, space: PlanSpace, rejected: Counter[str]) -> None:
-        self.space, self.scenario = space, space.scenario
-        self.contention = self.scenario.hardware.stack.contention
-        self.policies_each = len(space.recomputes) * len(space.swaps) * len(space.optimizer_swaps)
+        self.space, self._scenario = space, space.scenario
+        self._contention = space.scenario.hardware.stack.contention
+        self._zero_count = len(space.zeros)
+        self.policies_per_config = len(space.recomputes) * len(space.swaps) * len(space.optimizer_swaps)
+        self.work_bound_s: Floats = np.zeros(0)
+        """[config] The work bound. It is infinite for a config whose model states alone do not fit."""
+
         pps = np.array(space.pps)
-        plans_each = np.array([len(space.pipelines(pp)) * self.policies_each for pp in space.pps])
-        counts = np.broadcast_to(plans_each * len(space.zeros), (len(space.shardings["tp"]), len(pps)))
-        self.considered = int(counts.sum())
-        view = PlanView(self.scenario, pp=pps, **{key: column[:, None] for key, column in space.shardings.items()})
-        valid = passing((rule for rule in space.rules if decided_by(rule, "pp")), view, counts, rejected)
-        self.bound_s: Floats = np.zeros(0)
-        """[cell] infinite if its parameters alone do not fit."""
-        if valid.any():
-            used = valid.any(axis=1)
-            self.shardings = {key: column[used] for key, column in space.shardings.items()}
-            row, which_pp = np.nonzero(valid[used])
-            micro_batches = view.micro_batches[valid]
-            order = np.argsort(micro_batches * len(pps) + which_pp, kind="stable")
-            self.row, self.pp, self.micro_batches = row[order], pps[which_pp[order]], micro_batches[order]
-            self._price()
-            too_big = self._bound()
-            rejected[OUT_OF_MEMORY] += int(too_big.sum(axis=0) @ plans_each[which_pp[order]])
+        plans_per_config = np.array([len(space.pipelines(pp)) for pp in space.pps]) * self.policies_per_config  # [pp]
+        plans_per_mesh = np.broadcast_to(plans_per_config * self._zero_count, (len(space.shardings["tp"]), len(pps)))
+        self.considered = int(plans_per_mesh.sum())
+        """How many plans the space has, valid or not."""
 
-    def _price(self) -> None:
-        scenario, space, row, pp = self.scenario, self.space, self.row, self.pp
-        self.shard = shard = shard_for(scenario, self.shardings)
-        self.blocks = price_blocks(scenario, shard, space.operator_overlap)
-        self.transient_load_share = transient_load_share(shard)
-        self.fastest = self._priced(slice(None), *space.fastest_policy)
-        # Parameters and their groups follow from few keys, so price each combination of those once.
-        moved = np.where(shard.placement == "dynamic", 1 + shard.load.moved_share, 0)
-        code = classes(shard.tp, shard.cp > 1, shard.ep, shard.etp, moved)[row] * (pp.max() + 1) + pp
-        example = np.full(code.max() + 1, -1)
-        example[code] = np.arange(len(code))
-        self._kind, example = (np.cumsum(example >= 0) - 1)[code], example[example >= 0]
-        replicas = ModelStates(scenario, shard, self.blocks, row[example], pp[example])
-        self._limit_bytes = replicas.limit_bytes
-        states = [replicas.costs(zero, swapped) for swapped in space.optimizer_swaps for zero in space.zeros]
-        self._states = np.array([[getattr(state, f.name) for state in states] for f in fields(StateCosts)])
-        self._states = self._states.swapaxes(1, 2).reshape(len(self._states), len(self.blocks), -1)
-        """[field, block, optimizer swap x ZeRO stage x kind]"""
+        view = PlanView(space.scenario, pp=pps, **{key: column[:, None] for key, column in space.shardings.items()})
+        rules = (rule for rule in space.rules if keys_read(rule) <= MESH_KEYS)
+        valid = passes_rules(rules, view, plans_per_mesh, rejected)  # [sharding, pp]
+        if not valid.any():
+            return
+        used = valid.any(axis=1)
+        self.shardings = {key: column[used] for key, column in space.shardings.items()}
+        """[sharding] The values of each sharding key, for the shardings that are valid with some pp."""
+        sharding, pp_index = np.nonzero(valid[used])
+        micro_batches = view.micro_batches[valid]
+        order = np.lexsort((pp_index, micro_batches))
+        self._mesh_sharding: Indices = sharding[order]
+        self._mesh_pp: Indices = pps[pp_index[order]]
+        self._mesh_micro_batches: Indices = micro_batches[order]
 
-    def _bound(self) -> NDArray[np.bool_]:
-        """Sets `bound_s`, and gives [ZeRO stage, split] where the average rank's parameters do not fit."""
-        counts = block_counts(self.scenario.model)
-        passes = np.array(list(counts.values()), dtype=float)
-        held = np.array(list(block_copies(self.scenario.model).values()), dtype=float)
-        state = StateCosts(*self._states)
+        self._price_blocks()
+        self._price_model_states()
+        too_large = self._states_too_large()
+        rejected[OUT_OF_MEMORY] += int(too_large.sum(axis=0) @ plans_per_config[pp_index[order]])
+        self.work_bound_s = np.where(too_large, np.inf, self._work_bound_s()).T.ravel()
 
-        def by_config(values: Floats, optimizer_swap: int = 0) -> Floats:
-            by_state = values.reshape(-1, len(self.space.zeros), len(self._limit_bytes))
-            return np.asarray(by_state[optimizer_swap].take(self._kind, axis=1))
+    def sharding_of(self, configs: int | Indices) -> Indices:
+        """[config] The index of each config's sharding in `shardings`."""
+        return np.asarray(self._mesh_sharding[configs // self._zero_count])
 
-        # The average rank cannot beat its own work, and traffic that overlaps still costs its contention.
-        work_s = (passes @ self.fastest.time_s[FWD_BWD_OVERLAP, :, 0, 0])[self.row]
-        traffic_s = by_config(passes @ (state.forward_traffic_s + state.backward_traffic_s))
-        once_s = by_config(held @ (state.update_s + state.placement_s))
-        bound_s = self.micro_batches * beside_s(work_s, traffic_s, self.contention) + once_s
-        bound_s *= straggler_factor(self.scenario) / self.pp
-        limit_bytes = self._limit_bytes[self._kind] + by_config(state.unfragmented_bytes.sum(axis=0), -1)
-        too_big = by_config(held @ state.static_bytes, -1) > limit_bytes * self.pp
-        self.bound_s = np.where(too_big, np.inf, bound_s).T.ravel()
-        return np.asarray(too_big)
+    def zero_of(self, configs: int | Indices) -> Indices:
+        """[config] The ZeRO stage of each config."""
+        return np.asarray(np.take(self.space.zeros, configs % self._zero_count))
 
-    def split_of(self, configs: Any) -> Any:
-        return configs // len(self.space.zeros)
-
-    def row_of(self, configs: Any) -> Any:
-        return self.row[self.split_of(configs)]
-
-    def zero_of(self, configs: Any) -> Any:
-        return np.take(self.space.zeros, configs % len(self.space.zeros))
-
-    def groups(self) -> Iterator[tuple[int, int, Indices]]:
-        """(pp, micro-batches, cells)"""
-        if len(self.bound_s):
-            starts = np.flatnonzero(np.diff(self.pp) | np.diff(self.micro_batches)) + 1
-            for start, stop in pairwise([0, *starts.tolist(), len(self.pp)]):
-                configs = np.arange(start * len(self.space.zeros), stop * len(self.space.zeros))
-                yield int(self.pp[start]), int(self.micro_batches[start]), configs
-
-    @cached_property
-    def _send_s(self) -> Floats:
-        """[split] It depends on nothing but the pp and the size."""
-        sizes, size = np.unique(self.shard.boundary_bytes, return_inverse=True)
-        pps = np.array(self.space.pps)
-        send_s = send_time_s(self.scenario, *np.meshgrid(pps, sizes, indexing="ij"))
-        return np.asarray(send_s[pps.searchsorted(self.pp), size[self.row]])
-
-    def _priced(self, rows: Any, recomputes: Sequence[Options], swaps: Sequence[Options]) -> PolicyCosts:
-        return stack_blocks([policy_costs(block.take(rows), self.scenario, recomputes, swaps) for block in self.blocks])
-
-    def policies(self, rows: Indices) -> PolicyCosts:
-        """Where a policy covers only some layers, an empty one at the end serves the others."""
-        plain = [()] * self.space.per_layer_policy
-        return self._priced(rows, [*self.space.recomputes, *plain], [*self.space.swaps, *plain])
-
-    @cached_property
-    def smallest(self) -> PolicyCosts:
-        """For every row, memory below that of any policy."""
-        least = self._priced(slice(None), self.space.recomputes[-1:], self.space.swaps[-1:])
-        return replace(least, working_bytes=self.fastest.working_bytes, restored_bytes=0 * least.restored_bytes)
-
-    def _state(self, configs: Indices, optimizer_swap: Any) -> StateCosts:
-        splits, zero = np.divmod(configs, len(self.space.zeros))
-        state = optimizer_swap * len(self.space.zeros) + zero
-        return StateCosts(*self._states.take(state * len(self._limit_bytes) + self._kind[splits], axis=-1))
+    def by_pp_and_micro_batches(self) -> Iterator[tuple[int, int, Indices]]:
+        """Yield each pp and number of micro-batches that occur together, with the configs that have them."""
+        if not len(self.work_bound_s):
+            return
+        starts = np.flatnonzero(np.diff(self._mesh_pp) | np.diff(self._mesh_micro_batches)) + 1
+        for start, stop in pairwise([0, *starts.tolist(), len(self._mesh_pp)]):
+            configs = np.arange(start * self._zero_count, stop * self._zero_count)
+            yield int(self._mesh_pp[start]), int(self._mesh_micro_batches[start]), configs
 
     def fastest_terms_s(self, configs: Indices) -> Floats:
-        """[term, cell] below those of any policy."""
-        state, splits = self._state(configs, 0), self.split_of(configs)
-        time_s = self.fastest.time_s[:, :, 0, 0].take(self.row[splits], axis=-1)
-        time_s = with_zero_traffic_s(time_s, state.forward_traffic_s, state.backward_traffic_s, self.contention)
+        """[term, config] The terms under the fastest memory policy. No other policy makes any term smaller."""
+        state, meshes = self._state_costs(configs, FASTEST), configs // self._zero_count
+        time_s = self._fastest_time_s.take(self._mesh_sharding[meshes], axis=-1)
+        time_s = with_zero_traffic_s(time_s, state.forward_traffic_s, state.backward_traffic_s, self._contention)
         update_s = state.update_s + state.placement_s
-        return stack_terms(time_s, update_s, state.gather_s, state.reduce_s, self._send_s[splits])
+        return stack_terms(time_s, update_s, state.gather_s, state.reduce_s, self._send_s[meshes])
+
+    def price_policies(self, shardings: Indices) -> PolicyCosts:
+        """The costs of these shardings under every recompute and swap of the space.
+
+        If the policy covers only some layers, an empty recompute and an empty swap come last, for the other layers.
+        """
+        empty: list[Options] = [()] if self.space.per_layer_policy else []
+        return self._policy_costs(shardings, self.space.recomputes + empty, self.space.swaps + empty)
+
+    @cached_property
+    def least_memory(self) -> PolicyCosts:
+        """For every sharding, one made-up policy that needs no more memory than any real one.
+
+        It saves as little as the heaviest recomputation and swap do, but needs no room to restore anything.
+        """
+        least = self._policy_costs(ALL_SHARDINGS, [self.space.recomputes[SMALLEST]], [self.space.swaps[SMALLEST]])
+        nothing = np.zeros_like(least.restored_bytes)
+        return replace(least, working_bytes=self._fastest.working_bytes, restored_bytes=nothing)
 
     def costs(
         self,
         configs: Indices,
-        optimizer_swap: Any,
+        optimizer_swap: int | Indices,
         policies: PolicyCosts,
-        picks: Sequence[tuple[Any, Any, Any]],
+        picks: Sequence[PolicyPick],
         overlap: Options,
     ) -> Costs:
-        """`picks` has, for each variant, each cell's (recompute, swap, sharding) index into `policies`."""
-        state, splits = self._state(configs, optimizer_swap), self.split_of(configs)
+        """The full costs of some plans, each given by its config, its optimizer-swap index and a pick from `policies`.
+
+        `picks` has one entry or, if the policy covers only some layers, one for each policy variant.
+        """
+        state, meshes = self._state_costs(configs, optimizer_swap), configs // self._zero_count
         variants = [
             combine(
                 policies,
                 pick,
                 state,
-                transient_load_share=self.transient_load_share[self.row[splits]],
-                send_s=self._send_s[splits],
-                limit_bytes=self._limit_bytes[self._kind[splits]],
+                transient_load_share=self._transient_load_share[self._mesh_sharding[meshes]],
+                send_s=self._send_s[meshes],
+                limit_bytes=self._limit_bytes[self._mesh_state_group[meshes]],
                 dp_overlap="dp" in overlap,
-                contention=self.contention,
+                contention=self._contention,
             )
             for pick in picks
         ]
         return join_variants(variants) if len(variants) > 1 else variants[0]
+
+    def _price_blocks(self) -> None:
+        """Price each block's operators for every sharding."""
+        self._shard = shard_for(self._scenario, self.shardings)
+        self._blocks = price_blocks(self._scenario, self._shard, self.space.operator_overlap)
+        self._transient_load_share = transient_load_share(self._shard)
+        recompute, swap = self.space.fastest_policy
+        self._fastest = self._policy_costs(ALL_SHARDINGS, [recompute], [swap])
+        self._fastest_time_s = self._fastest.time_s[..., FASTEST, FASTEST, :]
+        """[pass kind, block, sharding]"""
+
+    def _price_model_states(self) -> None:
+        """Price the weights, gradients and optimizer states for every optimizer swap and ZeRO stage.
+
+        These depend on few keys, so the meshes that agree in those form a state group, which is priced once.
+        """
+        shard, space = self._shard, self.space
+        moved_experts = np.where(shard.placement == "dynamic", 1 + shard.load.moved_share, 0)
+        sharding_group = group_numbers(shard.tp, shard.cp > 1, shard.ep, shard.etp, moved_experts)
+        self._mesh_state_group = group_numbers(self._mesh_pp, sharding_group[self._mesh_sharding])
+        example_mesh = np.empty(self._mesh_state_group.max() + 1, dtype=int)  # [state group]
+        example_mesh[self._mesh_state_group] = np.arange(len(self._mesh_pp))
+        states = ModelStates(
+            self._scenario, shard, self._blocks, self._mesh_sharding[example_mesh], self._mesh_pp[example_mesh]
+        )
+        self._limit_bytes = states.limit_bytes
+        """[state group]"""
+        costs = [states.costs(zero, swapped) for swapped in space.optimizer_swaps for zero in space.zeros]
+        self._states = np.array([np.hstack([getattr(c, field.name) for c in costs]) for field in fields(StateCosts)])
+        """[field of StateCosts, block, optimizer swap x ZeRO stage x state group] One array is quicker to index."""
+
+    def _state_costs(self, configs: Indices, optimizer_swap: int | Indices) -> StateCosts:
+        """The model states' costs for some configs. Each field is [block, config]."""
+        meshes, zero_index = np.divmod(configs, self._zero_count)
+        setting = optimizer_swap * self._zero_count + zero_index
+        return StateCosts(*self._states.take(setting * len(self._limit_bytes) + self._mesh_state_group[meshes], -1))
+
+    def _by_config(self, values: Floats, optimizer_swap: int) -> Floats:
+        """[ZeRO stage, mesh] One optimizer swap's part of `values` [optimizer swap x ZeRO stage x state group]."""
+        by_group = values.reshape(-1, self._zero_count, len(self._limit_bytes))[optimizer_swap]
+        return np.asarray(by_group.take(self._mesh_state_group, axis=-1))
+
+    def _work_bound_s(self) -> Floats:
+        """[ZeRO stage, mesh] The whole model's work for one step, shared evenly among the pipeline's ranks.
+
+        The busiest rank does at least that much. The bound assumes the fastest policy and all possible overlap, under
+        which ZeRO's traffic still costs its contention.
+        """
+        runs = np.array(list(block_counts(self._scenario.model).values()), dtype=float)  # [block]
+        state = StateCosts(*self._states)
+        compute_s = (runs @ self._fastest_time_s[FWD_BWD_OVERLAP])[self._mesh_sharding]
+        traffic_s = self._by_config(runs @ (state.forward_traffic_s + state.backward_traffic_s), FASTEST)
+        update_s = self._by_config(self._block_copies @ (state.update_s + state.placement_s), FASTEST)
+        total_s = self._mesh_micro_batches * beside_s(compute_s, traffic_s, self._contention) + update_s
+        return np.asarray(total_s * (straggler_factor(self._scenario) / self._mesh_pp))
+
+    def _states_too_large(self) -> Bools:
+        """[ZeRO stage, mesh] Whether the average rank's model states exceed its memory, under every swap."""
+        state = StateCosts(*self._states)
+        limit_bytes = self._limit_bytes[self._mesh_state_group]
+        limit_bytes = limit_bytes + self._by_config(state.unfragmented_bytes.sum(axis=0), SMALLEST)
+        all_ranks_bytes = self._by_config(self._block_copies @ state.static_bytes, SMALLEST)
+        return np.asarray(all_ranks_bytes > limit_bytes * self._mesh_pp)
+
+    @cached_property
+    def _block_copies(self) -> Floats:
+        """[block] How many copies of each block's parameters the model has."""
+        return np.array(list(block_copies(self._scenario.model).values()), dtype=float)
+
+    @cached_property
+    def _send_s(self) -> Floats:
+        """[mesh] The time of one send between stages. Each combination of pp and message size is priced once."""
+        sizes_bytes, size_index = np.unique(self._shard.boundary_bytes, return_inverse=True)
+        pps = np.array(self.space.pps)
+        send_s = send_time_s(self._scenario, *np.meshgrid(pps, sizes_bytes, indexing="ij"))  # [pp, size]
+        return np.asarray(send_s[pps.searchsorted(self._mesh_pp), size_index[self._mesh_sharding]])
+
+    def _policy_costs(
+        self, shardings: Indices | slice, recomputes: Sequence[Options], swaps: Sequence[Options]
+    ) -> PolicyCosts:
+        blocks = [block.take(shardings) for block in self._blocks]
+        return stack_blocks([policy_costs(block, self._scenario, recomputes, swaps) for block in blocks])

@@ -1,166 +1,199 @@
-"""From cells on a route to whole plans: which policies the framework accepts, and which fit."""
+"""The last choice of the branch and bound: which memory policies the rules allow for a config, and which fit."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pangusim.arrays import Floats, Indices
-from pangusim.cost.memory_policies import Options, PolicyCosts
-from pangusim.planner.parallel_configs import OUT_OF_MEMORY, ParallelConfigs, decided_by, passing
+from pangusim.arrays import Bools, Floats, Indices
+from pangusim.cost.memory_policies import PolicyCosts
+from pangusim.planner.parallel_configs import MESH_KEYS, OUT_OF_MEMORY, SMALLEST, ParallelConfigs, PolicyPick
 from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance
-from pangusim.planner.space import is_pipeline_rule
+from pangusim.planner.rule_checks import keys_read, option_flags, passes_rules
+from pangusim.planner.space import PipelineConfig, is_pipeline_rule, with_optimizer_swap
 from pangusim.spec.layout import format_layout
-from pangusim.spec.plan import Plan
+from pangusim.spec.memory_targets import OPTIMIZER_SWAP
+from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.rules import PlanView
-from pangusim.step.costs import Costs
+from pangusim.step.costs import Costs, variant_picks
 from pangusim.step.memory import ON_DEVICE, ON_HOST, host_limit_bytes, peak_bytes
-from pangusim.step.simulation import variant_picks
 
-Flags = NDArray[np.bool_]
 OUT_OF_HOST_MEMORY = "out of host memory"
+_KEYS_BEFORE_POLICY = MESH_KEYS | {"zero", *PipelineConfig._fields}
 
 
 class Candidate(NamedTuple):
-    """One plan, by its indices into the space."""
+    """One plan, as indices. `PolicyFilter.plan` turns it into a `Plan`."""
 
-    score: float
     instance: PipelineInstance
     config: int
     recompute: int
+    """The index in `PlanSpace.recomputes`."""
     swap: int
+    """The index in `PlanSpace.swaps`."""
     optimizer_swap: int
+    """The index in `PlanSpace.optimizer_swaps`."""
 
 
-def option_flags(option_sets: list[Options], axes: tuple[int, ...]) -> dict[str, Any]:
-    named = {option for options in option_sets for option in options}
-    return {name: np.reshape([name in options for options in option_sets], axes) for name in named}
+class FittingPlans(NamedTuple):
+    """The plans that some configs give on one pipeline instance."""
+
+    entries: Indices
+    """[plan] The position of its config among the configs that were asked about."""
+    policies: Indices
+    """[policy part, plan] Its recompute, swap and optimizer-swap index, in the order of `Candidate`."""
+    terms_s: Floats
+    """[term, plan]"""
 
 
 class PolicyFilter:
+    """Checks the rules and the memory of configs on a pipeline, and counts the plans that fail in `rejected`."""
+
     def __init__(self, configs: ParallelConfigs, bounds: PipelineBounds, rejected: Counter[str]) -> None:
-        self.configs, self.bounds, self.rejected = configs, bounds, rejected
-        self.space = space = configs.space
+        self._configs, self._bounds, self._rejected = configs, bounds, rejected
+        self._space = space = configs.space
         self.screened = 0
+        """How many plans have had their own costs worked out."""
         self.nearest_miss: Candidate | None = None
-        """Of the plans over their device's memory, the least so, scored by how full it is."""
-        later = [rule for rule in space.rules if not decided_by(rule, "pp") and not is_pipeline_rule(rule)]
-        self._instance_rules = [r for r in later if decided_by(r, "pp", "vpp", "schedule", "overlap", "zero")]
-        self._policy_rules = [rule for rule in later if rule not in self._instance_rules]
+        """Of the plans found to be over their device's memory, the one that is least so."""
+        self.nearest_miss_ratio = math.inf
+        """That plan's peak memory divided by the limit."""
+
+        unchecked = [rule for rule in space.rules if not (keys_read(rule) <= MESH_KEYS or is_pipeline_rule(rule))]
+        self._config_rules = [rule for rule in unchecked if keys_read(rule) <= _KEYS_BEFORE_POLICY]
+        self._policy_rules = [rule for rule in unchecked if rule not in self._config_rules]
+        optimizer_flags = {OPTIMIZER_SWAP: np.array(space.optimizer_swaps)[:, None, None, None]}
         self._policy_flags: dict[str, Any] = {
-            "recompute": option_flags(space.recomputes, (-1, 1, 1)),
-            "swap": option_flags(space.swaps, (-1, 1))
-            | {"optimizer": np.reshape(space.optimizer_swaps, (-1, 1, 1, 1))},
+            "recompute": option_flags(space.recomputes, later_axes=2),
+            "swap": option_flags(space.swaps, later_axes=1) | optimizer_flags,
         }
+        """Every policy, as fields of a `PlanView` that broadcast to [optimizer swap, recompute, swap, config]."""
         self._priced: dict[str, Floats] = {}
-        """The fields of PolicyCosts, for the rows priced so far."""
-        self._places: dict[int, int] = {}
-        """Where they hold each row."""
+        """The fields of a `PolicyCosts` for the shardings that have been priced so far."""
+        self._priced_column: dict[int, int] = {}
+        """Where each of those shardings is on the last axis of those fields."""
 
-    def _view(self, instance: PipelineInstance, configs: Indices) -> PlanView:
-        rows = self.configs.row_of(configs)
-        shardings = {key: column[rows] for key, column in self.configs.shardings.items()}
-        return PlanView(
-            self.space.scenario, zero=self.configs.zero_of(configs), **shardings, **instance.pipeline._asdict()
-        )
+    def allowed_configs(self, instance: PipelineInstance, configs: Indices) -> Bools:
+        """[config] Whether it passes, on this pipeline, the rules that do not depend on the memory policy."""
+        plans_each = np.full(len(configs), self._configs.policies_per_config)
+        return passes_rules(self._config_rules, self._view(instance, configs), plans_each, self._rejected)
 
-    def allowed_configs(self, instance: PipelineInstance, configs: Indices) -> Flags:
-        each = np.full(len(configs), self.configs.policies_each)
-        return passing(self._instance_rules, self._view(instance, configs), each, self.rejected)
-
-    def _allowed_plans(self, instance: PipelineInstance, configs: Indices) -> tuple[Indices, ...]:
-        """(optimizer swap, recompute, swap, place in `configs`)"""
-        space = self.space
-        each = np.ones((len(space.optimizer_swaps), len(space.recomputes), len(space.swaps), len(configs)), int)
-        if not self._policy_rules:
-            return np.nonzero(each)
-        view = replace(self._view(instance, configs), **self._policy_flags)
-        return np.nonzero(passing(self._policy_rules, view, each, self.rejected))
-
-    def _fullness(self, instance: PipelineInstance, costs: Costs) -> Floats:
-        """[plan] of the device."""
-        assignment = self.bounds.timer(instance).assignment
-        return peak_bytes(assignment, costs, ON_DEVICE) / np.maximum(costs.limit_bytes, 1)
-
-    def _note_miss(self, fullness: Floats, candidate: Callable[[float, int], Candidate]) -> None:
-        over = np.where(fullness > 1, fullness, np.inf)
-        if over.min() < (self.nearest_miss.score if self.nearest_miss else np.inf):
-            self.nearest_miss = candidate(float(over.min()), int(over.argmin()))
-
-    def may_fit(self, instance: PipelineInstance, configs: Indices) -> Flags:
-        """False where not even the smallest policy fits."""
-        pipeline, space = instance.pipeline, self.space
-        # A longer step holds no fewer micro-batches at once, and a short one is cheap to compile.
-        whole_groups = instance.micro_batches % pipeline.pp == 0 or pipeline.vpp == 1
-        short = PipelineInstance(pipeline, min(instance.micro_batches, 2 * pipeline.pp)) if whole_groups else instance
-        last = len(space.recomputes) - 1, len(space.swaps) - 1, len(space.optimizer_swaps) - 1
-        picks = [(0, 0, self.configs.row_of(configs))]
-        by_state = (self.configs.costs(configs, i, self.configs.smallest, picks, ()) for i in range(last[2] + 1))
-        fullness = np.min([self._fullness(short, costs) for costs in by_state], axis=0)
-        self._note_miss(fullness, lambda score, i: Candidate(score, instance, int(configs[i]), *last))
-        self.rejected[OUT_OF_MEMORY] += int((fullness > 1).sum()) * self.configs.policies_each
-        return np.asarray(fullness <= 1)
+    def may_fit(self, instance: PipelineInstance, configs: Indices) -> Bools:
+        """[config] False where a lower bound on memory shows that no policy fits. No policy needs to be priced."""
+        pipeline, space = instance.pipeline, self._space
+        # A longer step holds no fewer micro-batches at once, and a short one is quick to compile. That is not so for
+        # an interleaved schedule whose last group of micro-batches is incomplete.
+        short = instance
+        if instance.micro_batches % pipeline.pp == 0 or pipeline.vpp == 1:
+            short = PipelineInstance(pipeline, min(instance.micro_batches, 2 * pipeline.pp))
+        picks = [(SMALLEST, SMALLEST, self._configs.sharding_of(configs))]
+        by_optimizer_swap = [
+            self._memory_ratios(short, self._configs.costs(configs, index, self._configs.least_memory, picks, ()))
+            for index in range(len(space.optimizer_swaps))
+        ]
+        ratios = np.min(by_optimizer_swap, axis=0)
+        self._note_nearest_miss(instance, configs, np.full((3, len(configs)), SMALLEST), ratios)
+        self._rejected[OUT_OF_MEMORY] += int(np.count_nonzero(ratios > 1)) * self._configs.policies_per_config
+        return np.asarray(ratios <= 1)
 
     def price(self, configs: Indices, upcoming: Callable[[], Indices]) -> None:
-        """Price every policy of these cells. A call costs more than a row, so take upcoming cells along."""
-        if self._places.keys() >= set(self.configs.row_of(configs).tolist()):
+        """Price every policy for the shardings of these configs, unless that has been done.
+
+        Pricing has a high cost for each call and a low one for each sharding, so a call also takes along the configs
+        that `upcoming` expects to be needed soon.
+        """
+        if self._priced_column.keys() >= set(self._configs.sharding_of(configs).tolist()):
             return
-        rows = sorted(set(self.configs.row_of(np.append(configs, upcoming())).tolist()) - self._places.keys())
-        self._places |= {row: place for place, row in enumerate(rows, len(self._places))}
-        for name, values in vars(self.configs.policies(np.array(rows))).items():
-            self._priced[name] = np.concatenate([self._priced.get(name, values[..., :0]), values], axis=-1)
+        wanted = self._configs.sharding_of(np.append(configs, upcoming()))
+        new = sorted(set(wanted.tolist()) - self._priced_column.keys())
+        self._priced_column |= {sharding: column for column, sharding in enumerate(new, len(self._priced_column))}
+        for name, values in vars(self._configs.price_policies(np.array(new))).items():
+            earlier = self._priced.get(name, values[..., :0])
+            self._priced[name] = np.concatenate([earlier, values], axis=-1)
 
-    def _policies_of(self, configs: Indices) -> PolicyCosts:
-        """With the cell for its sharding axis."""
-        places = np.array([self._places[row] for row in self.configs.row_of(configs).tolist()])
-        return PolicyCosts(**{name: values.take(places, axis=-1) for name, values in self._priced.items()})
+    def fitting_plans(self, instance: PipelineInstance, configs: Indices, threshold_s: float) -> FittingPlans:
+        """The plans of these configs that pass the rules, may beat `threshold_s`, and fit the device and the host.
 
-    def fitting(
-        self, instance: PipelineInstance, configs: Indices, threshold_s: float
-    ) -> tuple[Indices, Indices, Floats]:
-        """The plans of priced cells that fit and may beat the threshold: place in `configs`, policy, terms."""
-        optimizer_swap, recompute, swap, place = self._allowed_plans(instance, configs)
+        `price` must have been called for the configs. The checks run from the cheapest to the costliest.
+        """
+        optimizer_swap, recompute, swap, entries = self._allowed_plans(instance, configs)
         policies = np.array([recompute, swap, optimizer_swap])
-        self.screened += len(place)
-        picks = variant_picks(recompute, swap, place) if instance.per_layer_policy else [(recompute, swap, place)]
-        costs = self.configs.costs(
-            configs[place], optimizer_swap, self._policies_of(configs), picks, instance.pipeline.overlap
-        )
+        self.screened += len(entries)
+        picks: list[PolicyPick] = [(recompute, swap, entries)]
+        if instance.per_layer_policy:
+            picks = variant_picks(recompute, swap, entries)
+        overlap = instance.pipeline.overlap
+        costs = self._configs.costs(configs[entries], optimizer_swap, self._policy_costs(configs), picks, overlap)
         terms_s = costs.terms_s
-        running = self.bounds.bounds_s(instance, terms_s) < threshold_s
-        if (
-            running.any() and threshold_s < np.inf and not instance.per_layer_policy
-        ):  # else the nearest miss needs peaks
-            over = self.bounds.typical_bytes(instance, costs) > costs.limit_bytes
-            running = self._without(running, over, OUT_OF_MEMORY)
-        if running.any():
-            fullness = self._fullness(instance, costs)
-            self._note_miss(
-                fullness, lambda score, i: Candidate(score, instance, int(configs[place[i]]), *policies[:, i].tolist())
-            )
-            running = self._without(running, fullness > 1, OUT_OF_MEMORY)
-        if running.any():
-            host_bytes = peak_bytes(self.bounds.timer(instance).assignment, costs, ON_HOST)
-            over = host_bytes > host_limit_bytes(self.space.scenario.hardware)
-            running = self._without(running, over, OUT_OF_HOST_MEMORY)
-        return place[running], policies[:, running], terms_s[:, running]
 
-    def _without(self, running: Flags, failing: Flags, reason: str) -> Flags:
-        self.rejected[reason] += int(np.count_nonzero(running & failing))
-        return running & ~failing
+        kept = self._bounds.path_bounds_s(instance, terms_s) < threshold_s
+        # Until there is a threshold, nothing may fit at all, and the nearest miss needs every plan's exact peak.
+        if kept.any() and threshold_s < math.inf and not instance.per_layer_policy:
+            too_large = self._bounds.memory_bound_bytes(instance, costs) > costs.limit_bytes
+            kept = self._reject(kept, too_large, OUT_OF_MEMORY)
+        if kept.any():
+            ratios = self._memory_ratios(instance, costs)
+            self._note_nearest_miss(instance, configs[entries], policies, ratios)
+            kept = self._reject(kept, ratios > 1, OUT_OF_MEMORY)
+        if kept.any():
+            host_bytes = peak_bytes(self._bounds.timer(instance).assignment, costs, ON_HOST)
+            kept = self._reject(kept, host_bytes > host_limit_bytes(self._space.scenario.hardware), OUT_OF_HOST_MEMORY)
+        return FittingPlans(entries[kept], policies[:, kept], terms_s[:, kept])
 
     def plan(self, candidate: Candidate) -> Plan:
-        space, configs, pipeline = self.space, self.configs, candidate.instance.pipeline
-        values = {key: column[configs.row_of(candidate.config)].item() for key, column in configs.shardings.items()}
-        values |= pipeline._asdict() | {
-            "zero": int(configs.zero_of(candidate.config)),
+        """The complete plan that a candidate stands for."""
+        space, pipeline = self._space, candidate.instance.pipeline
+        sharding = self._configs.sharding_of(candidate.config)
+        values = {key: column[sharding].item() for key, column in self._configs.shardings.items()}
+        values |= pipeline._asdict() | dict.fromkeys(LAYER_COUNT_KEYS, "all")
+        values |= {
+            "zero": int(self._configs.zero_of(candidate.config)),
             "layout": format_layout(space.stages(pipeline) or ()),
             "recompute": space.recomputes[candidate.recompute],
-            "swap": space.swaps[candidate.swap] + ("optimizer",) * space.optimizer_swaps[candidate.optimizer_swap],
-            "recompute_layers": "all",
-            "swap_layers": "all",
+            "swap": with_optimizer_swap(space.swaps[candidate.swap], space.optimizer_swaps[candidate.optimizer_swap]),
         }
         return Plan(**values | space.given)
+
+    def _view(self, instance: PipelineInstance, configs: Indices) -> PlanView:
+        """These configs on this pipeline, as the rules read them. Its arrays are [config]."""
+        shardings = self._configs.sharding_of(configs)
+        columns = {key: column[shardings] for key, column in self._configs.shardings.items()}
+        zero = self._configs.zero_of(configs)
+        return PlanView(self._space.scenario, zero=zero, **columns, **instance.pipeline._asdict())
+
+    def _allowed_plans(self, instance: PipelineInstance, configs: Indices) -> tuple[Indices, ...]:
+        """[plan] The optimizer swap, recompute, swap and position in `configs` of each plan that passes the rules."""
+        space = self._space
+        plans = np.ones((len(space.optimizer_swaps), len(space.recomputes), len(space.swaps), len(configs)), int)
+        if not self._policy_rules:
+            return np.nonzero(plans)
+        view = replace(self._view(instance, configs), **self._policy_flags)
+        return np.nonzero(passes_rules(self._policy_rules, view, plans, self._rejected))
+
+    def _policy_costs(self, configs: Indices) -> PolicyCosts:
+        """The priced policies, with one column for each of `configs` on the sharding axis."""
+        columns = np.array([self._priced_column[sharding] for sharding in self._configs.sharding_of(configs).tolist()])
+        return PolicyCosts(**{name: values.take(columns, axis=-1) for name, values in self._priced.items()})
+
+    def _memory_ratios(self, instance: PipelineInstance, costs: Costs) -> Floats:
+        """[plan] The fullest device's peak memory, divided by the limit."""
+        assignment = self._bounds.timer(instance).assignment
+        return peak_bytes(assignment, costs, ON_DEVICE) / np.maximum(costs.limit_bytes, 1)
+
+    def _note_nearest_miss(
+        self, instance: PipelineInstance, configs: Indices, policies: Indices, memory_ratios: Floats
+    ) -> None:
+        """Update the nearest miss from some plans. `policies` is [policy part, plan], and the others are [plan]."""
+        misses = np.where(memory_ratios > 1, memory_ratios, np.inf)
+        nearest = int(misses.argmin())
+        if misses[nearest] < self.nearest_miss_ratio:
+            self.nearest_miss_ratio = float(misses[nearest])
+            self.nearest_miss = Candidate(instance, int(configs[nearest]), *policies[:, nearest].tolist())
+
+    def _reject(self, kept: Bools, failing: Bools, reason: str) -> Bools:
+        """[plan] `kept` without the `failing` plans, which are counted under `reason`."""
+        self._rejected[reason] += int(np.count_nonzero(kept & failing))
+        return kept & ~failing

@@ -20,14 +20,17 @@ from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
 
 MAX_REFINEMENT_GAIN = 1.08
-"""Assumed: the largest ratio of a plan's step time before refinement to its step time after it.
+"""Assumed: the most by which refinement divides the step time of a scenario's best plan.
 
-A plan that misses a time by more than this factor is not worth refining.
+A caller that needs a certain speed can skip refinement if the unrefined search misses it by more than this factor.
+It is a rule of thumb, which can fail where memory is very tight.
 """
 MIN_FINALISTS = 4
 """At least this many plans are refined, however few are asked for, because refinement can change their order."""
 MIN_SHORTLIST = 10
 """At least this many plans are considered for refinement."""
+EXTRA_FINALIST_SPAN = 1.05
+"""The rest of the shortlist is refined only within this factor of the last plan to be returned. It limits effort."""
 MAX_TOP = 1000
 SLOWER = "slower than the plans returned"
 NO_PIPELINE = "no pipeline has the given pp, vpp and layout"
@@ -110,7 +113,7 @@ def _refined(space: PlanSpace, shortlist: Shortlist, top: int, report: Callable[
     for place, (step_time_s, plan) in enumerate(shortlist.plans):
         if place >= max(top, MIN_FINALISTS):
             last_returned, _ = refined[top - 1]
-            if step_time_s >= last_returned.step_time_s * MAX_REFINEMENT_GAIN:
+            if step_time_s >= last_returned.step_time_s * EXTRA_FINALIST_SPAN:
                 break
         insort(refined, refine_plan(space, plan, partial(report, place)), key=itemgetter(0))
     return [plan for _, plan in refined]

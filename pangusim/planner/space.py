@@ -1,4 +1,4 @@
-"""The plans that the planner considers. A key that the scenario gives has that one value."""
+"""The plans that the branch and bound considers: the values searched for each plan key."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache, cached_property
@@ -7,36 +7,41 @@ from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pangusim.cost.memory_policies import Options
 from pangusim.network.groups import members_within
 from pangusim.pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES
-from pangusim.spec.frameworks import FRAMEWORKS
+from pangusim.planner.rule_checks import keys_read
 from pangusim.spec.layout import format_layout, parse_layout
-from pangusim.spec.memory_targets import FULL_RECOMPUTE, RECOMPUTE_TARGETS, SWAP_TARGETS, RecomputeTarget
+from pangusim.spec.memory_targets import (
+    FULL_RECOMPUTE,
+    OPTIMIZER_SWAP,
+    RECOMPUTE_TARGETS,
+    SWAP_TARGETS,
+    RecomputeTarget,
+)
 from pangusim.spec.options import unusable_options
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.rules import RULES, PlanView, Rule, divisors
 from pangusim.spec.scenario import Scenario
 from pangusim.step.layouts import default_stages
 
-_ATTENTION_KEYS = ("tp", "cp", "ulysses", "micro_batch", "sequence_parallel")
-_EXPERT_KEYS = ("ep", "etp", "dispatcher", "placement")
 MAX_PP = 64
 VPPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
 MICRO_BATCHES = (1, 2, 4, 8)
-MIN_CP_TOKENS = 1024  # of one sequence on a rank
-MIN_EXPERT_SLICE = 2048  # narrower experts are split only as far as tp
+ZERO_STAGES = (1, 2, 3)  # ZeRO 0 is skipped: it communicates as much as ZeRO 1 and needs more memory
+TP_LIMITS = (8, 16)  # tp goes up to the size of the scale-up domain, kept within these
+MIN_CP_TOKENS = 1024  # of one sequence, on each rank
+ETPS = (2, 4, 8)
+MIN_EXPERT_SLICE = 2048  # columns of an expert on each rank; a narrower slice is tried only for etp = tp
 
-
-def _by_level(levels: Mapping[str, Collection[int]]) -> list[Options]:
-    """From each target's levels, the targets of each level."""
-    highest = max(level for own in levels.values() for level in own)
-    return [tuple(name for name, own in levels.items() if level in own) for level in range(highest + 1)]
+_ATTENTION_KEYS = ("tp", "cp", "ulysses", "micro_batch", "sequence_parallel")
+_EXPERT_KEYS = ("ep", "etp", "dispatcher", "placement")
 
 
 class PipelineConfig(NamedTuple):
-    """The keys that decide a pipeline."""
+    """The plan keys that decide which actions each pipeline rank runs, and in which order."""
 
     pp: int
     schedule: str
@@ -45,106 +50,144 @@ class PipelineConfig(NamedTuple):
 
 
 def is_pipeline_rule(rule: Rule) -> bool:
-    return bool(rule.reads) and set(rule.reads.split()) <= set(PipelineConfig._fields)
+    """Whether a `PipelineConfig` alone decides this rule. The space leaves out the pipelines that break one."""
+    return bool(keys := keys_read(rule)) and keys <= set(PipelineConfig._fields)
+
+
+def activation_swaps(swap: Iterable[str]) -> Options:
+    """The targets of a plan's `swap`, without the optimizer."""
+    return tuple(name for name in swap if name != OPTIMIZER_SWAP)
+
+
+def with_optimizer_swap(activations: Options, swaps_optimizer: bool) -> Options:
+    """A plan's `swap`, from the activations that it swaps and whether it swaps the optimizer too."""
+    return (*activations, OPTIMIZER_SWAP) if swaps_optimizer else activations
 
 
 class PlanSpace:
+    """The values to search for one scenario. A key that the scenario gives has only that value.
+
+    The space is every combination of a sharding, a pp with one of its pipelines, a ZeRO stage, a recompute, a swap and
+    an optimizer swap. Many of those break a rule, which the search finds out.
+    """
+
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
-        self.given = {key: getattr(scenario.plan, key) for key in scenario.plan.given()}
-        self.framework = FRAMEWORKS[scenario.software.framework]
+        self.given: dict[str, Any] = {key: getattr(scenario.plan, key) for key in scenario.plan.given()}
+        """The plan keys that the scenario fixes, with their values."""
+        self.framework = scenario.framework
         self.rules: tuple[Rule, ...] = RULES + self.framework.rules
         self.pipelines = cache(self._pipelines)
+        """`pipelines(pp)` lists the valid pipelines of that many ranks."""
         self.stages = cache(self._stages)
+        """`stages(pipeline)` gives its layout, with a string for each stage, or None if the framework refuses that."""
 
-    def _or(self, key: str, values: Iterable[Any]) -> list[Any]:
+    def _given_or(self, key: str, values: Iterable[Any]) -> list[Any]:
+        """The one value that the scenario gives for `key`, and otherwise `values`."""
         return [self.given[key]] if key in self.given else list(values)
 
-    def usable(self, option_sets: Iterable[Sequence[str]]) -> list[Options]:
-        """Without the options that this model cannot use, and then without repeats."""
-        lacking = unusable_options(self.scenario)
-        return list(dict.fromkeys(tuple(o for o in options if o not in lacking) for options in option_sets))
+    # Shardings.
+
+    @cached_property
+    def shardings(self) -> dict[str, NDArray[Any]]:
+        """[sharding] A column for each sharding key: every attention sharding with every expert sharding of its tp."""
+        attention = self._attention_shardings()
+        tps = [tp for tp, *_ in attention]
+        experts = {tp: [np.array(key) for key in zip(*self._expert_shardings(tp), strict=True)] for tp in set(tps)}
+        repeats = [len(experts[tp][0]) for tp in tps]
+        columns = [np.repeat(column, repeats) for column in zip(*attention, strict=True)]
+        columns += [np.concatenate(parts) for parts in zip(*(experts[tp] for tp in tps), strict=True)]
+        return dict(zip(_ATTENTION_KEYS + _EXPERT_KEYS, columns, strict=True))
 
     def _attention_shardings(self) -> list[tuple[Any, ...]]:
+        """The combinations of `_ATTENTION_KEYS`."""
         scenario, devices = self.scenario, self.scenario.cluster.devices
         seq_len, heads = scenario.training.seq_len, scenario.model.num_attention_heads
-        widest = min(max(scenario.hardware.scale_up.domain_devices, 8), 16)
-        # A factor of 3 in the batch that dp cannot take may go to the micro-batch.
-        sizes = MICRO_BATCHES + (3,) * (scenario.training.global_batch % 3 == 0 and devices % 3 != 0)
-        shortest_cp = self.given.get("ulysses", 1)
+        max_tp = np.clip(scenario.hardware.scale_up.domain_devices, *TP_LIMITS)
+        tps = [tp for tp in divisors(gcd(heads, devices)) if tp <= max_tp]
+        smallest_cp = self.given.get("ulysses", 1)
+        cps = [cp for cp in divisors(gcd(seq_len, devices)) if cp == smallest_cp or seq_len // cp >= MIN_CP_TOKENS]
+        micro_batches = list(MICRO_BATCHES)
+        if scenario.training.global_batch % 3 == 0 and devices % 3 != 0:  # dp cannot take this factor of the batch
+            micro_batches.append(3)
         return [
-            (tp, cp, ulysses, micro_batch, split)
-            for tp in self._or("tp", (n for n in divisors(gcd(heads, devices)) if n <= widest))
-            for cp in self._or("cp", divisors(gcd(seq_len, devices)))
-            if "cp" in self.given or cp == shortest_cp or seq_len // cp >= MIN_CP_TOKENS
-            for ulysses in self._or("ulysses", divisors(gcd(cp, heads)))
-            # Halving both cp and the micro-batch gives the same sizes with less traffic.
-            for micro_batch in self._or("micro_batch", sizes if cp == 1 or "cp" in self.given else [1])
-            for split in self._or("sequence_parallel", [seq_len // cp % tp == 0])
+            (tp, cp, ulysses, micro_batch, sequence_parallel)
+            for tp in self._given_or("tp", tps)
+            for cp in self._given_or("cp", cps)
+            for ulysses in self._given_or("ulysses", divisors(gcd(cp, heads)))
+            # Halving both cp and the micro-batch gives the same tensor sizes with less traffic.
+            for micro_batch in self._given_or("micro_batch", micro_batches if cp == 1 or "cp" in self.given else [1])
+            for sequence_parallel in self._given_or("sequence_parallel", [seq_len // cp % tp == 0])
         ]
 
     def _expert_shardings(self, tp: int) -> list[tuple[Any, ...]]:
+        """The combinations of `_EXPERT_KEYS` that go with this tp."""
         scenario, model, devices = self.scenario, self.scenario.model, self.scenario.cluster.devices
         experts, width = (model.n_routed_experts, model.moe_intermediate_size or 1) if model.is_moe else (1, 1)
-        slices = {1, gcd(tp, width), *(n for n in (2, 4, 8) if width // n >= MIN_EXPERT_SLICE)}
+        etps = sorted({1, gcd(tp, width), *(etp for etp in ETPS if width // etp >= MIN_EXPERT_SLICE)})
         routing, domain = scenario.routing, scenario.hardware.scale_up.domain_devices
-        uneven = routing.capacity_factor is None and (routing.loads or routing.skew != "none")
+        uneven_load = routing.capacity_factor is None and (routing.loads or routing.skew != "none")
         listed = scenario.hardware.stack.dispatchers
         found: list[tuple[Any, ...]] = []
-        for ep, etp in product(self._or("ep", divisors(gcd(experts, devices))), self._or("etp", sorted(slices))):
-            # Inside one domain the hierarchical dispatcher is the plain all-to-all.
-            flat = "alltoall" in listed and members_within(ep, etp, domain, devices) == ep
-            dispatchers = [name for name in listed if not (flat and name == "hierarchical")]
+        for ep, etp in product(self._given_or("ep", divisors(gcd(experts, devices))), self._given_or("etp", etps)):
+            dispatchers = list(listed)
+            if ep * etp == 1:  # no token leaves its device, so every dispatcher does the same
+                dispatchers = dispatchers[:1]
+            elif "alltoall" in listed and members_within(ep, etp, domain, devices) == ep:
+                # Inside one scale-up domain, the hierarchical dispatcher is the plain all-to-all.
+                dispatchers = [name for name in listed if name != "hierarchical"]
+            placements = ["static", "dynamic"] if ep > 1 and uneven_load else ["static"]
             found += product(
-                [ep],
-                [etp],
-                self._or("dispatcher", dispatchers if ep * etp > 1 else listed[:1]),
-                self._or("placement", ["static", "dynamic"] if ep > 1 and uneven else ["static"]),
+                [ep], [etp], self._given_or("dispatcher", dispatchers), self._given_or("placement", placements)
             )
         return found
 
     @cached_property
-    def shardings(self) -> dict[str, Any]:
-        """A column for each of SHARDING_KEYS."""
-        own = self._attention_shardings()
-        tps = [tp for tp, *_ in own]
-        rest = {tp: [np.array(c) for c in zip(*self._expert_shardings(tp), strict=True)] for tp in set(tps)}
-        repeats = [len(rest[tp][0]) for tp in tps]
-        columns = [np.repeat(column, repeats) for column in zip(*own, strict=True)]
-        columns += [np.concatenate(parts) for parts in zip(*(rest[tp] for tp in tps), strict=True)]
-        return dict(zip(_ATTENTION_KEYS + _EXPERT_KEYS, columns, strict=True))
+    def zeros(self) -> list[int]:
+        """The ZeRO stages."""
+        return self._given_or("zero", ZERO_STAGES)
+
+    # Pipelines.
 
     @cached_property
     def pps(self) -> list[int]:
-        sizes = self._or("pp", (n for n in divisors(self.scenario.cluster.devices) if n <= MAX_PP))
-        by_rank = [counts for key in LAYER_COUNT_KEYS if isinstance(counts := self.given.get(key), tuple)]
-        return [pp for pp in sizes if all(len(counts) == pp for counts in by_rank) and self.pipelines(pp)]
+        """The pipeline sizes that have a valid pipeline, and agree with any per-rank list that the scenario gives."""
+        sizes = self._given_or("pp", (pp for pp in divisors(self.scenario.cluster.devices) if pp <= MAX_PP))
+        per_rank_lists = [counts for key in LAYER_COUNT_KEYS if isinstance(counts := self.given.get(key), tuple)]
+        return [pp for pp in sizes if all(len(counts) == pp for counts in per_rank_lists) and self.pipelines(pp)]
 
-    def _overlap(self, schedule: str, vpp: int, ep_overlap: bool) -> Options:
-        allowed = self.framework.usable_overlap(self.scenario, schedule, vpp, ep_overlap)
-        return (*allowed, "ep") if ep_overlap else allowed
+    @property
+    def operator_overlap(self) -> Options:
+        """The overlap with which to price operators. They see only tp and cp overlap, on which all pipelines agree."""
+        return self.pipelines(self.pps[0])[0].overlap
 
     def _pipelines(self, pp: int) -> list[PipelineConfig]:
-        model, pipelines = self.scenario.model, []
-        counts = range(1, model.num_hidden_layers + model.num_nextn_predict_layers + 3)
+        model = self.scenario.model
         if "layout" in self.given:
-            counts = range(wanted := len(parse_layout(self.given["layout"])), wanted + 1)
-        for schedule in self._or("schedule", SCHEDULES if pp > 1 else [DEFAULT_SCHEDULE]):
-            traits = SCHEDULES[schedule]
-            vpps = ([counts[0] // pp] if "layout" in self.given else VPPS) if traits.takes_vpp and pp > 1 else [1]
-            for vpp in self._or("vpp", vpps):
-                pairs = model.is_moe and traits.allows_ep_overlap(pp, vpp)
-                overlaps = [self._overlap(schedule, vpp, ep_overlap) for ep_overlap in (False, True)[: 1 + pairs]]
-                if traits.stages(pp, vpp) in counts:
-                    pipelines += [
-                        PipelineConfig(pp, schedule, vpp, overlap) for overlap in self._or("overlap", overlaps)
-                    ]
+            most_stages = fewest_stages = len(parse_layout(self.given["layout"]))
+            vpps: Sequence[int] = [most_stages // pp]
+        else:  # at most a stage for each layer, one for the embedding and one for the head
+            fewest_stages, most_stages = 1, model.num_hidden_layers + model.num_nextn_predict_layers + 2
+            vpps = VPPS
+        pipelines = [
+            PipelineConfig(pp, schedule, vpp, overlap)
+            for schedule in self._given_or("schedule", SCHEDULES if pp > 1 else [DEFAULT_SCHEDULE])
+            for vpp in self._given_or("vpp", vpps if SCHEDULES[schedule].takes_vpp and pp > 1 else [1])
+            if fewest_stages <= SCHEDULES[schedule].stages(pp, vpp) <= most_stages
+            for overlap in self._given_or("overlap", self._overlaps(pp, schedule, vpp))
+        ]
         rules = list(filter(is_pipeline_rule, self.rules))
         views = {pipeline: PlanView(self.scenario, **pipeline._asdict()) for pipeline in pipelines}
         return [pipeline for pipeline, view in views.items() if not any(rule.broken(view) for rule in rules)]
 
+    def _overlaps(self, pp: int, schedule: str, vpp: int) -> list[Options]:
+        """Every overlap that the framework has, without EP overlap and with it. That one costs memory, so may lose."""
+        overlaps = [self.framework.usable_overlap(self.scenario, schedule, vpp, False)]
+        if self.scenario.model.is_moe and SCHEDULES[schedule].allows_ep_overlap(pp, vpp):
+            overlaps.append((*self.framework.usable_overlap(self.scenario, schedule, vpp, True), "ep"))
+        return overlaps
+
     def _stages(self, pipeline: PipelineConfig) -> tuple[str, ...] | None:
-        """None if the framework refuses the layout."""
         if "layout" in self.given:
             stages = parse_layout(self.given["layout"])
         else:
@@ -154,68 +197,73 @@ class PlanSpace:
         plan = Plan().model_copy(update=pipeline._asdict() | {"layout": format_layout(stages)})
         return None if self.framework.layout_refusals(plan) else stages
 
-    @property
-    def operator_overlap(self) -> Options:
-        """Every shape agrees on tp and cp overlap, which is all that operators see."""
-        return self.pipelines(self.pps[0])[0].overlap
-
-    @cached_property
-    def zeros(self) -> list[int]:
-        """ZeRO 0 moves the bytes of ZeRO 1 and holds more, so it never wins."""
-        return self._or("zero", (1, 2, 3))
-
-    @cached_property
-    def optimizer_swaps(self) -> list[bool]:
-        return ["optimizer" in self.given["swap"]] if "swap" in self.given else [False, True]
-
-    @cached_property
-    def per_layer_policy(self) -> bool:
-        """The scenario limits the policy to some layers."""
-        return any(self.given.get(key, "all") != "all" for key in LAYER_COUNT_KEYS)
-
-    @property
-    def fastest_policy(self) -> tuple[list[Options], list[Options]]:
-        """(recomputes, swaps), each of one, that no layer of any plan undercuts."""
-        return ([()], [()]) if self.per_layer_policy else (self.recomputes[:1], self.swaps[:1])
+    # Memory policies. In each list, the first entry takes the least time and the last keeps the least memory.
 
     @cached_property
     def recomputes(self) -> list[Options]:
-        """The first is the fastest and the last the smallest, like `swaps`."""
+        """The sets of targets to recompute, from none to full recomputation."""
         if "recompute" in self.given:
             return [self.scenario.plan.recomputed]
         levels = {name: target.levels for name, target in self.recompute_targets.items()}
-        return self.usable([(), *_by_level(levels), (FULL_RECOMPUTE,)])
+        return self.usable([(), *_targets_by_level(levels), (FULL_RECOMPUTE,)])
+
+    @cached_property
+    def swaps(self) -> list[Options]:
+        """The sets of activations to swap to the host, from none to all."""
+        if "swap" in self.given:
+            return [activation_swaps(self.given["swap"])]
+        return self.usable(_targets_by_level({name: target.levels for name, target in SWAP_TARGETS.items()}))
+
+    @cached_property
+    def optimizer_swaps(self) -> list[bool]:
+        """Whether to swap the optimizer's states to the host."""
+        return [OPTIMIZER_SWAP in self.given["swap"]] if "swap" in self.given else [False, True]
 
     @cached_property
     def recompute_targets(self) -> dict[str, RecomputeTarget]:
-        """The targets that are worth trying with this scenario's attention kernel."""
+        """The recomputation targets that are worth trying with this scenario's attention kernel."""
         flash = self.scenario.software.flash_attention
         return {name: t for name, t in RECOMPUTE_TARGETS.items() if not (flash and t.unfused_attention_only)}
 
     @cached_property
-    def swaps(self) -> list[Options]:
-        """Of activations."""
-        if "swap" in self.given:
-            return [tuple(option for option in self.given["swap"] if option != "optimizer")]
-        return self.usable(_by_level({name: target.levels for name, target in SWAP_TARGETS.items()}))
+    def per_layer_policy(self) -> bool:
+        """Whether the scenario limits recomputation or swapping to some of each chunk's layers."""
+        return any(self.given.get(key, "all") != "all" for key in LAYER_COUNT_KEYS)
+
+    @property
+    def fastest_policy(self) -> tuple[Options, Options]:
+        """The recompute and the swap under which a layer is at least as fast as in any plan of the space."""
+        return ((), ()) if self.per_layer_policy else (self.recomputes[0], self.swaps[0])
+
+    def usable(self, option_sets: Iterable[Sequence[str]]) -> list[Options]:
+        """The sets without the options that this model cannot use, and without the repeats that this leaves."""
+        unusable = unusable_options(self.scenario)
+        return list(dict.fromkeys(tuple(name for name in names if name not in unusable) for names in option_sets))
 
     def describe(self) -> dict[str, str]:
-        """The values covered, by plan key."""
+        """The values covered for each plan key, as text."""
         pipelines = [pipeline for pp in self.pps for pipeline in self.pipelines(pp)]
+        swaps = [with_optimizer_swap(swap, optimizer) for optimizer in self.optimizer_swaps for swap in self.swaps]
         values: dict[str, Iterable[Any]] = {key: sorted(set(column.tolist())) for key, column in self.shardings.items()}
         values |= {
             "pp": self.pps,
             "vpp": sorted({pipeline.vpp for pipeline in pipelines}),
-            "schedule": (pipeline.schedule for pipeline in pipelines),
-            "overlap": ("+".join(pipeline.overlap) or "none" for pipeline in pipelines),
+            "schedule": [pipeline.schedule for pipeline in pipelines],
+            "overlap": [_joined(pipeline.overlap) for pipeline in pipelines],
             "zero": self.zeros,
-            "recompute": ("+".join(options) or "none" for options in self.recomputes),
-            "swap": (
-                "+".join(options + ("optimizer",) * on) or "none"
-                for on in self.optimizer_swaps
-                for options in self.swaps
-            ),
+            "recompute": map(_joined, self.recomputes),
+            "swap": map(_joined, swaps),
             "layout": [self.given.get("layout", "the default rule's")],
         }
         values |= {key: [self.given.get(key, "all")] for key in LAYER_COUNT_KEYS}
         return {key: ", ".join(str(value) for value in dict.fromkeys(values[key])) for key in Plan.model_fields}
+
+
+def _targets_by_level(levels: Mapping[str, Collection[int]]) -> list[Options]:
+    """List the targets of each level from 0 up, given the levels that each target belongs to."""
+    highest = max(level for own in levels.values() for level in own)
+    return [tuple(name for name, own in levels.items() if level in own) for level in range(highest + 1)]
+
+
+def _joined(options: Options) -> str:
+    return "+".join(options) or "none"

@@ -5,13 +5,21 @@ import pandas as pd
 from pangusim.planner.search import PlanSearch
 from pangusim.report.content import estimate_sections, summaries
 from pangusim.report.content.document import Code, Column, Report, Section, Table
-from pangusim.step.result import Estimate
+from pangusim.spec.frameworks import FRAMEWORKS
 
-MAX_COMPARED = 6
+MAX_COMPARED = 6  # plans in the chart of where the time goes
 
 
-def _alternatives(search: PlanSearch, launchable: Estimate | None) -> Section:
-    best, named = search.plans[0], summaries.numbered(search.plans, launchable)
+def _own_framework(search: PlanSearch) -> str:
+    """The name of the framework that is usual on the scenario's hardware."""
+    return FRAMEWORKS[search.best.scenario.hardware.stack.framework].title
+
+
+def _alternatives(search: PlanSearch) -> Section:
+    """The table of the plans found, and a chart that compares where the first few spend their time."""
+    best, launchable = search.best, search.launchable
+    named = summaries.numbered(search.plans, launchable)
+    compatible = f"Best {_own_framework(search)}-compatible plan"
     rows = [
         {
             "place": name,
@@ -23,8 +31,9 @@ def _alternatives(search: PlanSearch, launchable: Estimate | None) -> Section:
     ]
     shown = list(estimate_sections.PLAN_COLUMNS.items())
     columns = dict([("place", Column("#")), *shown[:2], ("against_best", Column("Change", "+.1%")), *shown[2:]])
-    today = " The last row is the best plan that can be launched today." * ("today" in named)
-    caption = summaries.ties(search.plans) + today
+    caption = summaries.ties(search.plans)
+    if summaries.COMPATIBLE_ROW in named:
+        caption += f" The last row is the best plan that {_own_framework(search)} accepts."
     table = Table(
         "plans",
         "The best plans",
@@ -34,7 +43,7 @@ def _alternatives(search: PlanSearch, launchable: Estimate | None) -> Section:
         caption=caption.strip(),
     )
     compared = {
-        "Launchable today" if name == "today" else f"Plan {name}": plan
+        compatible if name == summaries.COMPATIBLE_ROW else f"Plan {name}": plan
         for place, (name, plan) in enumerate(named.items())
         if place < MAX_COMPARED or plan is launchable
     }
@@ -42,6 +51,7 @@ def _alternatives(search: PlanSearch, launchable: Estimate | None) -> Section:
 
 
 def _coverage(search: PlanSearch) -> Section:
+    """The values that were searched, and why the other plans were rejected."""
     space = pd.DataFrame(list(search.space.items()), columns=["key", "values"])
     rejected = pd.DataFrame(list(search.rejected.items()), columns=["reason", "plans"])
     return Section(
@@ -59,13 +69,14 @@ def _coverage(search: PlanSearch) -> Section:
     )
 
 
-def plan_report(search: PlanSearch, launchable: Estimate | None = None, command: str = "") -> Report:
-    """`launchable` is the best plan that the hardware's own framework starts, if one was found."""
-    best, scenario = search.plans[0], search.plans[0].scenario
+def plan_report(search: PlanSearch, command: str = "") -> Report:
+    """The report on a plan search. `command` is the command line to show as its origin."""
+    best, launchable, scenario = search.best, search.launchable, search.best.scenario
     lead = [summaries.why_faster(best, runner_up, "plan 2") for runner_up in search.plans[1:2]]
     to_copy = [estimate_sections.scenario_section(scenario)]
     if launchable and launchable.plan != best.plan:
-        to_copy.append(Section("The best plan to launch today", [Code(summaries.scenario_yaml(launchable.scenario))]))
+        title = f"The best {_own_framework(search)}-compatible plan"
+        to_copy.append(Section(title, [Code(summaries.scenario_yaml(launchable.scenario))]))
     return Report(
         title=f"The best plan for {summaries.model_name(scenario)}",
         subtitle=f"{summaries.cluster(scenario)}; {summaries.workload(scenario)}",
@@ -75,7 +86,7 @@ def plan_report(search: PlanSearch, launchable: Estimate | None = None, command:
             summaries.launching(best, launchable),
         ],
         headlines=estimate_sections.headlines(best),
-        sections=[_alternatives(search, launchable), *estimate_sections.sections(best), *to_copy, _coverage(search)],
+        sections=[_alternatives(search), *estimate_sections.sections(best), *to_copy, _coverage(search)],
         assumptions=summaries.assumptions(best),
         warnings=best.warnings,
         command=command,

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pangusim.step.plans import completed, schedule_for
 from scenarios import MOE, scenario, scenarios
 
 import pangusim
@@ -18,7 +19,6 @@ from pangusim.planner.policy_filter import PolicyFilter
 from pangusim.planner.space import PipelineConfig, PlanSpace
 from pangusim.step.costs import REDUCE, by_kind
 from pangusim.step.layouts import spell_stages
-from pangusim.step.simulation import completed, schedule_for
 from pangusim.step.stage_assignment import assign_stages, layer_pattern
 from pangusim.step.timer import StepTimer
 
@@ -33,7 +33,7 @@ PIPELINES += [(name, pp, 1, on) for name in ("dualpipe", "dualpipe_v") for pp in
 
 
 def random_terms(rng):
-    """Any costs at all, over four orders of magnitude, in which a pair is no slower than its parts."""
+    """Any costs at all, over four orders of magnitude, in which EP overlap is no slower than the passes run alone."""
     scales = np.repeat(10 ** rng.uniform(-2, 2, REDUCE + 1), len(PATTERN.blocks))
     terms = np.append(scales * rng.uniform(size=len(scales)), 10 ** rng.uniform(-2, 1))
     by_kind(terms)[FWD_BWD_OVERLAP] = by_kind(terms)[:FWD_BWD_OVERLAP].sum(axis=0) * rng.uniform(0.4, 1)
@@ -41,28 +41,27 @@ def random_terms(rng):
 
 
 def random_timers(rng, schedule, pp, vpp, ep_overlap):
-    """(stages, shape, micro-batches, clock) for every count up to four groups, multiples of pp or not."""
+    """(stages, pipeline, micro-batches, timer) for every count up to four groups, multiples of pp or not."""
     fewest = SCHEDULES[schedule].min_micro_batches(pp, vpp)
     for micro_batches in range(fewest, fewest + 3 * pp + 2, 2 if schedule == "dualpipe" else 1):
         overlap = tuple(name for name in ("dp", "pp") if rng.uniform() < 0.7) + ("ep",) * ep_overlap
-        table = schedule_for(schedule, pp, vpp, micro_batches, overlap)
-        stages = spell_stages(rng.multinomial(14, rng.dirichlet([4] * table.directions.shape[1])).tolist(), 1)
+        compiled = schedule_for(schedule, pp, vpp, micro_batches, overlap)
+        stages = spell_stages(rng.multinomial(14, rng.dirichlet([4] * compiled.directions.shape[1])).tolist(), 1)
         timer = StepTimer(
-            assign_stages(PATTERN, stages, table, ep_overlap=ep_overlap), overlap, contention=0.2, straggler_factor=1
+            assign_stages(PATTERN, stages, compiled, ep_overlap=ep_overlap), overlap, contention=0.2, straggler_factor=1
         )
         yield stages, PipelineConfig(pp, schedule, vpp, overlap), micro_batches, timer
 
 
 @pytest.mark.parametrize("case", PIPELINES, ids=str)
-def test_outlines_and_critical_paths_bound_any_costs(case):
+def test_bubbles_and_critical_paths_bound_any_costs(case):
     rng = np.random.default_rng(0)
     for stages, pipeline, micro_batches, timer in random_timers(rng, *case):
         terms = np.array([random_terms(rng) for _ in range(8)])
         timelines = [timer.timeline(own, compiled=True) for own in terms]
         exact = np.array([timeline.step_time_s for timeline in timelines])
         critical = np.array([timer.critical_path_weights(*own)[0] for own in zip(terms, timelines, strict=True)])
-        shortest, each_more = bubble_bound_weights(PATTERN, stages, pipeline, 0.2)
-        bubble = shortest + each_more * (micro_batches - SCHEDULES[case[0]].min_micro_batches(*case[1:3]))
+        bubble = bubble_bound_weights(PATTERN, stages, pipeline, 0.2).for_step(micro_batches)
         typical = typical_path_weights(PATTERN, stages, pipeline, 0.2, micro_batches)
 
         assert np.diag(critical @ terms.T) == pytest.approx(exact, rel=1e-9)
@@ -75,8 +74,8 @@ def test_outlines_and_critical_paths_bound_any_costs(case):
 def test_a_longer_step_holds_no_fewer_micro_batches(pipeline):
     schedule, pp, vpp, ep_overlap = pipeline
     short, *longer = (schedule_for(schedule, pp, vpp, n * pp, ("ep",) * ep_overlap) for n in (2, 3, 4, 7))
-    for table in longer:
-        ranks, live = table.live_peaks
+    for compiled in longer:
+        ranks, live = compiled.live_peaks
         for rank, state in zip(*short.live_peaks, strict=True):
             assert (live[ranks == rank] >= state).all(axis=1).any()
 
@@ -92,12 +91,12 @@ def test_every_level_bounds_a_real_plan(job, freed, memory):
     bounds.add_typical_paths(instance)
 
     if exact.fits:
-        assert configs.bound_s[0] < np.inf
+        assert configs.work_bound_s[0] < np.inf
         assert PolicyFilter(configs, bounds, Counter()).may_fit(instance, config)[0]
     for bound_s in (
-        np.nan_to_num(configs.bound_s[0], posinf=0),
+        np.nan_to_num(configs.work_bound_s[0], posinf=0),
         bounds.bubble_bounds_s([instance], terms_s)[0, 0],
-        bounds.bounds_s(instance, terms_s)[0],
-        bounds.time_s(instance, terms_s[:, 0]),
+        bounds.path_bounds_s(instance, terms_s)[0],
+        bounds.time_exactly_s(instance, terms_s[:, 0]),
     ):
         assert bound_s <= exact.step_time_s * SLACK
