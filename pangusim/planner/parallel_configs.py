@@ -34,9 +34,8 @@ OUT_OF_MEMORY = "out of device memory"
 MESH_KEYS = frozenset({*SHARDING_KEYS, "pp"})
 FASTEST, SMALLEST = 0, -1
 """The ends of a `PlanSpace`'s recomputes, swaps and optimizer swaps: the one that takes least time, or least memory."""
-ALL_SHARDINGS = slice(None)
 
-PolicyPick = tuple[int | Indices, int | Indices, Indices]
+PolicyPick = tuple[int | Indices, int | Indices, int | Indices]
 """[plan] The recompute, swap and sharding index of each plan in a `PolicyCosts`."""
 
 
@@ -123,7 +122,7 @@ class ParallelConfigs:
         If the policy covers only some layers, an empty recompute and an empty swap come last, for the other layers.
         """
         empty: list[Options] = [()] if self.space.per_layer_policy else []
-        return self._policy_costs(shardings, self.space.recomputes + empty, self.space.swaps + empty)
+        return self._policy_costs(self.space.recomputes + empty, self.space.swaps + empty, shardings)
 
     @cached_property
     def least_memory(self) -> PolicyCosts:
@@ -131,7 +130,7 @@ class ParallelConfigs:
 
         It saves as little as the heaviest recomputation and swap do, but needs no room to restore anything.
         """
-        least = self._policy_costs(ALL_SHARDINGS, [self.space.recomputes[SMALLEST]], [self.space.swaps[SMALLEST]])
+        least = self._policy_costs([self.space.recomputes[SMALLEST]], [self.space.swaps[SMALLEST]])
         nothing = np.zeros_like(least.restored_bytes)
         return replace(least, working_bytes=self._fastest.working_bytes, restored_bytes=nothing)
 
@@ -169,7 +168,7 @@ class ParallelConfigs:
         self._blocks = price_blocks(self._scenario, self._shard, self.space.operator_overlap)
         self._transient_load_share = transient_load_share(self._shard)
         recompute, swap = self.space.fastest_policy
-        self._fastest = self._policy_costs(ALL_SHARDINGS, [recompute], [swap])
+        self._fastest = self._policy_costs([recompute], [swap])
         self._fastest_time_s = self._fastest.time_s[..., FASTEST, FASTEST, :]
         """[pass kind, block, sharding]"""
 
@@ -240,7 +239,8 @@ class ParallelConfigs:
         return np.asarray(send_s[pps.searchsorted(self._mesh_pp), size_index[self._mesh_sharding]])
 
     def _policy_costs(
-        self, shardings: Indices | slice, recomputes: Sequence[Options], swaps: Sequence[Options]
+        self, recomputes: Sequence[Options], swaps: Sequence[Options], shardings: Indices | None = None
     ) -> PolicyCosts:
-        blocks = [block.take(shardings) for block in self._blocks]
+        """Price every combination of these recomputes and swaps for some shardings, or by default for all."""
+        blocks = self._blocks if shardings is None else [block.take(shardings) for block in self._blocks]
         return stack_blocks([policy_costs(block, self._scenario, recomputes, swaps) for block in blocks])

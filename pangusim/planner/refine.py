@@ -7,7 +7,7 @@ better, so it never does harm, but it may miss the best plan.
 import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -265,7 +265,7 @@ class _Refiner:
     def _plan(self, trial: _Trial) -> Plan:
         """The trial as a plan, with its counts written in the simplest way that means the same."""
         start, policy = self._retimer.plan, self._options.policies[trial.policy]
-        values = dict(start) | {"layout": format_layout(trial.stages)}
+        values: dict[str, Any] = dict(start) | {"layout": format_layout(trial.stages)}
         largest = self._largest_chunks(trial.stages)
         for key, count_key, options, by_rank in zip(
             policy._fields, LAYER_COUNT_KEYS, policy, trial.counts, strict=True

@@ -7,7 +7,6 @@ from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pangusim.cost.memory_policies import Options
 from pangusim.network.groups import members_within
@@ -89,7 +88,7 @@ class PlanSpace:
     # Shardings.
 
     @cached_property
-    def shardings(self) -> dict[str, NDArray[Any]]:
+    def shardings(self) -> dict[str, Any]:
         """[sharding] A column for each sharding key: every attention sharding with every expert sharding of its tp."""
         attention = self._attention_shardings()
         tps = [tp for tp, *_ in attention]
