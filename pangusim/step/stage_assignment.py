@@ -100,7 +100,7 @@ class StageAssignment:
         moe_layers = (runs.sum(axis=_CHUNK_AXIS) @ moe)[ranks, None]
         # Under EP overlap the forward runs one layer ahead of the backward, and so holds one more layer's activations.
         on_device = saved + running * moe if self.ep_overlap else saved
-        present = self.by_rank((self.held + self.runs).sum(axis=_VARIANT_AXIS)).any(axis=_CHUNK_AXIS)
+        present = self.by_rank((self.held + self.runs).sum(axis=_VARIANT_AXIS)).sum(axis=_CHUNK_AXIS) > 0
 
         counts = np.zeros((len(ranks), MEMORY_CATEGORIES, blocks))
         counts[:, STATIC] = counts[:, HOST_STATIC] = self.rank_held[ranks]
