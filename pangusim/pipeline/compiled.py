@@ -50,12 +50,6 @@ class CompiledSchedule:
         """The number of chunks on all ranks together."""
         return self.pp * self.chunks
 
-    slots = total_chunks
-
-    @property
-    def moves(self) -> NDArray[np.int32]:
-        return self.action_types
-
     @cached_property
     def whole_backwards(self) -> bool:
         """Whether every weight gradient is computed together with its input gradient, so that none is deferred."""
@@ -123,7 +117,7 @@ class CompiledSchedule:
     def live_peaks(self) -> tuple[Indices, Indices]:
         """The points in the step at which a rank's memory may peak.
 
-        Returns the rank of each [peak_candidate], and its counts [peak_candidate, 2 x chunk]: first `live_chunks`,
+        Returns the rank of each [candidate], and its counts [candidate, 2 x chunk]: first `live_chunks`,
         then `deferred_chunks`. A candidate is dropped if another on its rank holds at least as much of everything. An
         overlapped forward and backward frees layers as fast as it fills them, so only its start and its end count.
         """

@@ -25,10 +25,6 @@ class Path(NamedTuple):
     waits: int
     """How many times the path crosses to another rank."""
 
-    @property
-    def made(self) -> Floats:
-        return self.type_repeats
-
 
 def _walk(
     action_types: Any,
