@@ -16,14 +16,13 @@ import time
 from itertools import islice
 from pathlib import Path
 
-from pangusim.step.retiming import Retimer
-
 import pangusim
 from pangusim.formats.chrome_trace import chrome_trace
 from pangusim.io.files import shipped
 from pangusim.planner.ranking import rank_plans
 from pangusim.search.grid import Grid
 from pangusim.search.space import load_space
+from pangusim.step.retiming import Retimer
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 WARMING, MEASURED = 200, 40  # architectures

@@ -21,6 +21,7 @@ from pangusim.planner.space import PlanSpace
 from pangusim.spec.rules import PlanView
 from pangusim.step.costs import (
     Costs,
+    PolicyPick,
     combine,
     join_variants,
     stack_blocks,
@@ -34,9 +35,6 @@ OUT_OF_MEMORY = "out of device memory"
 MESH_KEYS = frozenset({*SHARDING_KEYS, "pp"})
 FASTEST, SMALLEST = 0, -1
 """The ends of a `PlanSpace`'s recomputes, swaps and optimizer swaps: the one that takes least time, or least memory."""
-
-PolicyPick = tuple[int | Indices, int | Indices, int | Indices]
-"""[plan] The recompute, swap and sharding index of each plan in a `PolicyCosts`."""
 
 
 def group_numbers(*columns: Any) -> Indices:

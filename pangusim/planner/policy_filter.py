@@ -10,7 +10,7 @@ import numpy as np
 
 from pangusim.arrays import Bools, Floats, Indices
 from pangusim.cost.memory_policies import PolicyCosts
-from pangusim.planner.parallel_configs import MESH_KEYS, OUT_OF_MEMORY, SMALLEST, ParallelConfigs, PolicyPick
+from pangusim.planner.parallel_configs import MESH_KEYS, OUT_OF_MEMORY, SMALLEST, ParallelConfigs
 from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance
 from pangusim.planner.rule_checks import keys_read, option_flags, passes_rules
 from pangusim.planner.space import PipelineConfig, is_pipeline_rule, with_optimizer_swap
@@ -18,7 +18,7 @@ from pangusim.spec.layout import format_layout
 from pangusim.spec.memory_targets import OPTIMIZER_SWAP
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.rules import PlanView
-from pangusim.step.costs import Costs, variant_picks
+from pangusim.step.costs import Costs, PolicyPick, variant_picks
 from pangusim.step.memory import ON_DEVICE, ON_HOST, host_limit_bytes, peak_bytes
 
 OUT_OF_HOST_MEMORY = "out of host memory"

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pangusim.step.plans import completed, schedule_for
 from scenarios import MOE, scenario, scenarios
 
 import pangusim
@@ -19,6 +18,7 @@ from pangusim.planner.policy_filter import PolicyFilter
 from pangusim.planner.space import PipelineConfig, PlanSpace
 from pangusim.step.costs import REDUCE, by_kind
 from pangusim.step.layouts import spell_stages
+from pangusim.step.plans import completed, schedule_for
 from pangusim.step.stage_assignment import assign_stages, layer_pattern
 from pangusim.step.timer import StepTimer
 

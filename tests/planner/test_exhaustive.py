@@ -5,12 +5,12 @@ from itertools import product
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pangusim.step.plans import completed
 from scenarios import DENSE, MLA, MOE, scenario, scenarios
 
 import pangusim
 from pangusim.planner.ranking import rank_plans
 from pangusim.planner.space import PlanSpace
+from pangusim.step.plans import completed
 
 
 def every_plan(space):
