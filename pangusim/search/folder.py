@@ -3,11 +3,12 @@
 Nothing here depends on today's cost model or on today's scenario keys, so a folder from any release can be read.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from pangusim.errors import InputError, Problem
 from pangusim.io.files import read_bytes, read_text
@@ -82,6 +83,15 @@ class Summary(BaseModel):
     """What the command printed with `--json`."""
     trials: list[Row]
 
+    @field_validator("trials")
+    @classmethod
+    def _whole_rows(cls, trials: list[Row]) -> list[Row]:
+        for row in trials:
+            flags = [row.get(key) for key in ("refined", "pareto", "recommended")]
+            if None in flags or not row.keys() >= {"trial", "loss_gap", "plan", *SPEED_KEYS}:
+                raise ValueError("a trial lacks a column")
+        return trials
+
 
 class StoredResults(NamedTuple):
     """The content of results.jsonl."""
@@ -108,7 +118,7 @@ def read_manifest(folder: Path) -> Manifest:
 def read_results(folder: Path) -> StoredResults:
     """Read results.jsonl, passing over damaged lines."""
     path, records = folder / RESULTS, []
-    lines = read_bytes(path, MAX_RESULTS_BYTES).split(b"\n") if path.exists() else [b""]
+    lines = re.split(rb"[\r\n]", read_bytes(path, MAX_RESULTS_BYTES)) if path.exists() else [b""]
     damaged = 0
     for number, line in enumerate(lines, 1):
         try:

@@ -124,12 +124,13 @@ def differences(manifest: Manifest, space: SearchSpace, wanted: Mapping[str, Any
     if _has_newer_defaults(space):
         found.outdated.append("defaults")
 
-    name, old_name = space.base.cluster.hardware, _PROFILE_OF_DIGEST.get(str(stored.get(HARDWARE)))
-    if old_name and old_name != name and name in profile_names():
-        found.chosen.append(f"{HARDWARE} ({old_name}, not {name})")
-    elif stored.get(HARDWARE) != _digest(space.base.hardware.model_dump(mode="json", exclude={"name", "description"})):
-        # A digest does not tell who changed a user's profile. Keeping the results and scoring again loses nothing.
-        found.outdated.append(HARDWARE)
+    cluster, hardware = space.base.cluster, space.base.hardware
+    if stored.get(HARDWARE) != _digest(hardware.model_dump(mode="json", exclude={"name", "description"})):
+        old_name = _PROFILE_OF_DIGEST.get(str(stored.get(HARDWARE)))
+        adjusted = cluster.model_dump(include={"scale", "network"}, exclude_defaults=True)
+        # The digest of a user's own or adjusted profile does not tell who changed it. Scoring again loses nothing.
+        can_tell = old_name or (cluster.hardware in profile_names() and not adjusted)
+        (found.chosen if can_tell and old_name != cluster.hardware else found.outdated).append(HARDWARE)
     return found
 
 
@@ -141,7 +142,7 @@ def _cell(column: str, text: str) -> object:
 
 def _rows(text: str, columns: Sequence[str] = ()) -> list[Row]:
     rows = csv.DictReader(io.StringIO(text))
-    return [{key: _cell(key, row[key]) for key in columns or row} for row in rows]
+    return [{key: _cell(key, row[key]) for key in columns or filter(None, row)} for row in rows if any(row.values())]
 
 
 def _sentences(pattern: str, page: str) -> list[str]:
@@ -194,7 +195,7 @@ def read_summary(folder: Path, records: Sequence[Record]) -> Summary:
     """
     trials = _rows(read_text(folder / TABLE, MAX_RESULTS_BYTES))
     columns = list(trials[0])
-    varied = columns[1 : columns.index("total_params")]
+    varied = list(records[0].values) if records else columns[1 : columns.index("total_params")]
     scores = {(frozenset(r.values.items()), r.refined): r.score.model_dump(exclude={"reason"}) for r in records}
 
     def as_json(row: Row) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class Differences:
 
 
 def _dotted(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in data.items():
         if isinstance(value, Mapping):
             flat |= _dotted(value, f"{prefix}{key}.")

@@ -172,7 +172,7 @@ def _nothing_feasible(run: _Run, trials: Sequence[Trial], reused: int) -> Infeas
             f"with {count:,} of the {grid.looked_at:,} looked at."
         )
         remedy = f"For example: {grid.model_problem}" if limit == NOT_A_MODEL else "Relax it, or widen the ranges."
-    output = {"evaluated": len(trials), "reused": reused, "recommended": None, "pareto": []}
+    output: dict[str, object] = {"evaluated": len(trials), "reused": reused, "recommended": None, "pareto": []}
     return Infeasible(" ".join([*run.store.warnings, cause]), rejected, output, remedy)
 
 

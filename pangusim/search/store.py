@@ -86,12 +86,12 @@ class Store:
         """Remove a last line that a kill cut short, so that the next record starts on a line of its own."""
         path = self.folder / RESULTS
         content = read_bytes(path, MAX_RESULTS_BYTES) if path.exists() else b""
-        whole, newline, tail = content.rpartition(b"\n")
-        if tail:
+        last_line_start = max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
+        if tail := content[last_line_start:]:
             try:
                 Record.model_validate_json(tail)
             except ValidationError:
-                write_file(path, whole + newline)
+                write_file(path, content[:last_line_start])
             else:
                 write_file(path, content + b"\n")
 
@@ -156,7 +156,10 @@ def _claim(folder: Path, grid: Grid, wanted: Mapping[str, Any], command: str, re
         if stored.pangusim_search_format == 1:
             found = format_1.differences(stored, grid.space, wanted)
         else:
-            found = differences(stored.identity, wanted)
+            try:
+                found = differences(stored.identity, wanted)
+            except ValidationError:
+                raise _refusal(folder, f"has a damaged {MANIFEST}") from None
         if found.chosen:
             remedy = f"to continue that search, run it as {MANIFEST} records it; otherwise choose a new folder"
             raise _refusal(folder, f"holds a search with another {' and another '.join(found.chosen)}", remedy)

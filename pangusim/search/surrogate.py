@@ -6,6 +6,7 @@ chooses what to plan next: no figure that a search reports comes from it.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Surrogate:
         # Normal equations, so that learning costs the same however many trials there have been.
         self._speed = penalty.copy(), np.zeros((len(penalty), len(space.objectives)))
         self._fitting = penalty.copy(), np.zeros(len(penalty))
-        self._weights: tuple[Floats, Floats] = self._speed[1], self._fitting[1]
+        self._weights: tuple[Any, Any] = self._speed[1], self._fitting[1]
         self._front = np.zeros((0, len(space.objectives)))
         self._expected = self._front
         self._scale = np.ones(len(space.objectives))

@@ -114,6 +114,12 @@ def test_a_damaged_table_leaves_the_trials_and_a_warning(released):
     assert (len(stored.to_frame()), "edited or damaged" in stored.warnings[0]) == (6, True)
 
 
+def test_other_line_ends_and_empty_rows_change_nothing(released):
+    (released / "results.jsonl").write_bytes((released / "results.jsonl").read_bytes().replace(b"\n", b"\r"))
+    (released / "trials.csv").write_bytes((released / "trials.csv").read_bytes().replace(b"\n", b",\r\n,,,\r\n"))
+    assert pangusim.open_search(released).to_dict() == pangusim.open_search(STORED / "finished").to_dict()
+
+
 def test_a_folder_without_a_search_is_an_input_error(tmp_path):
     with pytest.raises(pangusim.InputError, match=r"has no search\.json"):
         pangusim.open_search(tmp_path)
@@ -159,6 +165,12 @@ def test_another_search_is_refused_even_if_the_folder_is_outdated(released, monk
     with pytest.raises(pangusim.InputError, match="holds a search with another"):
         rerun(released, changes=changes)
     assert (files(released), (released / "earlier").exists()) == (files(STORED / "finished"), False)
+
+
+def test_a_profile_of_ones_own_in_place_of_a_shipped_one_is_another_search(released, tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: ascend-910b2\nchip: {memory_bytes: 32 GiB}")
+    with pytest.raises(pangusim.InputError, match="another hardware profile"):
+        rerun(released, changes={"cluster.hardware": str(tmp_path / "mine.yaml")})
 
 
 @pytest.mark.parametrize(
