@@ -152,12 +152,3 @@ class Simulation:
         """[pass_kind, variant, block] how often a pipeline rank runs each block in a step, as a mean over the ranks."""
         counts = self.schedule.type_counts.mean(axis=0) @ self.assignment.pass_counts
         return np.asarray(counts.reshape(len(PASS_KINDS), len(POLICY_VARIANTS), len(self.blocks)))
-
-    # Until the planner has moved to Retimer.
-    reassigned, policy_costs = assign, costs_under
-
-    def priced(self, recomputes: Sequence[Options], swaps: Sequence[Options], _: object) -> PolicyCosts:
-        return self.price_policies(recomputes, swaps)
-
-
-AS_PLANNED = ONLY_SHARDING

@@ -16,7 +16,7 @@ from pangusim.cost.axes import FWD, PASS_KINDS
 from pangusim.cost.ep_overlap import with_contention
 from pangusim.pipeline.timing import Actions, critical_path, run_schedule
 from pangusim.spec.scenario import Scenario
-from pangusim.step.costs import GATHER, REDUCE, UPDATE, Costs, by_kind
+from pangusim.step.costs import GATHER, REDUCE, UPDATE, by_kind
 from pangusim.step.stage_assignment import StageAssignment
 
 _PASS_TERMS = slice(len(PASS_KINDS))  # of the term_kind axis
@@ -112,10 +112,6 @@ class StepTimer:
         update_s = float(self._updates_s(blocks_s).max())
         step_time_s = (update_s + float(reduced_s.max())) * self.straggler_factor
         return Timeline(update_s, durations_s, ends_s, causes, released_s, reduced_s, step_time_s)
-
-    def timelines(self, costs: Costs, *, compiled: bool = False) -> list[Timeline]:
-        """Time each plan of `costs` exactly."""
-        return [self.timeline(terms_s, compiled=compiled) for terms_s in costs.terms_s.T]
 
     def _add_release(self, weights: Floats, blocks_s: Floats, chunk_id: int, share: float) -> None:
         """Add to `weights` a `share` of the weighted sum that `_released_s` computes for one chunk."""

@@ -72,10 +72,10 @@ def test_memory_rises_to_each_ranks_peak_and_falls_back(step):
 
 def test_ranks_are_as_busy_as_the_estimate_says(step):
     result = step.estimate
-    pace = result.step_time_s / (result.step_time_s - result.breakdown_s["stragglers"])
+    straggler_factor = result.step_time_s / (result.step_time_s - result.breakdown_s["stragglers"])
     for rank, stage in zip(step.ranks, result.stages, strict=True):
         busy_s = step.total_s(rank, ["compute"], lambda name: name != "optimizer step")
-        assert busy_s == pytest.approx(stage.busy_s * pace, rel=1e-3, abs=1e-4)
+        assert busy_s == pytest.approx(stage.busy_s * straggler_factor, rel=1e-3, abs=1e-4)
 
 
 def test_one_f_one_b_has_its_published_order_and_its_traffic():

@@ -99,5 +99,5 @@ def test_more_recomputation_never_needs_more_memory(scenario, data):
     modules = data.draw(st.permutations([m for m in MODULES if m not in unusable_options(scenario)]))
     cut = data.draw(st.integers(1, len(modules)))
     ladder = [rerun(scenario, {"plan.recompute": recompute}) for recompute in ("none", modules[:cut], modules, "full")]
-    peak_candidates = np.array([[(s.peak_memory_gib, s.host_memory_gib) for s in result.stages] for result in ladder])
-    assert (peak_candidates[1:] <= peak_candidates[:-1] * ROUNDING).all()
+    peaks = np.array([[(s.peak_memory_gib, s.host_memory_gib) for s in result.stages] for result in ladder])
+    assert (peaks[1:] <= peaks[:-1] * ROUNDING).all()

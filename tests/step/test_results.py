@@ -79,7 +79,7 @@ def test_retiming_gives_what_an_estimate_of_the_changed_plan_gives():
     plan = {"ep": 8, "pp": 2, "changes": {"routing.skew": "typical"}}
     retimer, layout = Retimer(scenario(**plan)), "Ettt|tttttL"
     costs = retimer.price_policies([(), ("full",)], [()]).costs(np.array([1]), np.array([0]))
-    [timeline] = retimer.timer(retimer.assign(parse_layout(layout), [[2, 1], [0, 0]])).timelines(costs)
+    timeline = retimer.timer(retimer.assign(parse_layout(layout), [[2, 1], [0, 0]])).timeline(costs.terms_s[:, 0])
     changed = run(layout=layout, recompute="full", recompute_layers=[2, 1], **plan)
     assert timeline.step_time_s == pytest.approx(changed.step_time_s, rel=1e-12)
 
