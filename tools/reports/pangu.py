@@ -25,10 +25,10 @@ CANDIDATES = {  # layers, hidden size, experts
 }
 CHOSEN = 7
 DEEPSEEK_BREAKDOWN_S = {  # arXiv 2505.09343, Table 4
-    "Lone forwards": 1.13,
-    "Lone backwards": 1.99,
-    "Lone weight gradients": 0.48,
-    "Pairs": 13.95,
+    "Forwards alone": 1.13,
+    "Backwards alone": 1.99,
+    "Weight gradients": 0.48,
+    "Overlapped forwards and backwards": 13.95,
     "Bubble": 2.06,
     "Optimizer": 0.29,
 }
