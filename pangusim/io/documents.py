@@ -53,9 +53,6 @@ class Document:
         """`problem`, placed at the line of its dotted key."""
         return problem.replaced(place=self.place(tuple(problem.key.split("."))))
 
-    def where(self, path: KeyPath) -> str:
-        return "".join(f"{part}: " for part in (self.place(path), ".".join(map(str, path))) if part)
-
 
 def _scalar(node: ScalarNode) -> Any:
     kind, text = str(node.tag).removeprefix(_TAG), node.value

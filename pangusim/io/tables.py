@@ -62,11 +62,6 @@ class Table:
         key = "" if column is None else f"column {self.header.cells[column][:40] or column + 1}"
         return Problem(message, remedy, key, f"{self.path}:{row.line}")
 
-    def where(self, row: Row, column: int | None = None) -> str:
-        """The start of a message."""
-        place = "" if column is None else f"column {self.header.cells[column][:40] or column + 1}: "
-        return f"{self.path}:{row.line}: {place}"
-
     @cached_property
     def decimal_mark(self) -> str | None:
         """The decimal mark that the cells use, or None if a cell such as 1,234 could be read either way."""

@@ -125,7 +125,7 @@ def read_profile(path: Path) -> Profile:
 _read_shipped = cache(read_profile)
 
 
-def load_profile(name: str, document: Document | None = None, at: KeyPath = (), where: str = "") -> Profile:
+def load_profile(name: str, document: Document | None = None, at: KeyPath = ()) -> Profile:
     """A shipped profile by name, or the user's own by path. `name` sits at the key `at` of `document`, if any."""
-    path = _find_profile(name, document or Document(name, where.rstrip(": ")), at)
+    path = _find_profile(name, document or Document(name), at)
     return _read_shipped(path) if path.parent == shipped("hardware") else read_profile(path)

@@ -54,15 +54,19 @@ SYNONYMS: Mapping[str, str] = {
 
 @dataclass(frozen=True)
 class Family:
+    """How the configs of one `model_type` differ from the usual keys and defaults."""
+
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Values for the keys that a config leaves out."""
     names: Mapping[str, str] = field(default_factory=dict)
     """Where this family keeps a value, in place of our own name and its synonyms. Empty: it has no key."""
 
     def but(self, names: Mapping[str, str] | None = None, **defaults: Any) -> "Family":
+        """A family like this one, with these other names for keys and these other defaults."""
         return Family({**self.defaults, **defaults}, {**self.names, **(names or {})})
 
     def spellings(self, key: str) -> list[str]:
+        """The names that this family's configs may give one of `Model`'s keys, in order of preference."""
         return self.names.get(key, f"{key} {SYNONYMS.get(key, '')}").split()
 
 
