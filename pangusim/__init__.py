@@ -17,6 +17,7 @@ _MODULE_OF = {
     "load_scenario": "spec.loading",
     "Estimate": "step.result",
     "estimate": "step.estimate",
+    "write_trace": "formats.chrome_trace",
     "best_plans": "planner.search",
     "search_plans": "planner.search",
     "search_architectures": "search.run",

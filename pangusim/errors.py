@@ -39,9 +39,9 @@ class Problem(str):
 class InputError(ValueError):
     """The input cannot be used. `problems` has every fault that was found. Exit status 2."""
 
-    def __init__(self, *problems: Problem | str) -> None:
+    def __init__(self, *problems: Problem) -> None:
         super().__init__(*problems)
-        self.problems = tuple(problem if isinstance(problem, Problem) else Problem(problem) for problem in problems)
+        self.problems = problems
 
     def __str__(self) -> str:
         return "\n".join(self.problems)

@@ -71,7 +71,8 @@ def test_a_recomputation_target(name, monkeypatch):
     monkeypatch.setitem(RECOMPUTE_TARGETS, clone_of(name), RECOMPUTE_TARGETS[name])
     for model in (EVERY_PART, DENSE):
         assert outcome(model, recompute=[clone_of(name)]) == outcome(model, recompute=[name])
-    assert outcome(EVERY_PART, recompute=[clone_of(name)]) != outcome(EVERY_PART)
+    changed = [(outcome(model, recompute=[clone_of(name)]), outcome(model)) for model in (EVERY_PART, DENSE)]
+    assert any(isinstance(found, tuple) and found != plain for found, plain in changed)
 
 
 def test_a_new_recomputation_target_needs_only_an_operator_id(monkeypatch):

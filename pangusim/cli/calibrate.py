@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, Settings, print_json, print_table, progress, warn
-from pangusim.spec.loading import parse_settings
+from pangusim.cli.common import AsJson, Settings, parse_settings, print_json, print_table, progress, warn
 
 Files = Annotated[
     list[Path],

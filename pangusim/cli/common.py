@@ -8,13 +8,14 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from pangusim.cli.options import with_options
+from pangusim.errors import InputError, Problem
 from pangusim.progress import Progress
-from pangusim.spec.loading import load_for_planning, load_scenario, load_with_default_plan, parse_settings
+from pangusim.spec.loading import load_for_planning, load_scenario, load_with_default_plan, parse_value
 from pangusim.spec.scenario import Scenario
 
 MAX_LINE = 110
@@ -31,6 +32,17 @@ Replan = Annotated[
 ReportFile = Annotated[
     Path | None, typer.Option("--report", metavar="FILE", help="Write a report: HTML, or Markdown for .md.")
 ]
+
+
+def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
+    """The `key=value` arguments of --set, as changes for `load_scenario`."""
+    changes = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals or not key.strip():
+            raise InputError(Problem("expected key=value", "write it like --set plan.tp=8", f"--set {setting}"))
+        changes[key.strip()] = parse_value(text, f"--set {key}")
+    return changes
 
 
 def read_scenario(path: Path, settings: list[str] | None, *, default_plan: bool = False) -> Scenario:

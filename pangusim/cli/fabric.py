@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, ReportFile, print_json, print_table, say, warn
+from pangusim.cli.common import AsJson, ReportFile, parse_settings, print_json, print_table, say, warn
 from pangusim.fabric.result import FabricSimulation
 from pangusim.fabric.simulate import simulate_fabric
-from pangusim.spec.loading import parse_settings
 
 
 def _plot(result: FabricSimulation, path: Path) -> None:

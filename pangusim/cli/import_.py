@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, Settings, print_json, warn
+from pangusim.cli.common import AsJson, Settings, parse_settings, print_json, warn
 from pangusim.io.documents import to_yaml
-from pangusim.spec.loading import parse_settings
 
 
 def command(

@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, ReportFile, Settings, print_json, print_table, progress, say, warn
-from pangusim.spec.loading import parse_settings
+from pangusim.cli.common import (
+    AsJson,
+    ReportFile,
+    Settings,
+    parse_settings,
+    print_json,
+    print_table,
+    progress,
+    say,
+    warn,
+)
 
 if TYPE_CHECKING:
     from pangusim.search.result import SearchResult

@@ -6,7 +6,7 @@ import numpy as np
 
 from pangusim.cost.ops import BF16_BYTES, Attention, Column, Gemm, Vector
 from pangusim.spec.hardware import Hardware
-from pangusim.spec.scenario import Software
+from pangusim.spec.software import Software
 
 FRACTAL = 16  # the smallest step of an Ascend cube unit, or of a tensor core, along any dimension
 SOFTMAX_FLOPS = 5  # scale, maximum, exponent, sum and rescale, for each score

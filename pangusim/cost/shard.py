@@ -13,7 +13,8 @@ from pangusim.cost.workload import Workload
 from pangusim.experts.balance import Balance, load_balance
 from pangusim.network.groups import members_within
 from pangusim.spec.model import Model
-from pangusim.spec.scenario import Scenario, Software
+from pangusim.spec.scenario import Scenario
+from pangusim.spec.software import Software
 
 SHARDING_KEYS = (
     "tp",

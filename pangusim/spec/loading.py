@@ -38,17 +38,6 @@ def parse_value(text: str, origin: str) -> Any:
     return strict(parse_document(text, origin))
 
 
-def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
-    """`key=value` arguments as changes for `load_scenario`."""
-    changes = {}
-    for setting in settings:
-        key, equals, text = setting.partition("=")
-        if not equals or not key.strip():
-            raise InputError(f"--set {setting}: expected key=value, such as --set plan.tp=8")
-        changes[key.strip()] = parse_value(text, f"--set {key}")
-    return changes
-
-
 def apply_changes(document: Document, changes: Mapping[str, Any], spec: type[BaseModel] = Job) -> Document:
     """Set dotted keys. None removes a key, and a path is taken from the working folder.
 

@@ -1,131 +1,22 @@
 """A scenario: the model, the cluster, the job and what is fixed of the plan."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from pangusim.errors import InputError, Problem, suggest
-from pangusim.io.units import parse_size
-from pangusim.spec.fields import MAX_DEVICES, Factor, OneOf, Size, Spec, choice
-from pangusim.spec.frameworks import ANY_FRAMEWORK, FRAMEWORKS
+from pangusim.spec.cluster import Cluster
+from pangusim.spec.fields import Spec
+from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.frameworks.framework import Framework
-from pangusim.spec.hardware import FlowScheduler, Hardware, LoadBalancing, Precision
+from pangusim.spec.hardware import Hardware
 from pangusim.spec.model import Model
 from pangusim.spec.optimizers import OPTIMIZERS, Optimizer
 from pangusim.spec.plan import Plan
 from pangusim.spec.routing import Routing
-
-HostMode = Literal["eager", "tuned", "graph"]
-StateBytes = Annotated[Literal[2, 4], BeforeValidator(parse_size)]
-
-
-class Scale(Spec):
-    """Factors on the hardware profile's constants, to ask what other hardware would do."""
-
-    compute: Factor = 1.0
-    """A factor on the peak FLOP/s of both the matrix and the vector units."""
-    memory_capacity: Factor = 1.0
-    """A factor on the size of device memory."""
-    memory_bandwidth: Factor = 1.0
-    """A factor on the bandwidth of device memory."""
-    scale_up_bandwidth: Factor = 1.0
-    """A factor on the bandwidth inside a scale-up domain, such as a node or a supernode."""
-    scale_out_bandwidth: Factor = 1.0
-    """A factor on the bandwidth between scale-up domains."""
-    host_bandwidth: Factor = 1.0
-    """A factor on the bandwidth between a device and host memory."""
-
-
-_SCALED = {
-    "compute": ("chip.matmul_flops", "chip.vector_flops"),
-    "memory_capacity": ("chip.memory_bytes",),
-    "memory_bandwidth": ("chip.memory_bandwidth",),
-    "scale_up_bandwidth": ("scale_up.bandwidth",),
-    "scale_out_bandwidth": ("scale_out.bandwidth",),
-    "host_bandwidth": ("host.bandwidth",),
-}
-
-
-class Network(Spec):
-    """Settings of the scale-out fabric. One that is left out keeps the hardware profile's value."""
-
-    oversubscription: Annotated[Factor, Field(ge=1, le=1024)] | None = None
-    """The bandwidth of a leaf switch's device ports over that of its uplinks."""
-    load_balancing: Annotated[LoadBalancing, choice(LoadBalancing)] | None = None
-    """Whether each queue pair is hashed to one uplink (ecmp), or packets use all uplinks evenly (spray)."""
-    qps: Annotated[Size, Field(le=4096)] | None = None
-    """The queue pairs of each connection under ecmp."""
-    scheduler: Annotated[FlowScheduler, choice(FlowScheduler)] | None = None
-    """Whether a sender serves its flows in turn (round_robin), or paces them to avoid incast (rate_paced)."""
-
-
-class Cluster(Spec):
-    """The hardware, and how much of it the job has."""
-
-    hardware: str = Field(examples=["ascend-910b2"])
-    """The name of a shipped hardware profile, or the path of your own."""
-    devices: Annotated[Size, Field(le=MAX_DEVICES)] = Field(examples=[64])
-    """The number of ranks. An Atlas A3 (910C) card is two."""
-    scale: Scale = Scale()
-    """Factors on the profile's compute, memory and bandwidths."""
-    network: Network = Network()
-    """Overrides for the profile's scale-out fabric."""
-
-    def adjust(self, profile: Hardware) -> Hardware:
-        """The profile with this cluster's factors and overrides."""
-        values: dict[str, object] = {
-            key: profile.constant(key) * factor for name, factor in self.scale for key in _SCALED[name]
-        }
-        if profile.scale_up.die_bandwidth:
-            values["scale_up.die_bandwidth"] = profile.scale_up.die_bandwidth * self.scale.scale_up_bandwidth
-        values |= {f"scale_out.{name}": value for name, value in self.network if value is not None}
-        return profile.replaced(values)
-
-
-class Training(Spec):
-    """The work of one training step."""
-
-    seq_len: Size = Field(examples=[4096])
-    """The tokens in one sequence."""
-    global_batch: Size = Field(examples=[1024])
-    """The sequences in one step, over all data-parallel replicas."""
-    precision: Annotated[Precision, choice(Precision)] = "bf16"
-    """The number format of the linear layers' matmuls. The chip must have it."""
-    optimizer: Annotated[str, OneOf(OPTIMIZERS.keys)] = "adam"
-    """The optimizer, which decides the state kept for each parameter and the cost of the update."""
-
-    @property
-    def tokens_per_step(self) -> int:
-        """The tokens in the global batch."""
-        return self.seq_len * self.global_batch
-
-    @property
-    def eight_bit(self) -> bool:
-        """Whether the linear layers' matmuls are in an 8-bit format."""
-        return self.precision in ("fp8", "mxfp8")
-
-
-class Software(Spec):
-    """The training framework, and its switches that change time or memory."""
-
-    framework: Annotated[str, OneOf(FRAMEWORKS.keys)] = ANY_FRAMEWORK
-    """The framework whose rules the plan must also meet. With `any`, it need meet no framework's."""
-    host: Annotated[HostMode, choice(HostMode)] = "eager"
-    """How the host launches kernels: one by one (eager), queued and with few synchronisations (tuned), or as one
-    captured step (graph)."""
-    flash_attention: bool = True
-    """Attention is one fused kernel. Otherwise the score matrix goes through memory and is saved."""
-    grouped_gemm: bool = True
-    """A rank's experts run as one grouped GEMM. Otherwise each expert is its own kernel."""
-    fused_permute: bool = True
-    """Tokens are sorted by expert in one fused kernel. Otherwise separate index kernels do it."""
-    grad_bytes: StateBytes = 4
-    """The bytes of each gradient value, as it is stored and sent."""
-    moment_bytes: StateBytes = 4
-    """The bytes of each value in the optimizer's moments."""
-    reuse_fp32_param: bool = False
-    """The BF16 weight is the upper half of the FP32 master weight, which saves 2 bytes a parameter."""
+from pangusim.spec.software import Software
+from pangusim.spec.training import Training
 
 
 class Job(Spec):

@@ -12,7 +12,7 @@ from pangusim.cost.shard import Shard
 from pangusim.cost.workload import Workload
 from pangusim.spec.attention_types import ATTENTION_TYPES
 from pangusim.spec.model import Model
-from pangusim.spec.scenario import Software
+from pangusim.spec.software import Software
 
 EVERY_OPTION = MOE | {
     "n_shared_experts": 1,

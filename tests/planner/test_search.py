@@ -10,9 +10,9 @@ import pangusim
 from pangusim.planner.parallel_configs import OUT_OF_MEMORY
 from pangusim.planner.ranking import rank_plans
 from pangusim.planner.search import best_launchable
+from pangusim.spec.cluster import Scale
 from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
-from pangusim.spec.scenario import Scale
 
 MODEL = MOE | MLA | {"first_k_dense_replace": 1, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
 SLACK = 1 + 1e-9

@@ -12,7 +12,7 @@ from support import ROOT
 
 import pangusim
 from pangusim import InputError, load_scenario
-from pangusim.spec.scenario import Scale
+from pangusim.spec.cluster import Scale
 
 LOADS = str(ROOT / "examples" / "expert_loads.csv")
 DEEP = DENSE | {"num_hidden_layers": 2048}

@@ -14,9 +14,9 @@ from pangusim.cost.counts import count_model
 from pangusim.cost.memory_policies import policy_costs
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, shard_for
+from pangusim.spec.cluster import Scale
 from pangusim.spec.options import unusable_options
 from pangusim.spec.plan import Plan
-from pangusim.spec.scenario import Scale
 from pangusim.step.estimate import estimate_step_time_s
 
 some = settings(max_examples=int(os.environ.get("PANGUSIM_EXAMPLES", 25)))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pangusim import Cancelled, InputError, estimate, load_scenario, what_if
 from pangusim.planner.outcome import Outcome
-from pangusim.spec.scenario import Scale
+from pangusim.spec.cluster import Scale
 from pangusim.whatif import table
 from pangusim.whatif.levers import levers
 
