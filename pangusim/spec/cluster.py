@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pangusim.spec.fields import MAX_DEVICES, Factor, Size, Spec, choice
+from pangusim.spec.fields import MAX_DEVICES, Amount, Factor, Share, Size, Spec, choice
 from pangusim.spec.hardware import FlowScheduler, Hardware, LoadBalancing
 
 
@@ -42,6 +42,8 @@ class Network(Spec):
     """The bandwidth of a leaf switch's device ports over that of its uplinks."""
     load_balancing: Annotated[LoadBalancing, choice(LoadBalancing)] | None = None
     """Whether each queue pair is hashed to one uplink (ecmp), or packets use all uplinks evenly (spray)."""
+    leaf_devices: Size | None = None
+    """The devices under one leaf switch."""
     qps: Annotated[Size, Field(le=4096)] | None = None
     """The queue pairs of each connection under ecmp."""
     scheduler: Annotated[FlowScheduler, choice(FlowScheduler)] | None = None
@@ -55,6 +57,10 @@ class Cluster(Spec):
     """The name of a shipped hardware profile, or the path of your own."""
     devices: Annotated[Size, Field(le=MAX_DEVICES)] = Field(examples=[64])
     """The number of ranks. An Atlas A3 (910C) card is two."""
+    price: Amount | None = None
+    """The price of one device for one hour, in any currency."""
+    memory_margin: Annotated[Share, Field(le=0.9)] = 0.03
+    """The share of the memory limit that a plan leaves free when it is searched. It does not change `fits`."""
     scale: Scale = Scale()
     """Factors on the profile's compute, memory and bandwidths."""
     network: Network = Network()

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from pangusim.errors import InputError, Problem, suggest
 from pangusim.spec.cluster import Cluster
 from pangusim.spec.fields import Spec
-from pangusim.spec.frameworks import FRAMEWORKS
+from pangusim.spec.frameworks import ANY_FRAMEWORK, AUTO_FRAMEWORK, FRAMEWORKS
 from pangusim.spec.frameworks.framework import Framework
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.model import Model
@@ -51,8 +51,9 @@ class Scenario(Job):
 
     @property
     def framework(self) -> Framework:
-        """The framework whose limits the plan must keep to."""
-        return FRAMEWORKS[self.software.framework]
+        """The framework whose limits a given plan must keep to."""
+        name = self.software.framework
+        return FRAMEWORKS[ANY_FRAMEWORK if name == AUTO_FRAMEWORK else name]
 
     @property
     def optimizer(self) -> Optimizer:

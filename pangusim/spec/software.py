@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from pangusim.io.units import parse_size
 from pangusim.spec.fields import OneOf, Spec, choice
-from pangusim.spec.frameworks import ANY_FRAMEWORK, FRAMEWORKS
+from pangusim.spec.frameworks import AUTO_FRAMEWORK, FRAMEWORKS
 
 HostMode = Literal["eager", "tuned", "graph"]
 StateBytes = Annotated[Literal[2, 4], BeforeValidator(parse_size)]
@@ -15,8 +15,9 @@ StateBytes = Annotated[Literal[2, 4], BeforeValidator(parse_size)]
 class Software(Spec):
     """The training framework, and its switches that change time or memory."""
 
-    framework: Annotated[str, OneOf(FRAMEWORKS.keys)] = ANY_FRAMEWORK
-    """The framework whose rules the plan must also meet. With `any`, it need meet no framework's."""
+    framework: Annotated[str, OneOf(lambda: [AUTO_FRAMEWORK, *FRAMEWORKS])] = AUTO_FRAMEWORK
+    """The framework whose rules the plan must also meet. With `auto`, a plan that is searched keeps to the hardware's
+    own framework, and a plan that is given is estimated as it is. With `any`, no framework's rules apply."""
     host: Annotated[HostMode, choice(HostMode)] = "eager"
     """How the host launches kernels: one by one (eager), queued and with few synchronisations (tuned), or as one
     captured step (graph)."""
@@ -30,5 +31,7 @@ class Software(Spec):
     """The bytes of each gradient value, as it is stored and sent."""
     moment_bytes: StateBytes = 4
     """The bytes of each value in the optimizer's moments."""
+    master_bytes: Annotated[Literal[0, 2, 4], BeforeValidator(parse_size)] = 4
+    """The bytes of each master weight that the optimizer keeps beside the 16-bit weight."""
     reuse_fp32_param: bool = False
     """The BF16 weight is the upper half of the FP32 master weight, which saves 2 bytes a parameter."""

@@ -16,6 +16,9 @@ class Training(Spec):
     """The tokens in one sequence."""
     global_batch: Size = Field(examples=[1024])
     """The sequences in one step, over all data-parallel replicas."""
+    document_len: Size | None = None
+    """The mean length of the documents that are packed into a sequence, if attention stays inside each. Left out,
+    a sequence is one document."""
     precision: Annotated[Precision, choice(Precision)] = "bf16"
     """The number format of the linear layers' matmuls. The chip must have it."""
     optimizer: Annotated[str, OneOf(OPTIMIZERS.keys)] = "adam"

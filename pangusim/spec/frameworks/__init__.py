@@ -9,6 +9,8 @@ from pangusim.spec.frameworks.megatron import MEGATRON
 from pangusim.spec.frameworks.mindspeed import MINDSPEED
 
 ANY_FRAMEWORK = "any"
+AUTO_FRAMEWORK = "auto"
+"""Not an entry: it stands for the hardware's own framework when a plan is chosen, and for any when one is given."""
 FRAMEWORKS = {ANY_FRAMEWORK: Framework("any framework"), "megatron": MEGATRON, "mindspeed": MINDSPEED}
 
 
