@@ -209,6 +209,9 @@ class Hardware(Spec):
     """One line on the system, shown in output."""
     extrapolated: bool = False
     """The profile is not validated against a measured training run, so estimates get wider ranges."""
+    step_time_error: NonNegative | None = None
+    """Four step times in five on this cluster are within this share of their estimate. `calibrate` sets it. If it is
+    left out, ranges come from the errors on published runs."""
     chip: Chip
     """The peaks and the memory of one device."""
     kernels: Kernels

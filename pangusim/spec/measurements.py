@@ -52,7 +52,11 @@ class MeasuredRun:
     set: str = ""
     """The group under which its error is reported; see `set_of`."""
     family: str = ""
-    """Runs with the same model and source. They share their errors, so they are left out of a fit together."""
+    """Runs with the same model and source. They share their errors, so each counts for less in a fit."""
+    origin: str = ""
+    """The publisher and its software. Cross-validation leaves all the runs of one origin out of the fit together."""
+    peak_memory_rank: int | None = None
+    """The pipeline rank that `peak_memory_gib` was read on. None means the fullest."""
     scored: bool = True
     """Whether it counts in fits and mean errors. The `note` of an unscored run says why it does not."""
     source: str = ""

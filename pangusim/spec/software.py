@@ -27,6 +27,9 @@ class Software(Spec):
     """A rank's experts run as one grouped GEMM. Otherwise each expert is its own kernel."""
     fused_permute: bool = True
     """Tokens are sorted by expert in one fused kernel. Otherwise separate index kernels do it."""
+    fused_vector: bool | None = None
+    """A compiler fuses the casts, copies and small elementwise kernels between the large operators. If it is left out,
+    it is on when the host is not eager and the permutation is fused, as in a compiled job."""
     grad_bytes: StateBytes = 4
     """The bytes of each gradient value, as it is stored and sent."""
     moment_bytes: StateBytes = 4
@@ -35,3 +38,8 @@ class Software(Spec):
     """The bytes of each master weight that the optimizer keeps beside the 16-bit weight."""
     reuse_fp32_param: bool = False
     """The BF16 weight is the upper half of the FP32 master weight, which saves 2 bytes a parameter."""
+
+    @property
+    def fuses_vector_work(self) -> bool:
+        """`fused_vector`, or what it is taken to be when it is left out."""
+        return self.host != "eager" and self.fused_permute if self.fused_vector is None else self.fused_vector

@@ -18,5 +18,5 @@ Docstrings give an array's shape by the names of its axes:
 - `candidate`: a point in the schedule at which a rank's memory may peak. `category`: a use of memory.
 """
 
-COST_MODEL_VERSION = 1
+COST_MODEL_VERSION = 2
 """Raise it when a change to the code moves estimates, so that stored searches are not mixed with new ones."""
