@@ -7,14 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pangusim.formats.launch.flags import Flags
-from pangusim.formats.launch.megatron_flags import MegatronReader, MegatronWriter
-from pangusim.formats.launch.mindspeed_flags import (
-    LOGGED_ARGUMENTS,
-    MindSpeedReader,
-    MindSpeedWriter,
-    is_mindspeed_script,
-)
+from pangusim.formats.launch.megatron_flags import MegatronWriter
+from pangusim.formats.launch.mindspeed_flags import MindSpeedWriter
 from pangusim.formats.launch.read_flags import FlagReader
+from pangusim.formats.launch.read_megatron import MegatronReader
+from pangusim.formats.launch.read_mindspeed import LOGGED_ARGUMENTS, MindSpeedReader, is_mindspeed_script
 from pangusim.formats.launch.write_flags import FlagWriter
 from pangusim.spec.frameworks import real_frameworks
 from pangusim.spec.frameworks.framework import Framework

@@ -1,22 +1,12 @@
-"""What is particular to Megatron-LM's flags."""
+"""What is particular to writing Megatron-LM's flags."""
 
 from pangusim.formats.launch.read_flags import (
     MEGATRON_MODULES,
     OFFLOAD_MODULES,
     SHARDING,
-    FlagReader,
 )
 from pangusim.formats.launch.write_flags import FlagWriter
 from pangusim.formats.launch.write_model_flags import Arguments
-
-
-class MegatronReader(FlagReader):
-    """Reads flags with Megatron-LM's defaults, which are those of Transformer Engine."""
-
-    ring_always_overlaps = True
-
-    def fuses_attention_by_default(self) -> bool:
-        return "local" not in (self.flags.text("transformer-impl"), self.flags.text("attention-backend", "auto"))
 
 
 class MegatronWriter(FlagWriter):

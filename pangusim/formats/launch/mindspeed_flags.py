@@ -1,14 +1,11 @@
-"""What is particular to MindSpeed-LLM's flags."""
+"""What is particular to writing MindSpeed-LLM's flags."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
-from pangusim.formats.launch.flags import Flags
 from pangusim.formats.launch.read_flags import (
     MINDSPEED_MODULES,
     MINDSPEED_SWAPS,
-    FlagReader,
 )
 from pangusim.formats.launch.read_layout_flags import PER_CHUNK
 from pangusim.formats.launch.read_model_flags import INDEXER_FLAGS
@@ -16,40 +13,6 @@ from pangusim.formats.launch.write_flags import FlagWriter
 from pangusim.formats.launch.write_model_flags import Arguments, ModelWriter, PaddedLayers
 from pangusim.spec.model import Layer
 from pangusim.spec.scenario import Scenario
-
-LOGGED_ARGUMENTS = frozenset({"use-fused-rmsnorm", "context-parallel-algo", "noop-layers", "reuse-fp32-param"})
-"""Arguments that MindSpeed's log lists and Megatron's does not."""
-
-_MINDSPEED_ONLY = re.compile(
-    r"use-(fused-(rmsnorm|swiglu|rotary|moe)|ascend|mc2|cp-send)|context-parallel-algo|noop-layers|o2-|swap-"
-    r"|num-layer-list|schedules-method|reuse-fp32|first-k-dense|n-shared-experts|tokenizer-name-or-path|mla-"
-    r"|moe-(tp-extend|fb-|zero-mem|permutation-async|alltoall-|hierarchical)|recompute-(norm|activation-f)"
-)
-# The backend's name is no clue: scripts for both frameworks say `nccl`.
-_ASCEND = re.compile(r"NPUS?_|_NPU|ASCEND|HCCL_|mindspeed|msrun", re.IGNORECASE)
-
-
-def is_mindspeed_script(flags: Flags, text: str) -> bool:
-    """Whether a script passes a flag that only MindSpeed has, or names Ascend's software outside its comments."""
-    return any(map(_MINDSPEED_ONLY.match, flags.flags)) or bool(_ASCEND.search(re.sub(r"#.*", "", text)))
-
-
-class MindSpeedReader(FlagReader):
-    """Reads flags with MindSpeed-LLM's defaults."""
-
-    ring_always_overlaps = False
-
-    def fuses_attention_by_default(self) -> bool:
-        return False
-
-    def approximations(self) -> dict[str, Callable[[], object]]:
-        return super().approximations() | {
-            "read as a MindSpeed script, where attention is unfused without --use-flash-attn; "
-            "`changes=software.flash_attention=true` overrides that": lambda: not self.asks_for_flash_attention(),
-            "without --mla-fa-without-pad, core attention is padded and slower than estimated": lambda: (
-                self.draft.get("model.kv_lora_rank") and not self.flags.on("mla-fa-without-pad")
-            ),
-        }
 
 
 class _ModelWriter(ModelWriter):
