@@ -76,8 +76,8 @@ def run_observation(run: MeasuredRun, noise: float, *, compiled: bool = True) ->
 
 def gemm_predictor(timings: Sequence[GemmTiming]) -> Predictor:
     """A function from a profile to the predicted seconds of each of these GEMMs."""
-    m, n, k = np.array([(timing.m, timing.n, timing.k) for timing in timings], dtype=float).T
-    return lambda hardware: matmul_time_s(hardware, m, n, k)
+    m, n, k, groups = np.array([(timing.m, timing.n, timing.k, timing.groups) for timing in timings], dtype=float).T
+    return lambda hardware: matmul_time_s(hardware, m, n, k, groups)
 
 
 def vector_predictor(timings: Sequence[VectorTiming]) -> Predictor:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pangusim.errors import InputError, Problem
+from pangusim.spec.calibrated import CalibratedRun
 from pangusim.spec.fields import (
     Bytes,
     BytesPerSecond,
@@ -209,9 +210,8 @@ class Hardware(Spec):
     """One line on the system, shown in output."""
     extrapolated: bool = False
     """The profile is not validated against a measured training run, so estimates get wider ranges."""
-    step_time_error: NonNegative | None = None
-    """Four step times in five on this cluster are within this share of their estimate. `calibrate` sets it. If it is
-    left out, ranges come from the errors on published runs."""
+    calibrated_on: tuple[CalibratedRun, ...] = ()
+    """The runs that `calibrate` fitted this profile to. Estimates of jobs like them get narrower ranges."""
     chip: Chip
     """The peaks and the memory of one device."""
     kernels: Kernels

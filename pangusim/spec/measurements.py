@@ -30,6 +30,8 @@ class GemmTiming:
     n: int
     k: int
     time_s: float
+    groups: int = 1
+    """The products in one grouped kernel, each of this shape."""
 
 
 @dataclass(frozen=True)

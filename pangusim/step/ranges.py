@@ -9,6 +9,7 @@ from typing import Any
 from pangusim.io.files import shipped
 from pangusim.spec.measurements import set_of
 from pangusim.spec.scenario import Scenario
+from pangusim.step.calibrated_range import calibrated_half_width
 
 UNCHECKED_LOG_HALF_WIDTH = 0.3
 """The 80% half-width of the logarithm of a time that no measurement checks. It is assumed."""
@@ -30,8 +31,6 @@ def unchecked_share(unchecked: Mapping[str, float]) -> float:
 
 def log_half_width(scenario: Scenario) -> float:
     """The half-width of the logarithm's 80% range, for a step in which measurements check every mechanism."""
-    if (own := scenario.hardware.step_time_error) is not None:
-        return math.log1p(own)
     width: float = fit_record()["log_half_widths"][set_of(scenario)]
     return width
 
@@ -45,7 +44,8 @@ def step_time_range_s(
     rest, so the two add as deviations do.
     """
     width = math.hypot(log_half_width(scenario), UNCHECKED_LOG_HALF_WIDTH * unchecked_share(unchecked or {}))
-    return step_time_s / math.exp(width), step_time_s * math.exp(width)
+    factor = math.exp(calibrated_half_width(scenario, width))
+    return step_time_s / factor, step_time_s * factor
 
 
 def unshared(one: Mapping[str, float], other: Mapping[str, float]) -> dict[str, float]:
