@@ -8,6 +8,7 @@ from pangusim.step.result import RoutingEffect, Stage
 
 TIGHT_MARGIN = 0.15  # warn if this much more load on the busiest device runs out of memory
 LARGE_HOST_SHARE = 0.15  # warn if waiting for the host takes more of the step than this
+NAMED_SHARE = 0.02  # warn of an unchecked mechanism on which this much of the step rests
 NOTABLE_DROPPED_SHARE = 0.001
 
 _REMEDIES = {
@@ -95,3 +96,10 @@ def warnings(
             "so this estimate's range is wider. `pangusim calibrate` fits the profile to your own runs."
         )
     yield from scenario.model.caveats
+
+
+def unchecked_warnings(unchecked: Mapping[str, float]) -> Iterator[str]:
+    """Yield a sentence that names the unchecked mechanisms, given the share of the step that rests on each."""
+    # A share of one is an extrapolated profile, which has a warning of its own.
+    if named := [f"{name} ({share:.0%})" for name, share in unchecked.items() if NAMED_SHARE <= share < 1]:
+        yield f"No published run checks these parts of the step, so they widen its range: {', '.join(named)}."
