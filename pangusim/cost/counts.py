@@ -50,9 +50,12 @@ def _flops(op: Op, tokens: int) -> float:
 
 
 @lru_cache(maxsize=256)
-def count_model(model: Model, seq_len: int = 4096) -> ModelCounts:
-    """Count a model's parameters, and its FLOPs for each token of a training sequence of `seq_len` tokens."""
-    whole, passes = Shard(model, Workload.training(seq_len)), block_counts(model)
+def count_model(model: Model, seq_len: int = 4096, document_len: int | None = None) -> ModelCounts:
+    """Count a model's parameters, and its FLOPs for each token of a training sequence of `seq_len` tokens.
+
+    If `document_len` is given, attention stays inside packed documents of that length.
+    """
+    whole, passes = Shard(model, Workload.training(seq_len, document_len)), block_counts(model)
     ops = {block: operators(block, whole) for block in passes}
     flops: dict[str, float] = defaultdict(float)
     masked = 0.0

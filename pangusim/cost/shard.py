@@ -181,7 +181,7 @@ def shard_for(scenario: Scenario, shardings: Mapping[str, NDArray[Any]] | None =
         key: column.astype(float) if column.dtype.kind == "i" else column for key, column in given.items()
     } | {
         "model": scenario.model,
-        "workload": Workload.training(scenario.training.seq_len),
+        "workload": Workload.training(scenario.training.seq_len, scenario.training.document_len),
         "software": scenario.software,
         "eight_bit": scenario.training.eight_bit,
         "dropless": scenario.routing.capacity_factor is None,

@@ -44,9 +44,12 @@ class Workload:
     """Limits that hold in every layer, on top of the layer's own."""
 
     @classmethod
-    def training(cls, seq_len: int) -> Self:
-        """A training sequence, in which every token is both a query and a key."""
-        return cls("training", seq_len, seq_len)
+    def training(cls, seq_len: int, document_len: int | None = None) -> Self:
+        """A training sequence, in which every token is both a query and a key.
+
+        If it is packed from documents, attention stays inside each, and all are taken to have the mean length.
+        """
+        return cls("training", seq_len, seq_len, Mask(chunk=document_len))
 
     def visible_keys(self, layer_mask: Mask = FULL_MASK, tokens_per_key: int = 1) -> VisibleKeys:
         """How many keys a query sees in a layer with this mask, where each key pools `tokens_per_key` tokens.

@@ -15,6 +15,7 @@ from pangusim.spec.model import Model
 from pangusim.spec.optimizers import OPTIMIZERS, Optimizer
 from pangusim.spec.plan import Plan
 from pangusim.spec.routing import Routing
+from pangusim.spec.serving import Serving
 from pangusim.spec.software import Software
 from pangusim.spec.training import Training
 
@@ -32,6 +33,8 @@ class Job(Spec):
     """How the router spreads tokens over the experts."""
     software: Software = Software()
     """The training framework and its switches."""
+    serving: Serving | None = None
+    """The traffic that the model will serve once it is trained. It changes no training estimate."""
 
 
 class Scenario(Job):

@@ -1,0 +1,76 @@
+"""The `serving` section of a scenario, and the number formats that it may name."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from pangusim.errors import InputError, Problem
+from pangusim.spec.fields import Amount, Count, OneOf, Share, Size, Spec, choice
+from pangusim.spec.hardware import Chip
+
+ServingPhase = Literal["prefill", "decode"]
+MAX_DRAFTS = 16
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """A format in which weights or the KV cache are stored while a model is served."""
+
+    bits: int
+    is_integer: bool = False
+
+    def runs_on(self, chip: Chip) -> bool:
+        """Whether the chip can compute with it. A chip with FP8 but no FP4 widens FP4 weights as it reads them."""
+        return self.bits == 16 or self.is_integer or not {"fp8", "mxfp8"}.isdisjoint(chip.precisions)
+
+
+NUMBER_FORMATS = {
+    "bf16": NumberFormat(16),
+    "fp8": NumberFormat(8),
+    "int8": NumberFormat(8, is_integer=True),
+    "fp4": NumberFormat(4),
+    "int4": NumberFormat(4, is_integer=True),
+}
+CACHE_FORMATS = tuple(name for name, number in NUMBER_FORMATS.items() if number.bits >= 8)
+
+
+class Serving(Spec):
+    """The requests that a model serves, and as much of its deployment as is fixed."""
+
+    phase: Annotated[ServingPhase, choice(ServingPhase)] | None = None
+    """The phase that the devices run. Left out, each phase is estimated on a pool of its own."""
+    input_len: Size = Field(examples=[4096])
+    """The tokens of a request's prompt."""
+    output_len: Size = Field(1, examples=[1024])
+    """The tokens that a request generates. Only prefill can do without it."""
+    batch: Size | None = None
+    """The sequences in flight over all of `cluster.devices`. Left out, it is searched."""
+    tp: Size | None = None
+    """The tensor parallelism of attention. The rest of the devices are data parallel. Left out, it is searched."""
+    ep: Size | None = None
+    """The ranks that whole experts are spread over. With 1, `tp` slices the experts. Left out, it is searched."""
+    weights: Annotated[str, OneOf(NUMBER_FORMATS.keys)] = "bf16"
+    """The format of the weights. Four bits apply to the routed experts, and the rest is then in 8 bits."""
+    kv_cache: Annotated[str, OneOf(lambda: CACHE_FORMATS)] = "bf16"
+    """The format of the KV cache."""
+    mtp_tokens: Annotated[Count, Field(le=MAX_DRAFTS)] | None = None
+    """The draft tokens of each decode step. Left out, it is searched if the model has MTP layers, and is else 0."""
+    mtp_acceptance: Share = 0.7
+    """The chance that a draft token is accepted, if those before it were."""
+    overlap: bool | None = None
+    """The batch runs as two halves that hide each other's all-to-all. Left out, it is searched."""
+    redundant_experts: Count = 0
+    """The extra copies of hot experts in each MoE layer, over the whole expert-parallel group."""
+    tpot_ms: Amount | None = None
+    """The longest allowed time per output token (TPOT), in milliseconds."""
+    ttft_ms: Amount | None = None
+    """The longest allowed time to the first token (TTFT), in milliseconds, without queueing."""
+
+    @model_validator(mode="after")
+    def _decode_has_a_length(self) -> Self:
+        if self.phase != "prefill" and "output_len" not in self.model_fields_set:
+            raise InputError(
+                Problem("is missing, and decode needs it", "add it, such as output_len: 1024", "output_len")
+            )
+        return self
