@@ -24,10 +24,11 @@ from pangusim.search.samplers import MAX_MISSES, SAMPLERS, Random, batch_size
 from pangusim.search.scoring import Score, score
 from pangusim.search.space import load_space
 from pangusim.search.store import Store, open_store
-from pangusim.search.workers import Pool, open_pool
+from pangusim.search.workers import open_pool
 from pangusim.spec.scenario import Scenario
 from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
+from pangusim.workers import Pool
 
 RUNNERS_UP = 7
 TRIALS_PER_FINALIST = 200
