@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pangusim.capacity.goodput import DAY_S, Duration, Reliability
 from pangusim.spec.fields import MAX_DEVICES, Amount, Factor, NonNegative, Size
+from pangusim.step.goodput import DAY_S, Duration, Reliability
 
 DEFAULT_PUE = 1.25  # assumed: the middle of the usual 1.1 to 1.4
 DEFAULT_MAX_DEVICES = 2**17

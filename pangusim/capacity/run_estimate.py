@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pangusim.capacity.goodput import DAY_S, Goodput, goodput
 from pangusim.capacity.request import CapacityRequest
 from pangusim.cost.counts import count_model
 from pangusim.io.units import format_amount
 from pangusim.spec.scenario import Scenario
+from pangusim.step.goodput import DAY_S, Goodput, goodput
 from pangusim.step.result import Estimate
 
 # Fitted: an MoE model's best batch is coefficient x FLOPs^exponent tokens (Ling, arXiv 2507.17702).

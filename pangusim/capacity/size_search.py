@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from pangusim.capacity.goodput import DAY_S, goodput
 from pangusim.capacity.request import DEFAULT_MAX_DEVICES, CapacityRequest
 from pangusim.capacity.run_estimate import RunEstimate
 from pangusim.capacity.sizes import possible_sizes, round_sizes
@@ -17,6 +16,7 @@ from pangusim.planner.outcome import Outcome, best_plan, changed
 from pangusim.planner.ranking import MAX_REFINEMENT_GAIN
 from pangusim.progress import Progress
 from pangusim.spec.scenario import Scenario
+from pangusim.step.goodput import DAY_S, goodput
 
 MIN_GOODPUT = 0.01  # below this, the job fails about as fast as it restarts
 NEIGHBOUR_MARGIN = 1.05  # assumed: no size beats the throughput per device of the sizes around it by more than this

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from pangusim.capacity.goodput import PRESETS
 from pangusim.capacity.request import DEFAULT_MAX_DEVICES, DEFAULT_PUE
 from pangusim.capacity.result import CapacityResult, NoSuitableSize
 from pangusim.capacity.sizing import plan_capacity
@@ -23,6 +22,7 @@ from pangusim.cli.common import (
     warn,
 )
 from pangusim.report.content import summaries
+from pangusim.step.goodput import PRESETS
 
 _PUBLISHED = PRESETS["published"]
 

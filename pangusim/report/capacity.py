@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from pangusim.capacity.goodput import PRESETS, PUBLISHED_RATES
 from pangusim.capacity.result import CapacityResult, format_days
 from pangusim.capacity.run_estimate import RunEstimate
 from pangusim.io.units import format_amount
@@ -12,6 +11,7 @@ from pangusim.report.content import estimate_sections, summaries
 from pangusim.report.content.charts import Limit, Line, Lines, Points
 from pangusim.report.content.document import Column, Headline, Report, Section, Table
 from pangusim.report.content.palette import HIGHLIGHT, NEUTRAL
+from pangusim.step.goodput import PRESETS, PUBLISHED_RATES
 from pangusim.step.result import Estimate
 
 COLUMNS = {

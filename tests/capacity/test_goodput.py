@@ -5,9 +5,9 @@ import pytest
 from support import RUNS
 
 from pangusim import estimate, load_scenario
-from pangusim.capacity.goodput import Reliability, checkpoint_bytes, goodput, goodput_share
 from pangusim.capacity.request import CapacityRequest
 from pangusim.capacity.run_estimate import RunEstimate, batch_warnings, useful_batch_tokens
+from pangusim.step.goodput import Reliability, checkpoint_bytes, goodput, goodput_share
 
 DEEPSEEK = load_scenario(RUNS["deepseek-v3-h800-001"]["scenario"])
 

@@ -121,11 +121,12 @@ def checkpoint_bytes(scenario: Scenario) -> float:
     return (counts.total_params + counts.mtp_params) * float(WEIGHT_BYTES + scenario.moment_bytes_per_param)
 
 
-def goodput(scenario: Scenario, reliability: Reliability, step_time_s: float = 0.0) -> Goodput:
-    """Return the goodput of the scenario's cluster.
+def goodput(scenario: Scenario, reliability: Reliability | None = None, step_time_s: float = 0.0) -> Goodput:
+    """Return the goodput of the scenario's cluster, by default at the published failure rate and restart time.
 
     A save blocks training. Where there are failures, checkpoints are at least one step of `step_time_s` apart.
     """
+    reliability = reliability or Reliability()
     devices, hardware = scenario.cluster.devices, scenario.hardware
     nodes = math.ceil(devices / hardware.scale_up.devices_per_node)
     size = reliability.checkpoint_size or checkpoint_bytes(scenario)
