@@ -68,6 +68,7 @@ def _print(search: PlanSearch) -> None:
         summaries.ties(search.plans),
         best.bottleneck,
         summaries.launching(best, launchable),
+        summaries.any_framework_gain(search.any_framework),
     )
     if launchable and launchable is not best:
         say(f"`--set software.framework={best.scenario.hardware.stack.framework}` gives that plan in full.")

@@ -53,7 +53,7 @@ class NearestMiss(NamedTuple):
     """The plan that is least over its device's memory."""
 
     memory_ratio: float
-    """Its peak memory divided by the limit, which is above 1."""
+    """Its peak memory divided by what a plan may fill. This is above 1."""
     plan: Plan
 
 
@@ -65,6 +65,8 @@ class Shortlist:
     """The best plans that fit, each after its step time in seconds, fastest first."""
     nearest_miss: NearestMiss | None
     """Of the plans whose memory was checked and found too large, the one that came nearest to fitting."""
+    least_work_s: float
+    """The lowest work bound of any config whose model states fit. No plan of the space is faster."""
     considered: int
     screened: int
     timed: int
@@ -107,10 +109,11 @@ class BranchAndBound:
     """One search of `space` for its `top` fastest plans that fit. Call `run` once.
 
     Plans with the same pp, schedule, vpp and `_DISTINGUISHING_KEYS` are variants of one alternative, and only the
-    fastest of them is kept. Otherwise the runners-up would be the winner with a small setting changed.
+    fastest of them is kept. Otherwise the runners-up would be the winner with a small setting changed. Only plans
+    with a step shorter than `cutoff_s` are returned.
     """
 
-    def __init__(self, space: PlanSpace, top: int) -> None:
+    def __init__(self, space: PlanSpace, top: int, cutoff_s: float = math.inf) -> None:
         self._space, self._top = space, top
         self._rejected: Counter[str] = Counter()
         self._configs = ParallelConfigs(space, self._rejected)
@@ -120,7 +123,7 @@ class BranchAndBound:
         self._arrival = count()
         """Orders nodes with equal bounds, so that the search always goes the same way."""
         self._policy_batches = 0
-        self._threshold_s = math.inf
+        self._threshold_s = cutoff_s
         """The step time of the `top`-th best alternative so far. A plan must beat it to be returned."""
         self._best: dict[tuple[tuple[int, str, int], int], tuple[float, Candidate]] = {}
         """The fastest plan so far of each alternative, after its step time, by schedule key and sharding group."""
@@ -198,7 +201,7 @@ class BranchAndBound:
         if not len(entries):
             return
         plans = _Node(self._time_best_plan, instance, node.configs[entries], node.bounds_s[entries], terms_s, policies)
-        if self._threshold_s == math.inf:  # nothing is pruned until there is a threshold, so get one quickly
+        if len(self._best) < self._top:  # little is pruned until the list is full, so fill it quickly
             self._time_best_plan(self._tightened(plans))
         else:
             self._push(self._tightened(plans))
@@ -281,6 +284,7 @@ class BranchAndBound:
         return Shortlist(
             plans=[(step_time_s, policy_filter.plan(candidate)) for step_time_s, candidate in best],
             nearest_miss=nearest_miss,
+            least_work_s=float(self._configs.work_bound_s.min(initial=math.inf)),
             considered=self._configs.considered,
             screened=policy_filter.screened,
             timed=self._bounds.timed,

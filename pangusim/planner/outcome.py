@@ -1,21 +1,25 @@
 """The best plan for a scenario, or why there is none. What-if, capacity and the architecture search all ask this."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from pangusim.errors import Infeasible, InputError, Problem
 from pangusim.io.documents import Document
+from pangusim.planner.admission import admitted_estimates, with_caveats
 from pangusim.planner.parallel_configs import OUT_OF_MEMORY
-from pangusim.planner.ranking import rank_plans
+from pangusim.planner.ranking import Bounded, rank_plans
+from pangusim.planner.space import PlanSpace
 from pangusim.progress import Progress, no_progress
 from pangusim.spec.fields import validate
 from pangusim.spec.loading import Changes, apply_changes, load_scenario
 from pangusim.spec.plan import Plan
 from pangusim.spec.rules import given_key_problems
 from pangusim.spec.scenario import Scenario
-from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
+
+BOUNDED = "No plan is faster than the cutoff."
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Outcome:
     """The plan keys, fixed by the scenario, that are to blame. `blame_fixed_keys` fills this in."""
     fits_if_freed: bool | None = None
     """Whether some plan fits once the fixed keys are freed. None until `blame_fixed_keys` has tried that."""
+    bound_s: float | None = None
+    """If the search stopped at its cutoff, a step time that no unrefined plan beats. A slower one may fit."""
 
     @classmethod
     def invalid(cls, problems: Iterable[Problem]) -> Self:
@@ -68,7 +74,12 @@ class Outcome:
 
 
 def best_plan(
-    scenario: Scenario, *, refine: bool = True, seeds: Sequence[Plan] = (), progress: Progress = no_progress
+    scenario: Scenario,
+    *,
+    refine: bool = True,
+    seeds: Sequence[Plan] = (),
+    cutoff_s: float = math.inf,
+    progress: Progress = no_progress,
 ) -> Outcome:
     """Search for the one best plan. An invalid or infeasible scenario gives an `Outcome` and raises nothing.
 
@@ -77,12 +88,15 @@ def best_plan(
     if problems := given_key_problems(scenario):
         return Outcome.invalid(problems)
     try:
-        return Outcome(rank_plans(scenario, top=1, refine=refine, seeds=seeds, progress=progress).plans[0])
+        ranking = rank_plans(scenario, top=1, refine=refine, seeds=seeds, cutoff_s=cutoff_s, progress=progress)
+    except Bounded as bounded:
+        return Outcome(None, BOUNDED, bound_s=bounded.bound_s)
     except InputError as error:
         return Outcome.invalid(error.problems)
     except Infeasible as error:
         # The error's remedy blames every fixed key, including any that the caller varies on purpose.
         return Outcome(None, error.cause, rejected=error.rejected)
+    return Outcome(ranking.plans[0])
 
 
 def blame_fixed_keys(outcome: Outcome, scenario: Scenario, fixed: Sequence[str]) -> Outcome:
@@ -113,11 +127,5 @@ def changed(base: Scenario, changes: Changes) -> Scenario:
 
 
 def try_plan(scenario: Scenario, plan: Plan) -> Estimate | None:
-    """Estimate another scenario's plan here. Returns None if it changes a fixed key, is invalid or does not fit."""
-    if any(getattr(plan, key) != getattr(scenario.plan, key) for key in scenario.plan.given()):
-        return None
-    try:
-        result = estimate(scenario.with_plan(plan))
-    except InputError:
-        return None
-    return result if result.fits else None
+    """Estimate another scenario's plan here. Returns None unless a search of this scenario could have chosen it."""
+    return next(map(with_caveats, admitted_estimates(scenario, PlanSpace(scenario), [plan])), None)

@@ -158,7 +158,7 @@ class ParallelConfigs:
             )
             for pick in picks
         ]
-        return join_variants(variants) if len(variants) > 1 else variants[0]
+        return self.space.with_margin(join_variants(variants) if len(variants) > 1 else variants[0])
 
     def _price_blocks(self) -> None:
         """Price each block's operators for every sharding."""
@@ -221,7 +221,7 @@ class ParallelConfigs:
         limit_bytes = self._limit_bytes[self._mesh_state_group]
         limit_bytes = limit_bytes + self._by_config(state.unfragmented_bytes.sum(axis=0), SMALLEST)
         all_ranks_bytes = self._by_config(self._block_copies @ state.static_bytes, SMALLEST)
-        return np.asarray(all_ranks_bytes > limit_bytes * self._mesh_pp)
+        return np.asarray(all_ranks_bytes > limit_bytes * self.space.memory_share * self._mesh_pp)
 
     @cached_property
     def _block_copies(self) -> Floats:

@@ -54,7 +54,7 @@ class PolicyOptions:
                     least_bytes[limitable] = table.saved_bytes[recompute, swap]
                     kept.append((recompute, swap))
         self.policies = [Policy(recomputes[recompute], swaps[swap]) for recompute, swap in kept]
-        self.costs: Costs = table.costs(*np.transpose(kept))
+        self.costs: Costs = space.with_margin(table.costs(*np.transpose(kept)))
         """The costs under each of `policies`, which take the place of the plan axis."""
 
     def can_limit_recompute(self, policy: Policy) -> bool:

@@ -1,7 +1,8 @@
 """The two stages of a plan search, joined: an exact branch and bound, and then refinement of its best plans."""
 
+import math
 from bisect import insort
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
@@ -10,13 +11,15 @@ from operator import itemgetter
 from threadpoolctl import ThreadpoolController
 
 from pangusim.errors import Infeasible, InputError, Problem
+from pangusim.planner.admission import admitted_estimates, has_valid_plan, with_caveats
 from pangusim.planner.branch_and_bound import BranchAndBound, NearestMiss, Shortlist
+from pangusim.planner.frameworks import is_auto, with_framework
 from pangusim.planner.refine import Score, refine_plan
 from pangusim.planner.space import PlanSpace
 from pangusim.progress import Progress, no_progress
+from pangusim.spec.frameworks import ANY_FRAMEWORK
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.scenario import Scenario
-from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
 
 MAX_REFINEMENT_GAIN = 1.08
@@ -31,6 +34,8 @@ MIN_SHORTLIST = 10
 """At least this many plans are considered for refinement."""
 EXTRA_FINALIST_SPAN = 1.05
 """The rest of the shortlist is refined only within this factor of the last plan to be returned. It limits effort."""
+KEYS_OF_A_GIVEN_PLAN = frozenset({"tp", "pp", "recompute"})
+"""A scenario that fixes these has chosen its own memory use, so it gets an answer even if that leaves no margin."""
 MAX_TOP = 1000
 SLOWER = "slower than the plans returned"
 NO_PIPELINE = "no pipeline has the given pp, vpp and layout"
@@ -56,50 +61,84 @@ class Ranking:
     """How many plans had their own costs worked out. The others were pruned in groups."""
 
 
+class Bounded(Exception):
+    """A search with a cutoff has shown that no plan is faster than that. Whether any plan fits is not known."""
+
+    def __init__(self, bound_s: float) -> None:
+        super().__init__(bound_s)
+        self.bound_s = bound_s
+        """No unrefined plan has a shorter step. It is at least the cutoff."""
+
+
 def rank_plans(
     scenario: Scenario,
     *,
     top: int = 10,
     refine: bool = True,
     seeds: Sequence[Plan] = (),
+    cutoff_s: float = math.inf,
     progress: Progress = no_progress,
 ) -> Ranking:
     """Search the plan keys that the scenario leaves out, and return the `top` fastest plans that fit.
+
+    The plans keep to the scenario's framework, which by default is the hardware's own, and leave
+    `cluster.memory_margin` free. Where the scenario itself rules out either, they come with a warning instead.
 
     With `refine`, a local search then improves each finalist's layout and memory policy. `seeds` are complete plans
     to try as well, which may lie outside the space. `progress` counts the branch and bound as one unit of work and
     each finalist as another, and is called many times within a unit, so that it can cancel promptly.
 
-    Raises Infeasible if no plan fits.
+    Raises Infeasible if no plan fits, and Bounded if no unrefined plan has a step shorter than `cutoff_s`.
     """
     if not 1 <= top <= MAX_TOP:
         raise InputError(Problem(f"{top} is out of range", f"use 1 to {MAX_TOP}", key="top"))
-    space = PlanSpace(scenario)
-    if not space.pps:
-        raise _no_plan(space, {NO_PIPELINE: 1})
     wanted = max(top, MIN_SHORTLIST) if refine else top
     work = 1 + wanted if refine else 1
+    failures: list[Infeasible] = []
     # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        shortlist = BranchAndBound(space, wanted).run(partial(progress, 0, work))
-        if refine:
-            finalists = _refined(space, shortlist, top, lambda done: progress(1 + done, work))
+        for space in _spaces_to_try(scenario):
+            if not space.pps:
+                failures.append(_no_plan(space, {NO_PIPELINE: 1}))
+                continue
+            shortlist = BranchAndBound(space, wanted, cutoff_s).run(partial(progress, 0, work))
+            was_cut_off = not shortlist.plans and shortlist.rejected.total() < shortlist.considered
+            if was_cut_off and cutoff_s < math.inf and has_valid_plan(space):
+                raise Bounded(max(cutoff_s, shortlist.least_work_s))
+            if refine:
+                finalists = _refined(space, shortlist, top, lambda done: progress(1 + done, work))
+            else:
+                finalists = [plan for _, plan in shortlist.plans]
+            admitted = partial(admitted_estimates, scenario, space)
+            by_plan = {result.plan: result for result in chain(islice(admitted(finalists), top), admitted(seeds))}
+            if by_plan:
+                break
+            failures.append(_no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss))
         else:
-            finalists = [plan for _, plan in shortlist.plans]
-        estimates = chain(islice(_estimates_that_fit(space, finalists), top), _estimates_that_fit(space, seeds))
-        by_plan = {result.plan: result for result in estimates}
+            progress(work, work)
+            raise failures[0]
     progress(work, work)
-    if not by_plan:
-        raise _no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss)
-    best = tuple(sorted(by_plan.values(), key=lambda result: result.step_time_s)[:top])
+    best = sorted(by_plan.values(), key=lambda result: result.step_time_s)[:top]
     return Ranking(
-        plans=best,
+        plans=tuple(map(with_caveats, best)),
         considered=shortlist.considered,
         timed=shortlist.timed,
         rejected=_rejected_counts(shortlist, len(best)),
         space=_values_covered(space, refine),
         screened=shortlist.screened,
     )
+
+
+def _spaces_to_try(scenario: Scenario) -> Iterator[PlanSpace]:
+    """Yield the scenario's space and then, for as long as none has a plan, the wider ones that it may fall back on."""
+    space = PlanSpace(scenario)
+    yield space
+    # Memory alone is no reason to leave the framework: that job needs more devices.
+    if is_auto(scenario) and not has_valid_plan(space):
+        scenario = with_framework(scenario, ANY_FRAMEWORK)
+        yield PlanSpace(scenario)
+    if space.given.keys() >= KEYS_OF_A_GIVEN_PLAN and scenario.cluster.memory_margin:
+        yield PlanSpace(scenario, memory_margin=0)
 
 
 def _refined(space: PlanSpace, shortlist: Shortlist, top: int, report: Callable[[int], None]) -> list[Plan]:
@@ -119,39 +158,14 @@ def _refined(space: PlanSpace, shortlist: Shortlist, top: int, report: Callable[
     return [plan for _, plan in refined]
 
 
-def _estimates_that_fit(space: PlanSpace, plans: Iterable[Plan]) -> Iterator[Estimate]:
-    """Estimate those of `plans` that agree with the scenario's fixed keys, are valid for it, and fit."""
-    for plan in dict.fromkeys(plans):
-        if all(getattr(plan, key) == value for key, value in space.given.items()):
-            try:
-                result = estimate(space.scenario.with_plan(_without_idle_overlap(plan, space)))
-            except InputError:  # a seed from another scenario, or fixed keys that the framework refuses
-                continue
-            if result.fits:
-                yield result
-
-
-def _without_idle_overlap(plan: Plan, space: PlanSpace) -> Plan:
-    """Drop the overlap of each parallel group of size 1, which has no traffic to hide."""
-    if "overlap" in space.given:
-        return plan
-    scenario = space.scenario
-    smallest_shard = min(plan.tp, plan.ep * plan.etp) if scenario.model.is_moe else plan.tp
-    group_sizes = {
-        "tp": plan.tp,
-        "cp": plan.cp // plan.ulysses,
-        "pp": plan.pp,
-        "dp": scenario.cluster.devices // (plan.pp * smallest_shard),
-    }
-    idle = {name for name, size in group_sizes.items() if size <= 1}
-    return plan.model_copy(update={"overlap": tuple(name for name in plan.overlap if name not in idle)})
-
-
 def _no_plan(space: PlanSpace, rejected: dict[str, int], nearest_miss: NearestMiss | None = None) -> Infeasible:
     scenario = space.scenario
-    cause = f"No plan fits on {scenario.cluster.devices:,} x {scenario.hardware.name}."
+    accepted = f" that {space.framework.title} accepts" if space.framework.launches else ""
+    cause = f"No plan{accepted} fits on {scenario.cluster.devices:,} x {scenario.hardware.name}."
     if nearest_miss:
-        cause += f" The nearest needs {nearest_miss.memory_ratio:.2f} times a device's memory."
+        ratio = nearest_miss.memory_ratio * space.memory_share
+        cause += f" The nearest needs {ratio:.2f} times a device's memory"
+        cause += "." if ratio > 1 else f", and `cluster.memory_margin` allows {space.memory_share:.2f}."
     if space.given:
         remedy = f"Fixed by the scenario: {', '.join(space.given)}; `replan` frees them."
     else:

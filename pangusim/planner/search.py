@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pangusim.errors import Infeasible
+from pangusim.planner.any_framework import AnyFramework, any_framework
+from pangusim.planner.frameworks import is_auto, with_framework
+from pangusim.planner.outcome import best_plan
 from pangusim.planner.ranking import Ranking, rank_plans
 from pangusim.progress import Progress, no_progress
 from pangusim.result import Result
+from pangusim.spec.frameworks import ANY_FRAMEWORK
 from pangusim.spec.loading import ScenarioSource, as_scenario
 from pangusim.spec.scenario import Scenario
 from pangusim.step.result import Estimate
@@ -32,6 +36,8 @@ class PlanSearch(Result, Ranking):
     It is None if that framework accepts no plan that fits, or if the scenario names a framework, since every one of
     `plans` can then be launched.
     """
+    any_framework: AnyFramework | None
+    """What `software.framework: any` would gain over the best plan. It is None if the scenario already has that."""
 
     @property
     def best(self) -> Estimate:
@@ -46,6 +52,7 @@ class PlanSearch(Result, Ranking):
             "rejected": dict(self.rejected),
             "timed": self.timed,
             "space": dict(self.space),
+            "any_framework": self.any_framework and self.any_framework.to_dict(),
         }
         if not self.best.scenario.framework.launches:
             found["launchable"] = self.launchable.to_dict() if self.launchable else None
@@ -74,9 +81,10 @@ def search_plans(
 ) -> PlanSearch:
     """Search the plan keys that the scenario leaves out, and return the `top` fastest plans that fit.
 
-    `replan` names plan keys to search although the scenario gives them: "all", "pp,layout" or a list. If the
-    hardware's own framework refuses the fastest plan, a second search finds the best one that it accepts. `progress`
-    is called throughout both searches, and may raise `Cancelled` to stop them.
+    By default the plans are those that the hardware's own framework starts, and a second search finds what
+    `software.framework: any` would gain. Under `any`, the second search finds the best plan that this framework starts.
+    `replan` names plan keys to search although the scenario gives them: "all", "pp,layout" or a list. `progress` is
+    called throughout both searches, and may raise `Cancelled` to stop them.
 
     Raises Infeasible, with the counts of rejected plans, if no plan fits.
     """
@@ -91,15 +99,25 @@ def search_plans(
     def report_second(done: int, total: int) -> None:
         progress(first_work + done, first_work + total)
 
-    ranking = rank_plans(job, top=top, progress=report_first)
-    launchable = None if job.framework.launches else _launchable(job, ranking, report_second)
-    return PlanSearch(**vars(ranking), launchable=launchable)
+    try:
+        ranking = rank_plans(job, top=top, progress=report_first)
+    except Infeasible as error:
+        unbound = with_framework(job, ANY_FRAMEWORK)
+        if job != unbound and best_plan(unbound, refine=False, progress=report_second).estimate:
+            remedy = f"With `software.framework: any`, a plan fits. {error.remedy}"
+            raise Infeasible(error.cause, error.rejected, error.partial, remedy) from None
+        raise
+    return PlanSearch(
+        **vars(ranking),
+        launchable=None if job.framework.launches else _launchable(job, ranking, report_second),
+        any_framework=any_framework(job, ranking.plans[0], report_second),
+    )
 
 
 def _launchable(scenario: Scenario, ranking: Ranking, progress: Progress) -> Estimate | None:
-    """The best plan that the hardware's own framework accepts. It searches only if the fastest plan is refused."""
+    """The best plan that the hardware's own framework accepts. It searches only if `ranking` was not kept to that."""
     accepted = [plan for plan in ranking.plans if scenario.hardware.stack.framework in plan.frameworks]
-    if ranking.plans[0] not in accepted and (found := best_launchable(scenario, progress)):
+    if not is_auto(scenario) and ranking.plans[0] not in accepted and (found := best_launchable(scenario, progress)):
         accepted.append(found)
     return min(accepted, key=lambda plan: plan.step_time_s, default=None)
 
@@ -114,8 +132,4 @@ def best_plans(scenario: ScenarioSource, top: int = 10) -> list[Estimate]:
 
 def best_launchable(scenario: Scenario, progress: Progress = no_progress) -> Estimate | None:
     """Search for the best plan that the hardware's own framework accepts. Returns None if no such plan fits."""
-    software = scenario.software.model_copy(update={"framework": scenario.hardware.stack.framework})
-    try:
-        return rank_plans(scenario.model_copy(update={"software": software}), top=1, progress=progress).plans[0]
-    except Infeasible:
-        return None
+    return best_plan(with_framework(scenario, scenario.hardware.stack.framework), progress=progress).estimate

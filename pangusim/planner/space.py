@@ -1,6 +1,7 @@
 """The plans that the branch and bound considers: the values searched for each plan key."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import product
 from math import gcd
@@ -11,6 +12,7 @@ import numpy as np
 from pangusim.cost.memory_policies import Options
 from pangusim.network.groups import members_within
 from pangusim.pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES
+from pangusim.planner.frameworks import framework_to_keep_to, is_auto, with_framework
 from pangusim.planner.rule_checks import keys_read
 from pangusim.spec.layout import format_layout, parse_layout
 from pangusim.spec.memory_targets import (
@@ -24,6 +26,7 @@ from pangusim.spec.options import unusable_options
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.rules import RULES, PlanView, Rule, divisors
 from pangusim.spec.scenario import Scenario
+from pangusim.step.costs import Costs
 from pangusim.step.layouts import default_stages
 
 MAX_PP = 64
@@ -37,6 +40,13 @@ MIN_EXPERT_SLICE = 2048  # columns of an expert on each rank; a narrower slice i
 
 _ATTENTION_KEYS = ("tp", "cp", "ulysses", "micro_batch", "sequence_parallel")
 _EXPERT_KEYS = ("ep", "etp", "dispatcher", "placement")
+_IDLE_EP = Rule(
+    "plan.overlap",
+    "ep overlap",
+    "ep overlap has nothing to hide at ep 1",
+    lambda v: ("ep" in v.overlap) & (v.ep == 1),
+    lambda v: "remove ep",
+)
 
 
 class PipelineConfig(NamedTuple):
@@ -67,15 +77,19 @@ class PlanSpace:
     """The values to search for one scenario. A key that the scenario gives has only that value.
 
     The space is every combination of a sharding, a pp with one of its pipelines, a ZeRO stage, a recompute, a swap and
-    an optimizer swap. Many of those break a rule, which the search finds out.
+    an optimizer swap. Many of those break a rule, which the search finds out. `memory_margin` takes the place of the
+    scenario's own.
     """
 
-    def __init__(self, scenario: Scenario) -> None:
-        self.scenario = scenario
+    def __init__(self, scenario: Scenario, memory_margin: float | None = None) -> None:
+        self.framework = framework_to_keep_to(scenario)
+        self.scenario = with_framework(scenario, scenario.hardware.stack.framework) if is_auto(scenario) else scenario
+        """The scenario with its framework named, because the default layout depends on that."""
+        self.memory_share = 1 - (scenario.cluster.memory_margin if memory_margin is None else memory_margin)
+        """The share of a device's memory limit that a plan may fill."""
         self.given: dict[str, Any] = {key: getattr(scenario.plan, key) for key in scenario.plan.given()}
         """The plan keys that the scenario fixes, with their values."""
-        self.framework = scenario.framework
-        self.rules: tuple[Rule, ...] = RULES + self.framework.rules
+        self.rules: tuple[Rule, ...] = RULES + (() if "overlap" in self.given else (_IDLE_EP,)) + self.framework.rules
         self.pipelines = cache(self._pipelines)
         """`pipelines(pp)` lists the valid pipelines of that many ranks."""
         self.stages = cache(self._stages)
@@ -233,6 +247,10 @@ class PlanSpace:
     def fastest_policy(self) -> tuple[Options, Options]:
         """The recompute and the swap under which a layer is at least as fast as in any plan of the space."""
         return ((), ()) if self.per_layer_policy else (self.recomputes[0], self.swaps[0])
+
+    def with_margin(self, costs: Costs) -> Costs:
+        """The costs with their memory limit cut to what a chosen plan may fill."""
+        return replace(costs, limit_bytes=costs.limit_bytes * self.memory_share)
 
     def usable(self, option_sets: Iterable[Sequence[str]]) -> list[Options]:
         """The sets without the options that this model cannot use, and without the repeats that this leaves."""

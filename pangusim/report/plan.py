@@ -83,7 +83,7 @@ def plan_report(search: PlanSearch, command: str = "") -> Report:
         answer=[
             f"The fastest plan is {best.plan.summary()}.",
             " ".join([summaries.how_fast(best), summaries.how_sure(best), *lead]),
-            summaries.launching(best, launchable),
+            f"{summaries.launching(best, launchable)} {summaries.any_framework_gain(search.any_framework)}".strip(),
         ],
         headlines=estimate_sections.headlines(best),
         sections=[_alternatives(search), *estimate_sections.sections(best), *to_copy, _coverage(search)],

@@ -9,12 +9,13 @@ PANGU = ROOT / "examples" / "pangu-ultra-moe.yaml"
 
 def test_json_has_the_plans_best_first_and_one_to_launch(cli):
     found = cli("plan", SMALL, *FIXED, "--top", 3, "--json").json()
-    assert set(found) == {"plans", "considered", "rejected", "timed", "space", "launchable"}
+    assert set(found) == {"plans", "considered", "rejected", "timed", "space", "launchable", "any_framework"}
     times_s = [plan["step_time_s"] for plan in found["plans"]]
     assert len(times_s) == 3 and times_s == sorted(times_s)
     assert all(plan["fits"] and plan["plan"]["pp"] == 2 for plan in found["plans"])
     assert found["considered"] > found["timed"] >= 3
-    assert "mindspeed" in found["launchable"]["frameworks"]
+    assert found["launchable"] == found["plans"][0] and "mindspeed" in found["launchable"]["frameworks"]
+    assert found["any_framework"]["estimate"]["step_time_s"] <= times_s[0]
 
 
 def test_a_named_framework_accepts_every_plan(cli):

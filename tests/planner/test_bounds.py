@@ -83,7 +83,8 @@ def test_a_longer_step_holds_no_fewer_micro_batches(pipeline):
 @settings(max_examples=60)
 @given(scenarios(), st.sampled_from([[], ["recompute", "swap"]]), st.sampled_from([0.1, 0.3, 1, 3]))
 def test_every_level_bounds_a_real_plan(job, freed, memory):
-    job = completed(pangusim.load_scenario(job, {"cluster.scale.memory_capacity": memory}))
+    changes = {"cluster.scale.memory_capacity": memory, "cluster.memory_margin": 0, "software.framework": "any"}
+    job = completed(pangusim.load_scenario(job, changes))
     exact, space = pangusim.estimate(job), PlanSpace(job.freed(freed))
     configs, bounds = ParallelConfigs(space, Counter()), PipelineBounds(space)
     instance, config = PipelineInstance(space.pipelines(job.plan.pp)[0], exact.micro_batches), np.array([0])

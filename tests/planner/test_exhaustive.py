@@ -26,12 +26,14 @@ def every_plan(space):
 def alternatives_s(job):
     """The best time of each sharding and pipeline that fits, sorted, and how many plans there are."""
     plans, best_s = list(every_plan(PlanSpace(job))), {}
+    usable = 1 - job.cluster.memory_margin
     for plan in plans:
         try:
             result = pangusim.estimate(job.with_plan(plan))
         except pangusim.InputError:
             continue
-        if result.fits:
+        idle_overlap = "ep" in plan.overlap and plan.ep == 1 and "overlap" not in job.plan.given()
+        if result.fits and result.peak_memory_gib <= usable * result.memory_limit_gib and not idle_overlap:
             key = (plan.pp, plan.schedule, plan.vpp, plan.tp, plan.cp, plan.ep, plan.etp, plan.micro_batch)
             best_s[key] = min(result.step_time_s, best_s.get(key, result.step_time_s))
     return sorted(best_s.values()), len(plans)
@@ -83,4 +85,5 @@ FREED = [
 @settings(max_examples=10)
 @given(scenarios(), st.sampled_from(FREED), st.sampled_from([0.15, 0.3, 1]))
 def test_the_search_equals_exhaustive_search_around_any_plan(base, freed, memory):
-    check(completed(pangusim.load_scenario(base, {"cluster.scale.memory_capacity": memory})).freed(freed))
+    changes = {"cluster.scale.memory_capacity": memory, "cluster.memory_margin": 0, "software.framework": "any"}
+    check(completed(pangusim.load_scenario(base, changes)).freed(freed))

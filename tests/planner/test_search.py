@@ -20,15 +20,17 @@ SLACK = 1 + 1e-9
 
 def tight(hardware="ascend-910b2", changes=None, **plan):
     """Eight devices with so little memory that the policy matters."""
-    changes = {"cluster.scale.memory_capacity": 0.4, "routing.skew": "typical"} | (changes or {})
-    return scenario(MODEL, hardware, 8, changes, **plan)
+    changes = {"software.framework": "any"} | (changes or {})
+    return scenario(
+        MODEL, hardware, 8, {"cluster.scale.memory_capacity": 0.4, "routing.skew": "typical"} | changes, **plan
+    )
 
 
 def check_reported(job, found):
     assert [plan.step_time_s for plan in found] == sorted(plan.step_time_s for plan in found)
     for result in found:
         again = pangusim.estimate(pangusim.load_scenario(job.to_dict() | {"plan": result.to_dict()["plan"]}))
-        assert again.to_dict() == result.to_dict()
+        assert again.to_dict() | {"warnings": []} == result.to_dict() | {"warnings": []}
         assert again.fits
         assert job.plan.given().items() <= result.plan.given().items()
 
@@ -109,7 +111,7 @@ def test_late_ranks_swap_less():
     keys = {"pp": 4, "vpp": 1, "schedule": "1f1b", "tp": 1, "cp": 1, "micro_batch": 2, "zero": 1}
     keys |= {"layout": "Ett|tt|tt|ttL", "recompute": "none", "swap": ["attention"]}
     whole = pangusim.estimate(scenario(DENSE, devices=4, **keys))
-    job = scenario(DENSE, devices=4, **keys)
+    job = scenario(DENSE, devices=4, changes={"software.framework": "any", "cluster.memory_margin": 0}, **keys)
     while (unswapped := pangusim.estimate(pangusim.load_scenario(job, {"plan.swap": []}))).fits:
         share = job.cluster.scale.memory_capacity * 0.98
         job = pangusim.load_scenario(job, {"cluster.scale.memory_capacity": share})
@@ -132,7 +134,8 @@ def test_a_seed_outside_the_space_can_win():
 def test_never_slower_than_a_published_plan(run):
     published = pangusim.estimate(job := pangusim.load_scenario(RUNS[run]["scenario"]))
     assert published.fits
-    assert pangusim.best_plans(job.freed(["all"]), top=1)[0].step_time_s <= published.step_time_s * SLACK
+    free = pangusim.load_scenario(job.freed("all"), {"software.framework": "any", "cluster.memory_margin": 0})
+    assert pangusim.best_plans(free, top=1)[0].step_time_s <= published.step_time_s * SLACK
 
 
 @pytest.mark.parametrize("refine", [False, True])
@@ -148,7 +151,7 @@ def test_better_hardware_is_never_slower(refine):
 
 def test_nothing_fits():
     job = scenario(MOE, devices=2, changes={"cluster.scale.memory_capacity": 0.15})
-    with pytest.raises(pangusim.Infeasible, match=r"No plan fits on 2 x .*more devices") as raised:
+    with pytest.raises(pangusim.Infeasible, match=r"No plan that .* accepts fits on 2 x .*more devices") as raised:
         rank_plans(job)
     assert raised.value.rejected[OUT_OF_MEMORY] > 0
     assert pangusim.best_plans(job) == []

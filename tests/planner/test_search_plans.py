@@ -13,8 +13,9 @@ FIXED = {"pp": 2, "vpp": 1, "cp": 1, "ep": 8, "etp": 1, "schedule": "1f1b", "mic
 REFUSED = {"pp": 2, "vpp": 1, "cp": 1, "ep": 8, "etp": 1, "micro_batch": 1, "tp": 1}  # the best schedule is refused
 
 
-def small(plan):
-    return pangusim.load_scenario(SMALL, {f"plan.{key}": value for key, value in plan.items()})
+def small(plan, framework="auto"):
+    changes = {f"plan.{key}": value for key, value in plan.items()}
+    return pangusim.load_scenario(SMALL, changes | {"software.framework": framework})
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def test_replan_frees_a_key_before_it_is_checked(found, tmp_path, as_file):
 
 def test_progress_only_rises_through_both_searches_and_ends_complete():
     calls = []
-    result = pangusim.search_plans(small(REFUSED), top=1, progress=lambda *call: calls.append(call))
+    result = pangusim.search_plans(small(REFUSED, "any"), top=1, progress=lambda *call: calls.append(call))
     assert "mindspeed" in result.launchable.frameworks and "mindspeed" not in result.best.frameworks
     done = [done for done, _ in calls]
     assert done == sorted(done) and len(set(done)) > 4
@@ -73,4 +74,4 @@ def test_cancelling_stops_the_search_at_once(stop_at):
 
 def test_best_plans_does_not_search_for_a_launchable_plan(monkeypatch):
     monkeypatch.setattr(search_module, "best_launchable", lambda *_: pytest.fail("a second search was run"))
-    assert "mindspeed" not in pangusim.best_plans(small(REFUSED), top=1)[0].frameworks
+    assert "mindspeed" not in pangusim.best_plans(small(REFUSED, "any"), top=1)[0].frameworks

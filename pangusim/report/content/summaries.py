@@ -6,6 +6,8 @@ from itertools import groupby
 from pangusim.cost.counts import count_model
 from pangusim.io.documents import to_yaml
 from pangusim.io.units import GIB, format_amount
+from pangusim.planner.any_framework import AnyFramework
+from pangusim.planner.frameworks import is_auto
 from pangusim.spec.frameworks import FRAMEWORKS, real_frameworks
 from pangusim.spec.model_sources import load_model, preset_names
 from pangusim.spec.plan import Plan
@@ -14,6 +16,7 @@ from pangusim.step.breakdown import CAUSES
 from pangusim.step.result import Estimate, Stage
 
 NOTABLE_SHARE = 0.002  # two estimates' difference in a cause goes unmentioned if it is a smaller share of the step
+LONGEST_QUOTED_VALUE = 32  # characters; a sentence names only the key of a longer value, such as a layout
 COMPATIBLE_ROW = "compatible"
 """In a table of plans, the name of the best plan that the hardware's own framework accepts."""
 _HOST_MODES = {
@@ -186,11 +189,37 @@ def launching(best: Estimate, launchable: Estimate | None) -> str:
     if own in best.frameworks or scenario.framework.launches:
         return text
     if launchable is None:
+        if is_auto(scenario):  # the plan was chosen within every rule that could be kept, and its warning says why
+            fixable = any(problem.key.startswith("plan.") for problem in FRAMEWORKS[own].refusals(scenario))
+            return f"{text} `replan=all` also searches the given keys." if fixable else text
         return f"{text} No plan that {FRAMEWORKS[own].title} accepts fits. `replan=all` also searches the given keys."
     loss = 1 - launchable.tokens_per_s / best.tokens_per_s
     return (
         f"{text} The best {FRAMEWORKS[own].title}-compatible plan has {abs(loss):.1%} "
         f"{'less' if loss >= 0 else 'more'} throughput: {told_apart(launchable.plan, best.plan)}."
+    )
+
+
+def any_framework_gain(found: AnyFramework | None) -> str:
+    """Say what `software.framework: any` would gain, and from which features. Empty if there is no comparison."""
+    if found is None:
+        return ""
+    if not found.features or found.gain < NOTABLE_SHARE:
+        return "Lifting the framework's limits (`software.framework: any`) would gain nothing."
+    values = found.estimate.plan.model_dump(mode="json")
+    reasons: dict[str, list[str]] = {}
+    for feature in found.features:
+        reasons.setdefault(feature.key, []).append(feature.message)
+
+    def setting(key: str) -> str:
+        value = values.get(key.removeprefix("plan."), "")
+        text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
+        return f"`{key}`" if not text or len(text) > LONGEST_QUOTED_VALUE else f"`{key}` {text}"
+
+    features = listed([f"{setting(key)} ({'; '.join(messages)})" for key, messages in reasons.items()])
+    return (
+        f"Without the framework's limits (`software.framework: any`), throughput would be {found.gain:.1%} higher, "
+        f"with {told_apart(found.estimate.plan, found.chosen.plan)}. That needs {features}."
     )
 
 
