@@ -6,10 +6,14 @@ chip:
   matmul_flops: {value: 432.5 TFLOP/s, kind: datasheet, source: "32 cores x 1650 MHz x 8192 FLOP (hicann/runtime 681ef761, platform_config)"}
   vector_flops: {value: 27 TFLOP/s, kind: assumed, source: "the 950PR figure of msmodeling, scaled by cores"}
   cores: {value: 32, kind: datasheet, source: "hicann/runtime 681ef761, platform_config"}
+  fp4_speedup: {value: 4, kind: measured, source: "1701 TFLOP/s in DeepGEMM-Ascend 0937b5f2"}
   precisions: {value: [bf16, fp16, fp8, mxfp8], kind: datasheet, source: "Ascend/msmodeling 84fec853, tensor_cast/device.py"}
   memory_bytes: {value: 137 GiB, kind: assumed, source: "144 GiB, less the share that a 910B hides"}
   memory_bandwidth: {value: 4 TB/s, kind: assumed, source: "announced; no measurement was found"}
   power_w: {value: 1200 W, kind: assumed, source: "no figure was found"}
+
+kernels:
+  key_gather_efficiency: {value: 0.8, kind: fitted, source: "published training runs"}
 
 scale_up:
   topology: {value: switch, kind: datasheet, source: "Atlas 850e, in cann-recipes-train 956ea346"}

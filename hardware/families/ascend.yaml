@@ -14,6 +14,8 @@ kernels:
   attention_efficiency: {value: 0.49, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   attention_backward_efficiency: {value: 0.405, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   attention_ramp_tokens: {value: 936.0, kind: fitted, source: "published training runs"}
+  key_gather_efficiency: {value: 0.2, kind: fitted, source: "published training runs"}
+  scan_efficiency: {value: 0.25, kind: fitted, source: "published training runs"}
   vector_efficiency: {value: 0.733, kind: fitted, source: "Ascend kernel profiles, then published training runs"}
   latency_s: {value: 3 us, kind: assumed, source: "2 to 5 us in Ascend/msmodeling 84fec853, tensor_cast/device.py"}
 

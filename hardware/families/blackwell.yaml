@@ -3,6 +3,7 @@ extends: gpu.yaml
 
 chip:
   vector_flops: {value: 80 TFLOP/s, kind: datasheet, source: "stas00/ml-engineering 744d01e1"}
+  fp4_speedup: {value: 4, kind: datasheet, source: "dense FP4 peak over the BF16 peak"}
   precisions: {value: [bf16, fp16, fp8, mxfp8], kind: datasheet, source: "NVIDIA/dgxc-benchmarking 841f546"}
 
 kernels:

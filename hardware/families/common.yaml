@@ -2,6 +2,8 @@
 format: 1
 
 chip:
+  int8_speedup: {value: 2, kind: datasheet, source: "INT8 matmul peak over the BF16 peak"}
+  fp4_speedup: {value: 1, kind: datasheet, source: "no FP4 matmuls"}
   fp8_speedup: {value: 2, kind: datasheet, source: "8-bit matmul peak over the BF16 peak, on every chip that has one"}
   tile_rows: {value: 128, kind: assumed, source: "the usual GEMM output tile"}
   tile_columns: {value: 256, kind: assumed, source: "the usual GEMM output tile"}

@@ -5,6 +5,8 @@ kernels:
   gemm_memory_share: {value: 0.903, kind: fitted, source: "GPU kernel timings, then published training runs"}
   fp8_efficiency: {value: 0.848, kind: fitted, source: "GPU kernel timings, then published training runs"}
   attention_ramp_tokens: {value: 514.0, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  key_gather_efficiency: {value: 1, kind: assumed, source: "chosen keys go straight into shared memory; no training timing was found"}
+  scan_efficiency: {value: 1, kind: assumed, source: "the Triton kernels of fla-org/flash-linear-attention are taken to be memory-bound"}
   vector_efficiency: {value: 0.663, kind: fitted, source: "GPU kernel timings, then published training runs"}
   latency_s: {value: 3 us, kind: measured, source: "the smallest GEMMs in ai-dynamo/aiconfigurator 095f58a5"}
 

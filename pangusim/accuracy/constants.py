@@ -28,6 +28,8 @@ PRIORS = {
     "kernels.attention_ramp_tokens": Prior(400, 0.7, 0.4, 8192, "start-up of a tile of queries, in keys"),
     "kernels.vector_efficiency": Prior(0.75, 0.2, 0.15, 1, "memory bandwidth that vector kernels reach"),
     "kernels.unfused_permute_factor": Prior(3.5, 0.4, 0.4, 20, "unfused permute time over fused"),
+    "kernels.key_gather_efficiency": Prior(0.4, 0.8, 0.8, 1, "memory bandwidth at which chosen keys are fetched"),
+    "kernels.scan_efficiency": Prior(0.4, 0.7, 0.7, 1, "a scan's memory rate over an elementwise kernel's"),
     "scale_up.efficiency": Prior(0.7, 0.3, 0.1, 1, "all-gather rate over the link's"),
     "scale_up.all_to_all_efficiency": Prior(0.7, 0.3, 0.1, 1, "all-to-all rate over the link's"),
     "scale_up.crowding": Prior(0.08, 0.5, 0.1, 0.5, "power of the peer count by which that rate falls"),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pangusim.cost.ops import BF16_BYTES, Attention, Column, Gemm, Vector
+from pangusim.cost.ops import BF16_BYTES, Attention, Column, Gemm, KeyGather, Vector
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.software import Software
 
@@ -14,6 +14,7 @@ VECTOR_FLOPS_PER_BYTE = 1.5  # assumed: about six operations on an element that 
 ATTENTION_BACKWARD_FLOPS = 2.5  # times the forward, because the scores are made again
 CAST_BYTES = 4  # read BF16, write 8 bits in both layouts
 ATTENTION_LAUNCHES = 3  # assumed: kernels for each call, in each of the forward and the backward
+KEY_GATHER_BACKWARD = 4  # times the forward: fetch each key again, write its FP32 gradient, and add that up by index
 RING_MERGE_BYTES = 10  # for each output value: read it in BF16, and read and write the running FP32 sum
 
 
@@ -97,11 +98,22 @@ def gemm_cost(work: Gemm, hardware: Hardware, software: Software, precision: str
     return times, Passes(2 * launches, 2 * launches, launches)
 
 
-def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]:
-    """The seconds that fused attention takes in each pass, and the kernels that it launches in each.
+def _sparse_attention_s(work: Attention, gather: KeyGather, hardware: Hardware) -> tuple[Column, Column]:
+    """One token's heads are the rows of a tile, so the causal mask cuts no tile, but few heads leave it part empty."""
+    chip, kernels = hardware.chip, hardware.kernels
+    pairs = work.queries / gather.heads * work.keys
+    rows = _round_up(gather.heads, chip.tile_rows / 2)
+    cube_s = pairs * rows * 2 * (gather.qk_dim + gather.v_dim) / chip.matmul_flops
+    gather_s = pairs * gather.qk_dim * BF16_BYTES / (chip.memory_bandwidth * kernels.key_gather_efficiency)
+    softmax_s = work.queries * work.keys * (SOFTMAX_FLOPS / chip.vector_flops) + kernels.latency_s
+    backward_cube_s = cube_s * (ATTENTION_BACKWARD_FLOPS / kernels.attention_backward_efficiency)
+    return (
+        np.maximum(cube_s / kernels.attention_efficiency, gather_s) + softmax_s,
+        np.maximum(backward_cube_s, KEY_GATHER_BACKWARD * gather_s) + softmax_s,
+    )
 
-    Its matrix products run on the cube units and its softmax on the vector units, and the two times are added.
-    """
+
+def _dense_attention_s(work: Attention, hardware: Hardware) -> tuple[Column, Column]:
     chip, kernels = hardware.chip, hardware.kernels
     # Each tile of queries pays a start-up, and the kernel ends with its longest tile running alone.
     scores = work.queries * (work.keys + kernels.attention_ramp_tokens * work.calls)
@@ -112,7 +124,19 @@ def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]
     merge_s = memory_time_s(hardware, (work.calls - 1) * work.queries * work.v_dim * RING_MERGE_BYTES)
     forward = cube_s / kernels.attention_efficiency + softmax_s + merge_s
     backward = cube_s * (ATTENTION_BACKWARD_FLOPS / kernels.attention_backward_efficiency) + softmax_s + merge_s
+    return forward, backward
+
+
+def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]:
+    """The seconds that fused attention takes in each pass, and the kernels that it launches in each.
+
+    Its matrix products run on the cube units and its softmax on the vector units, and the two times are added.
+    """
+    gather = work.gather
+    forward, backward = _sparse_attention_s(work, gather, hardware) if gather else _dense_attention_s(work, hardware)
     launches = ATTENTION_LAUNCHES * work.calls
+    if not work.has_backward:
+        return Passes(forward), Passes(launches)
     return Passes(forward, backward), Passes(launches, launches)
 
 
@@ -123,6 +147,8 @@ def vector_cost(work: Vector, hardware: Hardware, software: Software) -> tuple[P
     if work.scattered:
         byte_s = 1 / (hardware.chip.memory_bandwidth * kernels.permute_efficiency)
         byte_s *= 1 if software.fused_permute else kernels.unfused_permute_factor
+    if work.recurrent:
+        byte_s /= kernels.scan_efficiency
     fixed_s = work.kernels * kernels.latency_s
     times = Passes(
         work.forward_bytes * byte_s + fixed_s,

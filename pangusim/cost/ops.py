@@ -62,6 +62,16 @@ class Gemm:
 
 
 @dataclass(frozen=True)
+class KeyGather:
+    """How a sparse kernel really runs: each token fetches its own keys by index, and all of its heads share them."""
+
+    heads: Column
+    qk_dim: int
+    """The width of a key as it is fetched. The value is a part of it."""
+    v_dim: int
+
+
+@dataclass(frozen=True)
 class Attention:
     """A fused attention kernel."""
 
@@ -75,6 +85,12 @@ class Attention:
     v_dim: Column
     calls: Column = 1
     """The pieces that the kernel is run in: one for each rank of a context-parallel ring."""
+    gather: KeyGather | None = None
+    """Set for a sparse kernel. `qk_dim` and `v_dim` then only count model FLOPs."""
+    has_backward: bool = True
+    """False for scores that only choose keys, or that only make the target of a loss."""
+    read_bytes: Column = 0
+    """The bytes of keys and values that the kernel must read, which bound its time in decode."""
 
     @property
     def kind(self) -> str:
@@ -103,6 +119,8 @@ class Vector:
     """How many kernels each of the forward and the backward launches."""
     scattered: bool = False
     """Rows are gathered or scattered by index, which reaches less of the memory bandwidth."""
+    recurrent: bool = False
+    """It is the scan of linear attention or Mamba, which goes through the chunks of a sequence in order."""
 
     @property
     def kind(self) -> str:
@@ -128,6 +146,8 @@ class Collective:
     """The id of the operator, in the same block, whose compute can hide this collective."""
     async_backward: bool = False
     """Frameworks overlap the backward of this collective even if `plan.overlap` does not ask for it."""
+    hops: Column = 1
+    """How many times a ring passes the buffer on."""
 
     @property
     def kind(self) -> str:
@@ -206,6 +226,10 @@ class Op:
     """The gradient of its output overwrites a tensor that is already saved."""
     routed: bool = False
     """Its size follows the tokens that this rank's experts receive, and its parameters are those experts'."""
+    cache_bytes: Column = 0
+    """The keys and values that it keeps for one sequence while the model is served."""
+    state_bytes: Column = 0
+    """The recurrent state that it keeps for one sequence while the model is served."""
     host_syncs: tuple[Column, Column] = (0, 0)
     """How often the host waits for the device in its forward, and in its backward."""
     segment: Segment = Segment.ATTENTION

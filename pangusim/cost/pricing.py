@@ -89,8 +89,10 @@ class _Pricer:
         if not np.any(used := work.group.size > 1):
             return Passes(), Passes()
         links = self.links(work.group)
-        times = Passes(*(links.time_s(work.collective, size) for size in (work.forward_bytes, work.backward_bytes)))
-        launches = COLLECTIVE_LAUNCHES * (work.group.size - 1 if work.collective == "ring" else used)
+        share = work.hops / np.maximum(work.group.size - 1, 1) if work.collective == "ring" else 1  # of a whole turn
+        sizes = (work.forward_bytes, work.backward_bytes)
+        times = Passes(*(share * links.time_s(work.collective, size) for size in sizes))
+        launches = COLLECTIVE_LAUNCHES * work.hops * used
         return times, Passes(launches, launches * (1 + work.async_backward))
 
     def cost(self, op: Op) -> tuple[Passes, Passes]:

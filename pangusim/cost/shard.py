@@ -73,11 +73,15 @@ class Shard:
     fused_cross_entropy: bool = True
     keeps_expert_output: bool = False
     """The framework saves the experts' outputs for the gradient of the routing weights."""
+    drafts: Column = 0
+    """The draft tokens that a decode step checks for each sequence, besides the workload's own query."""
+    cache_value_bytes: int = BF16_BYTES
+    """The size of one value in the KV cache."""
 
     @cached_property
     def tokens(self) -> Column:
         """The tokens of a micro-batch that pass through this rank's attention and tensor-parallel GEMMs."""
-        return self.micro_batch * self.workload.query_len / self.cp
+        return self.micro_batch * (self.workload.query_len + self.drafts) / self.cp
 
     @cached_property
     def own_tokens(self) -> Column:
@@ -120,6 +124,11 @@ class Shard:
     def tp_group(self) -> Group:
         """The tensor-parallel group."""
         return Group(self.tp, 1)
+
+    @cached_property
+    def cp_group(self) -> Group:
+        """The context-parallel group."""
+        return Group(self.cp, self.tp)
 
     @cached_property
     def ulysses_group(self) -> Group:

@@ -51,6 +51,31 @@ class Workload:
         """
         return cls("training", seq_len, seq_len, Mask(chunk=document_len))
 
+    @classmethod
+    def prefill(cls, input_len: int) -> Self:
+        """A prompt, all of whose tokens pass through the model at once."""
+        return cls("prefill", input_len, input_len)
+
+    @classmethod
+    def decode(cls, context_len: int) -> Self:
+        """One new token, which reads the cache of the tokens before it."""
+        return cls("decode", 1, context_len)
+
+    @property
+    def reads_cache(self) -> bool:
+        """Whether the keys come from the cache, and not from the tokens that are passing through."""
+        return self.phase == "decode"
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether losses are computed."""
+        return self.phase == "training"
+
+    def reach(self, layer_mask: Mask = FULL_MASK) -> int:
+        """The most tokens that any query sees in a layer with this mask."""
+        limits = (self.mask.window, self.mask.chunk, layer_mask.window, layer_mask.chunk)
+        return min(limit or self.context_len for limit in (*limits, None))
+
     def visible_keys(self, layer_mask: Mask = FULL_MASK, tokens_per_key: int = 1) -> VisibleKeys:
         """How many keys a query sees in a layer with this mask, where each key pools `tokens_per_key` tokens.
 

@@ -31,13 +31,10 @@ _LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512}
 _GROUPED_OUTPUT = {"q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8, "sliding_window": 128}
 _STATE = {"linear_num_value_heads": 32, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
 _KEYED_STATE = _STATE | {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
-_SPARSE_CAVEAT = (
-    "sparse attention (DSA) is approximated: the indexer and the chosen keys are timed as dense "
-    "attention kernels, without the cost of gathering keys"
-)
+_SPARSE_CAVEAT = "sparse attention (DSA) is approximated: its speed rests on a few Ascend runs, and is assumed on GPUs"
 _V4_CAVEAT = (
-    "DeepSeek-V4 is approximated: compressed and sparse attention are timed as dense attention kernels, "
-    "and hash routing as learnt routing"
+    "DeepSeek-V4 is approximated: hash routing is timed as learnt routing, and the speed of its attention rests on a "
+    "few Ascend runs and is assumed on GPUs"
 )
 
 ATTENTION_TYPES = {

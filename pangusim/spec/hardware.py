@@ -56,6 +56,10 @@ class Chip(Spec):
     """The bandwidth of device memory."""
     power_w: Watts
     """One device's share of the power of its whole system."""
+    int8_speedup: Factor = 2.0
+    """The peak of INT8 matmuls over that of BF16. Only serving uses it."""
+    fp4_speedup: Factor = 1.0
+    """The peak of FP4 matmuls over that of BF16, or 1 if the chip has none. Only serving uses it."""
 
 
 class Kernels(Spec):
@@ -81,6 +85,10 @@ class Kernels(Spec):
     """The time of an unfused token permutation over that of a fused one."""
     latency_s: Seconds
     """The fixed device time of one kernel."""
+    key_gather_efficiency: Efficiency = 1.0
+    """The share of the memory bandwidth at which sparse attention fetches the keys that each token has chosen."""
+    scan_efficiency: Efficiency = 1.0
+    """The memory rate of the scan of linear attention or Mamba, over that of an elementwise kernel."""
 
 
 class ScaleUp(Spec):

@@ -1,6 +1,16 @@
 """DeepSeek-V4's attention: one shared KV head, over a short window and over pooled blocks of tokens."""
 
-from pangusim.cost.blocks.attention.core import attention_core
+from dataclasses import replace
+
+from pangusim.cost.blocks.attention.core import (
+    cache_bytes,
+    fused_attention,
+    gather_keys,
+    gathered_keys,
+    pass_keys,
+    unfused_attention,
+    within_ulysses,
+)
 from pangusim.cost.blocks.attention.softmax import sinks
 from pangusim.cost.blocks.attention.sparse import choose_keys
 from pangusim.cost.blocks.layers import elementwise, linear, tp_gather, tp_reduce
@@ -29,13 +39,35 @@ def _pool(shard: Shard, name: str, dim: int, ratio: int, part: str = _PART) -> l
     ]
 
 
-def _pooled_attention(shard: Shard, ratio: int, top_k: int | None) -> Op:
+def _shared_key_kernel(shard: Shard, mask: Mask, tokens_per_key: int = 1) -> Attention:
+    """The sparse kernel, which fetches keys by index whether they are chosen, pooled or in the window."""
+    dim, queries = shard.model.head_size, shard.tokens * shard.model.num_attention_heads / shard.tp
+    keys = shard.workload.visible_keys(mask, tokens_per_key)
+    return Attention(queries, *keys, dim, dim, gather=gathered_keys(shard, dim, dim))
+
+
+def _pooled_attention(shard: Shard, ratio: int, top_k: int | None) -> list[Op]:
     """Attention over keys that each pool `ratio` tokens: the best `top_k` of them, or else all."""
-    dim = shard.model.head_size
-    keys = shard.workload.visible_keys(Mask(window=top_k * ratio if top_k else None), tokens_per_key=ratio)
-    queries = shard.tokens * shard.model.num_attention_heads / shard.tp
-    work = Attention(queries, keys.causal, keys.unmasked, dim, dim)
-    return Op("pooled_attention", work, "attention_core", modules=("core_attn",))
+    dim, mask = shard.model.head_size, Mask(window=top_k * ratio if top_k else None)
+    gather = gather_keys(shard, "pooled_kv_gather", dim / ratio)
+    if not shard.software.flash_attention:
+        unfused = unfused_attention(shard, dim, dim, mask, ratio)
+        return [gather, *(replace(op, name=f"pooled_{op.name}") for op in unfused)]
+    work, cached = _shared_key_kernel(shard, mask, ratio), cache_bytes(shard, dim / ratio)
+    return [gather, Op("pooled_attention", work, "attention_core", modules=("core_attn",), cache_bytes=cached)]
+
+
+def _window_attention(shard: Shard) -> list[Op]:
+    """Attention over the sliding window, whose one vector for each token serves as both key and value."""
+    dim, mask = shard.model.head_size, Mask(window=shard.model.sliding_window)
+    work = _shared_key_kernel(shard, mask)
+    ring, _ = pass_keys(shard, shard.tokens * shard.ulysses * dim * BF16_BYTES, mask)
+    if shard.software.flash_attention:
+        kernels = [fused_attention("attention", work, cache_bytes(shard, dim, mask))]
+    else:
+        kernels = unfused_attention(shard, dim, dim, mask)
+    query_bytes = work.queries * dim * BF16_BYTES
+    return within_ulysses(shard, [ring, *kernels], query_bytes, query_bytes)
 
 
 def _layer(shard: Shard, long_range: list[Op]) -> list[Op]:
@@ -50,7 +82,7 @@ def _layer(shard: Shard, long_range: list[Op]) -> list[Op]:
         _project(shard, "q_up", tokens, q_rank, width),
         Op("q_rope", elementwise(tokens * width, 4, 5, kernels=4), saved_bytes=tokens * width * BF16_BYTES),
         *long_range,
-        *attention_core(shard, 1, dim, dim, Mask(window=model.sliding_window)),
+        *_window_attention(shard),
         *sinks(shard, in_window=True),
         Op(
             "o_down",
@@ -73,7 +105,7 @@ def uncompressed(shard: Shard) -> list[Op]:
 def heavily_compressed(shard: Shard) -> list[Op]:
     """A layer that attends to its window, and to one pooled key for every 128 earlier tokens."""
     return _layer(
-        shard, [*_pool(shard, "kv", shard.model.head_size, HEAVY_RATIO), _pooled_attention(shard, HEAVY_RATIO, None)]
+        shard, [*_pool(shard, "kv", shard.model.head_size, HEAVY_RATIO), *_pooled_attention(shard, HEAVY_RATIO, None)]
     )
 
 
@@ -82,7 +114,7 @@ def compressed_sparse(shard: Shard) -> list[Op]:
     long_range = [
         *_pool(shard, "kv", shard.model.head_size, SPARSE_RATIO),
         *_pool(shard, "index_k", shard.model.index_head_dim or 0, SPARSE_RATIO, "indexer"),
-        *choose_keys(shard, SPARSE_RATIO),
-        _pooled_attention(shard, SPARSE_RATIO, shard.model.index_topk),
+        *choose_keys(shard, shard.model.head_size, SPARSE_RATIO),
+        *_pooled_attention(shard, SPARSE_RATIO, shard.model.index_topk),
     ]
     return _layer(shard, long_range)

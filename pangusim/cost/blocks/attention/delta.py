@@ -7,6 +7,9 @@ from pangusim.cost.ops import BF16_BYTES, Op
 from pangusim.cost.shard import Shard
 
 STATE_PRODUCTS = 4  # as Megatron counts: decay the state, read it by the key, write it, read it by the query
+# The delta rule's kernels in github.com/fla-org/flash-linear-attention go through memory about three times: to
+# normalise and solve within each chunk, to pass the state along the chunks, and to form the output.
+SWEEPS = 3
 
 
 def gated_delta(shard: Shard) -> list[Op]:
@@ -18,7 +21,7 @@ def gated_delta(shard: Shard) -> list[Op]:
     return [
         *input_projection(shard, 2 * keys + 2 * values + 2 * heads),  # q, k; v, gate; decay, write strength
         short_convolution(shard, 2 * keys + values),
-        *scan(shard, heads, key_dim, value_dim, products=STATE_PRODUCTS, params=2 * heads),
+        *scan(shard, heads, key_dim, value_dim, products=STATE_PRODUCTS, params=2 * heads, sweeps=SWEEPS),
         gated_norm(shard, values, value_dim),
         *output_projection(shard, values),
     ]
@@ -39,7 +42,7 @@ def kimi_delta(shard: Shard) -> list[Op]:
             for name in ("decay_up", "gate_up")
         ),
         short_convolution(shard, 3 * width),
-        *scan(shard, heads, dim, dim, products=STATE_PRODUCTS, params=heads + width),
+        *scan(shard, heads, dim, dim, products=STATE_PRODUCTS, params=heads + width, sweeps=SWEEPS),
         gated_norm(shard, width, dim),
         *output_projection(shard, width),
     ]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pangusim.cost.blocks.layers import elementwise, linear, tp_gather
-from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Collective, Column, Gemm, Group, Op, Vector
+from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Collective, Column, Gemm, Op, Vector
 from pangusim.cost.shard import Shard
 
 CHUNK_TOKENS = 64  # the default of github.com/fla-org/flash-linear-attention
@@ -28,33 +28,40 @@ def short_convolution(shard: Shard, channels: Column) -> Op:
         "attention_projections",
         params=channels * (shard.model.linear_conv_kernel_dim or 0),
         saved_bytes=shard.tokens * channels * BF16_BYTES,
+        state_bytes=channels * ((shard.model.linear_conv_kernel_dim or 1) - 1) * BF16_BYTES,
         swapped_by="attention",
     )
 
 
-def scan(shard: Shard, heads: Column, key_dim: int, value_dim: int, *, products: int, params: Column) -> list[Op]:
+def scan(
+    shard: Shard, heads: Column, key_dim: int, value_dim: int, *, products: int, params: Column, sweeps: int = 1
+) -> list[Op]:
     """The recurrence, in which each token takes `products` matrix-vector products with its head's state.
 
-    Only those products count as model FLOPs. The chunked kernel also forms scores inside each chunk, and writes each
-    chunk's state. Context parallelism trades heads for the whole sequence, as in Megatron. `heads` and `params` are
-    this TP rank's.
+    Only those products count as model FLOPs. The chunked kernels also form scores inside each chunk, and move the
+    inputs, the output and each chunk's state through memory `sweeps` times. Context parallelism trades heads for the
+    whole sequence, as in Megatron. `heads` and `params` are this TP rank's.
     """
-    head_tokens = shard.tokens * heads
-    chunks = head_tokens / CHUNK_TOKENS
-    state_bytes = chunks * key_dim * value_dim * FP32_BYTES
+    head_tokens, one_state = shard.tokens * heads, key_dim * value_dim * FP32_BYTES
     out_bytes = head_tokens * value_dim * BF16_BYTES
     in_bytes = out_bytes + 2 * head_tokens * key_dim * BF16_BYTES
-    moved_bytes = in_bytes + out_bytes + state_bytes
-    group = Group(shard.cp, shard.tp)
+    if shard.workload.reads_cache:
+        # The state is read once, and written after each token so that a rejected draft can be undone.
+        step = Vector(in_bytes + out_bytes + (shard.micro_batch * heads + head_tokens) * one_state, 0)
+        return [Op("scan_decay", step, params=params, state_bytes=heads * one_state)]
+    chunks = head_tokens / CHUNK_TOKENS
+    moved_bytes = sweeps * (in_bytes + out_bytes + chunks * one_state)
+    group = shard.cp_group
     recomputed: dict[str, Any] = {"modules": ("core_attn",)}
     scores = Gemm(CHUNK_TOKENS, key_dim + value_dim, CHUNK_TOKENS, chunks, has_weights=False)
     state = Gemm(CHUNK_TOKENS, key_dim, value_dim, chunks * products, has_weights=False)
     # The backward makes the states again instead of saving them.
-    decay = Vector(moved_bytes, 3 * moved_bytes, kernels=SCAN_KERNELS)
+    decay = Vector(moved_bytes, 3 * moved_bytes, kernels=SCAN_KERNELS * sweeps, recurrent=True)
+    held: dict[str, Any] = {"scratch_bytes": chunks * one_state, "state_bytes": heads * one_state}
     return [
         Op("scan_scatter", Collective("cp", "all_to_all", group, in_bytes, in_bytes), **recomputed),
         Op("scan_scores", scores, saved_bytes=head_tokens * CHUNK_TOKENS * BF16_BYTES, **recomputed),
-        Op("scan_decay", decay, params=params, scratch_bytes=state_bytes, **recomputed),
+        Op("scan_decay", decay, params=params, **held, **recomputed),
         Op("scan_state", state, "attention_core", **recomputed),
         Op("scan_gather", Collective("cp", "all_to_all", group, out_bytes, out_bytes), **recomputed),
     ]
