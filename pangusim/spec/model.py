@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from pangusim.errors import InputError, Problem
+from pangusim.io.units import parse_number
 from pangusim.spec.attention_types import ATTENTION_TYPES, AttentionType
-from pangusim.spec.fields import Count, OneOf, Size, Spec, choice
+from pangusim.spec.fields import Count, Factor, NonNegative, OneOf, Share, Size, Spec, choice
 
 MAX_LAYERS = 2048
 MAX_EXPERTS = 16384
@@ -17,6 +18,29 @@ Mixer = Annotated[str, OneOf(lambda: [*ATTENTION_TYPES, "none"])]
 """The name of a layer's attention type in ATTENTION_TYPES, or `none` for a layer without attention."""
 FeedForward = Literal["dense", "moe", "none"]
 Sinks = Literal["none", "sliding", "all"]
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+_Positive = Annotated[float, BeforeValidator(parse_number), Field(gt=0, le=1e15)]
+_Word = Annotated[str, Field(pattern=r"^\w{1,40}$")]
+
+ROUTER_KEYS = (
+    "scoring_func",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+    "score_correction_bias",
+    "router_aux_loss_coef",
+    "seq_aux",
+)
+TRAINING_KEYS = (
+    "hidden_act",
+    "swiglu_limit",
+    "rms_norm_eps",
+    "max_position_embeddings",
+    "rope_theta",
+    "partial_rotary_factor",
+    "rope_scaling",
+    *ROUTER_KEYS,
+)
+"""The model keys that change what is trained and not what it costs. None means that a value is not known."""
 
 
 class Layer(NamedTuple):
@@ -24,6 +48,39 @@ class Layer(NamedTuple):
 
     mixer: str
     feed_forward: FeedForward
+
+
+class RopeScaling(Spec):
+    """How the frequencies of RoPE are stretched for long sequences. Further keys of a config are kept as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    rope_type: _Word = Field(examples=["yarn"])
+    """The method, such as yarn, llama3 or linear."""
+    factor: Factor | None = None
+    """How many times longer the context becomes."""
+    original_max_position_embeddings: Size | None = None
+    """The context length before it is stretched."""
+    beta_fast: Factor | None = None
+    """YaRN leaves alone the frequencies that turn more often than this in the original context."""
+    beta_slow: Factor | None = None
+    """YaRN stretches in full the frequencies that turn less often than this in the original context."""
+    mscale: NonNegative | None = None
+    """The weight of YaRN's correction to the rotary part of the attention logits."""
+    mscale_all_dim: NonNegative | None = None
+    """The weight of YaRN's correction to the whole of the attention logits."""
+    low_freq_factor: Factor | None = None
+    """Llama 3 stretches in full the wavelengths above the original context over this."""
+    high_freq_factor: Factor | None = None
+    """Llama 3 leaves alone the wavelengths below the original context over this."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _older_spelling(cls, data: Any) -> Any:
+        """Older configs say `type` for `rope_type`."""
+        if isinstance(data, Mapping) and "type" in data:
+            return {"rope_type": data["type"]} | {key: value for key, value in data.items() if key != "type"}
+        return data
 
 
 class Model(Spec):
@@ -140,6 +197,33 @@ class Model(Spec):
     """The most groups that one token's experts may come from. If it is left out, there is no limit."""
     grouped_routing: bool = False
     """Each token takes the same number of experts from every one of `n_group` groups (Pangu Pro)."""
+
+    hidden_act: _Word | None = None
+    """The activation function of the MLPs and the experts, as a config names it, such as silu, gelu or relu2."""
+    swiglu_limit: Factor | None = None
+    """The value at which the inputs of a gated activation are clamped."""
+    rms_norm_eps: _Positive | None = None
+    """The epsilon of every norm."""
+    max_position_embeddings: Size | None = None
+    """The longest sequence that the model is meant for."""
+    rope_theta: _Positive | None = None
+    """The base of the rotary position embedding (RoPE)."""
+    partial_rotary_factor: Share | None = None
+    """The share of an attention head that RoPE turns. Left out, it turns the whole head."""
+    rope_scaling: RopeScaling | None = None
+    """How RoPE is stretched for long sequences. Left out, it is not."""
+    scoring_func: Annotated[Scoring, choice(Scoring)] | None = None
+    """The function that turns the router's logits into scores."""
+    norm_topk_prob: bool | None = None
+    """The scores of a token's chosen experts are scaled to add up to 1."""
+    routed_scaling_factor: Factor | None = None
+    """A factor on the output of the routed experts. Left out, there is none."""
+    score_correction_bias: bool | None = None
+    """Load is balanced by a bias on each expert's score that only affects the choice of experts (DeepSeek-V3)."""
+    router_aux_loss_coef: NonNegative | None = None
+    """The weight of the auxiliary loss that balances the experts' load."""
+    seq_aux: bool | None = None
+    """The balancing loss is taken over each sequence, and not over the micro-batch."""
 
     layer_types: tuple[Mixer, ...] | None = None
     """The attention type of each layer, for a model whose layers differ."""

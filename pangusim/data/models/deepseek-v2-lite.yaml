@@ -1,4 +1,4 @@
-# Shapes from the published config.json of deepseek-ai/DeepSeek-V2-Lite.
+# From the published config.json of deepseek-ai/DeepSeek-V2-Lite.
 name: deepseek-v2-lite
 num_hidden_layers: 27
 hidden_size: 2048
@@ -15,3 +15,20 @@ num_experts_per_tok: 6
 moe_intermediate_size: 1408
 n_shared_experts: 2
 first_k_dense_replace: 1
+hidden_act: silu
+rms_norm_eps: 1.0e-6
+max_position_embeddings: 163840
+rope_theta: 10000
+rope_scaling:
+  rope_type: yarn
+  factor: 40
+  original_max_position_embeddings: 4096
+  beta_fast: 32
+  beta_slow: 1
+  mscale: 0.707
+  mscale_all_dim: 0.707
+scoring_func: softmax
+norm_topk_prob: false
+score_correction_bias: false
+router_aux_loss_coef: 0.001
+seq_aux: true

@@ -1,4 +1,4 @@
-# Shapes from the published config.json of deepseek-ai/DeepSeek-V3.
+# From the published config.json of deepseek-ai/DeepSeek-V3.
 name: deepseek-v3
 num_hidden_layers: 61
 hidden_size: 7168
@@ -19,3 +19,21 @@ n_shared_experts: 1
 first_k_dense_replace: 3
 n_group: 8
 topk_group: 4
+hidden_act: silu
+rms_norm_eps: 1.0e-6
+max_position_embeddings: 163840
+rope_theta: 10000
+rope_scaling:
+  rope_type: yarn
+  factor: 40
+  original_max_position_embeddings: 4096
+  beta_fast: 32
+  beta_slow: 1
+  mscale: 1
+  mscale_all_dim: 1
+scoring_func: sigmoid
+norm_topk_prob: true
+routed_scaling_factor: 2.5
+score_correction_bias: true
+router_aux_loss_coef: 0.0001
+seq_aux: true

@@ -1,4 +1,4 @@
-# Shapes from the published config.json of zai-org/GLM-4.5-Air.
+# From the published config.json of zai-org/GLM-4.5-Air.
 name: glm-4.5-air
 num_hidden_layers: 46
 hidden_size: 4096
@@ -14,3 +14,11 @@ num_experts_per_tok: 8
 moe_intermediate_size: 1408
 n_shared_experts: 1
 first_k_dense_replace: 1
+hidden_act: silu
+rms_norm_eps: 1.0e-5
+max_position_embeddings: 131072
+rope_theta: 1000000
+partial_rotary_factor: 0.5
+scoring_func: sigmoid
+norm_topk_prob: true
+score_correction_bias: true

@@ -1,4 +1,4 @@
-# Shapes from the published config.json of moonshotai/Kimi-K2-Instruct.
+# From the published config.json of moonshotai/Kimi-K2-Instruct.
 name: kimi-k2
 num_hidden_layers: 61
 hidden_size: 7168
@@ -16,3 +16,21 @@ num_experts_per_tok: 8
 moe_intermediate_size: 2048
 n_shared_experts: 1
 first_k_dense_replace: 1
+hidden_act: silu
+rms_norm_eps: 1.0e-6
+max_position_embeddings: 131072
+rope_theta: 50000
+rope_scaling:
+  rope_type: yarn
+  factor: 32
+  original_max_position_embeddings: 4096
+  beta_fast: 1
+  beta_slow: 1
+  mscale: 1
+  mscale_all_dim: 1
+scoring_func: sigmoid
+norm_topk_prob: true
+routed_scaling_factor: 2.827
+score_correction_bias: true
+router_aux_loss_coef: 0.001
+seq_aux: true

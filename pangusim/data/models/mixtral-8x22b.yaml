@@ -1,4 +1,4 @@
-# Shapes from the published config.json of mistralai/Mixtral-8x22B-v0.1.
+# From the published config.json of mistralai/Mixtral-8x22B-v0.1.
 name: mixtral-8x22b
 num_hidden_layers: 56
 hidden_size: 6144
@@ -9,3 +9,11 @@ num_key_value_heads: 8
 n_routed_experts: 8
 num_experts_per_tok: 2
 moe_intermediate_size: 16384
+hidden_act: silu
+rms_norm_eps: 1.0e-5
+max_position_embeddings: 65536
+rope_theta: 1000000
+scoring_func: softmax
+norm_topk_prob: true
+score_correction_bias: false
+router_aux_loss_coef: 0.001

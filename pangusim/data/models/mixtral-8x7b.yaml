@@ -1,4 +1,4 @@
-# Shapes from the published config.json of mistralai/Mixtral-8x7B-v0.1.
+# From the published config.json of mistralai/Mixtral-8x7B-v0.1.
 name: mixtral-8x7b
 num_hidden_layers: 32
 hidden_size: 4096
@@ -9,3 +9,11 @@ num_key_value_heads: 8
 n_routed_experts: 8
 num_experts_per_tok: 2
 moe_intermediate_size: 14336
+hidden_act: silu
+rms_norm_eps: 1.0e-5
+max_position_embeddings: 32768
+rope_theta: 1000000
+scoring_func: softmax
+norm_topk_prob: true
+score_correction_bias: false
+router_aux_loss_coef: 0.02

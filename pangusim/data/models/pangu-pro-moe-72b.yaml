@@ -1,4 +1,4 @@
-# Shapes from the model class in github.com/vllm-project/vllm-ascend (paper: arXiv 2505.21411).
+# From the model class in github.com/vllm-project/vllm-ascend (paper: arXiv 2505.21411).
 name: pangu-pro-moe-72b
 num_hidden_layers: 48
 hidden_size: 5120
@@ -14,3 +14,9 @@ shared_expert_intermediate_size: 5376
 router_bias: true
 n_group: 8
 grouped_routing: true
+hidden_act: silu
+rms_norm_eps: 1.0e-5
+rope_theta: 1000000
+scoring_func: softmax
+norm_topk_prob: false
+score_correction_bias: false

@@ -1,4 +1,4 @@
-# Shapes from the published config.json of openPangu-Ultra-MoE-718B (paper: arXiv 2505.04519).
+# From the published config.json of openPangu-Ultra-MoE-718B (paper: arXiv 2505.04519).
 name: pangu-ultra-moe-718b
 num_hidden_layers: 61
 hidden_size: 7680
@@ -18,3 +18,11 @@ num_experts_per_tok: 8
 moe_intermediate_size: 2048
 n_shared_experts: 1
 first_k_dense_replace: 3
+hidden_act: silu
+rms_norm_eps: 1.0e-5
+max_position_embeddings: 131072
+rope_theta: 25600000
+scoring_func: sigmoid
+norm_topk_prob: true
+routed_scaling_factor: 2.5
+score_correction_bias: false

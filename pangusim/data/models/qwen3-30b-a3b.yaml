@@ -1,4 +1,4 @@
-# Shapes from the published config.json of Qwen/Qwen3-30B-A3B.
+# From the published config.json of Qwen/Qwen3-30B-A3B.
 name: qwen3-30b-a3b
 num_hidden_layers: 48
 hidden_size: 2048
@@ -11,3 +11,11 @@ qk_norm: true
 n_routed_experts: 128
 num_experts_per_tok: 8
 moe_intermediate_size: 768
+hidden_act: silu
+rms_norm_eps: 1.0e-6
+max_position_embeddings: 40960
+rope_theta: 1000000
+scoring_func: softmax
+norm_topk_prob: true
+score_correction_bias: false
+router_aux_loss_coef: 0.001

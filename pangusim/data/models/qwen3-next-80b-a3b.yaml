@@ -1,4 +1,4 @@
-# Shapes from the published config.json of Qwen/Qwen3-Next-80B-A3B.
+# From the published config.json of Qwen/Qwen3-Next-80B-A3B.
 name: qwen3-next-80b-a3b
 num_hidden_layers: 48
 hidden_size: 2048
@@ -19,6 +19,15 @@ num_experts_per_tok: 10
 moe_intermediate_size: 512
 shared_expert_intermediate_size: 512
 shared_expert_gate: true
+hidden_act: silu
+rms_norm_eps: 1.0e-6
+max_position_embeddings: 262144
+rope_theta: 10000000
+partial_rotary_factor: 0.25
+scoring_func: softmax
+norm_topk_prob: true
+score_correction_bias: false
+router_aux_loss_coef: 0.001
 layer_types: [
   gated_delta, gated_delta, gated_delta, full,
   gated_delta, gated_delta, gated_delta, full,
