@@ -273,6 +273,9 @@ class PlanSpace:
             "layout": [self.given.get("layout", "the default rule's")],
         }
         values |= {key: [self.given.get(key, "all")] for key in LAYER_COUNT_KEYS}
+        for key in Plan.model_fields.keys() - values.keys():
+            value = getattr(self.scenario.plan, key)
+            values[key] = [_joined(value) if isinstance(value, tuple) else value]
         return {key: ", ".join(str(value) for value in dict.fromkeys(values[key])) for key in Plan.model_fields}
 
 

@@ -60,7 +60,8 @@ def cluster(scenario: Scenario) -> str:
 
 def workload(scenario: Scenario) -> str:
     """Describe the model's size, the global batch and the precision."""
-    training, counts = scenario.training, count_model(scenario.model, scenario.training.seq_len)
+    training = scenario.training
+    counts = count_model(scenario.model, training.seq_len, training.document_len)
     active = f", {format_amount(counts.active_params)} active" if scenario.model.is_moe else ""
     return (
         f"{format_amount(counts.total_params)} parameters{active}; "
