@@ -1,10 +1,10 @@
 """Options and output that the commands share."""
 
 import json
-import re
 import shutil
 import sys
 import textwrap
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +14,13 @@ import typer
 
 from pangusim.cli.options import with_options
 from pangusim.errors import InputError, Problem
+from pangusim.io.controls import visible
 from pangusim.progress import Progress
 from pangusim.spec.loading import load_for_planning, load_scenario, load_with_default_plan, parse_value
 from pangusim.spec.scenario import Scenario
 
 MAX_LINE = 110
+FIRST_LOG_LINE_S, LOG_LINE_EVERY_S = 10, 60
 
 ScenarioFile = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A scenario file, YAML or JSON.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
@@ -60,16 +62,16 @@ def print_json(value: object) -> None:
 
 
 def say(*paragraphs: str) -> None:
-    """Print each paragraph: wrapped on a terminal, and on one line in a pipe. Control characters become spaces."""
+    """Print each paragraph: wrapped on a terminal, and on one line in a pipe."""
     width = min(shutil.get_terminal_size().columns, MAX_LINE)
     for paragraph in filter(None, paragraphs):
-        text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", with_options(paragraph)).replace("\u00d7", "x")
+        text = visible(with_options(paragraph)).replace("\n", " ").replace("\u00d7", "x")
         print(textwrap.fill(text, width, break_on_hyphens=False) if sys.stdout.isatty() else text)
 
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {with_options(warning)}", file=sys.stderr)
+        print(f"warning: {visible(with_options(warning))}", file=sys.stderr)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: Sequence[int] = (0,)) -> None:
@@ -81,15 +83,30 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_co
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, title in enumerate(header):
-        table.add_column(Text(title), justify="left" if index in text_columns else "right", overflow="fold")
+        table.add_column(Text(visible(title)), justify="left" if index in text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
+        table.add_row(*(Text(visible(str(cell))) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
+def _log_lines(label: str) -> Progress:
+    due_s = time.monotonic() + FIRST_LOG_LINE_S
+
+    def advance(done: int, total: int) -> None:
+        nonlocal due_s
+        if time.monotonic() >= due_s:
+            print(f"{label}: {done:,} of {total:,}", file=sys.stderr)
+            due_s = time.monotonic() + LOG_LINE_EVERY_S
+
+    return advance
+
+
 @contextmanager
-def progress(label: str) -> Iterator[Progress]:
-    """Yields `advance(done, total)`. The bar goes to stderr, and only to a terminal."""
+def progress(label: str, *, logged: bool = False) -> Iterator[Progress]:
+    """Yields `advance(done, total)`. A terminal's stderr gets a bar. With `logged`, any other gets a line a minute."""
+    if logged and not sys.stderr.isatty():
+        yield _log_lines(label)
+        return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn
     from rich.progress import Progress as Bar

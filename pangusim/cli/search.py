@@ -74,7 +74,7 @@ def command(
     }
     line = command_line("search", space, out=out, **options, set=settings, report=report)
     try:
-        with progress("Planning architectures") as advance:
+        with progress("Searching architectures", logged=True) as advance:
             result = search_architectures(
                 space,
                 out,

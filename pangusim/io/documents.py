@@ -39,6 +39,8 @@ class Document:
     """The line of each key."""
     problems: tuple[Problem, ...] = ()
     """Faults that did not stop the parse (repeated keys), to report with the rest."""
+    blanks: frozenset[KeyPath] = frozenset()
+    """The keys with nothing after them. Their value is None, like that of an explicit `null`."""
 
     def place(self, path: KeyPath) -> str:
         """`file:line` of the key at `path`, or of the nearest heading above it that the file has."""

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
+from pangusim.progress import Progress, no_progress
 from pangusim.search.loss import Sizes, losses
 from pangusim.search.space import JOB_SECTIONS, SearchSpace
 from pangusim.spec.fields import validate
@@ -20,6 +21,7 @@ Values = Mapping[str, int]
 """The value of each varied key."""
 LAYERS = "num_hidden_layers"
 NOT_A_MODEL = "not a valid model"
+POINTS_PER_REPORT = 256
 
 
 @dataclass(frozen=True)
@@ -122,9 +124,14 @@ class Grid:
             self._admitted[point] = not broken
         return self._admitted[point]
 
-    def count(self) -> int:
-        """How many points are within the limits."""
-        return sum(self.admits(self.point(position)) for position in range(self.size))
+    def count(self, progress: Progress = no_progress) -> int:
+        """How many points are within the limits. `progress` counts the points that have been checked."""
+        admitted = 0
+        for position in range(self.size):
+            if position % POINTS_PER_REPORT == 0:
+                progress(position, self.size)
+            admitted += self.admits(self.point(position))
+        return admitted
 
     def broken_limits(self, values: Values) -> list[str]:
         """The limits that these values break, as keys such as "limits.total_params.max"."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from pangusim import step
 from pangusim.errors import Infeasible, InputError, Problem, suggest
+from pangusim.io.access import check_output, separate_inputs
 from pangusim.planner.search import best_launchable
 from pangusim.progress import Progress, no_progress
 from pangusim.search.exports import write_results
@@ -219,6 +220,7 @@ def _report_files_in(folder: Path, report: Path) -> list[Path]:
     return [path for path in files if path.name == report.name or path.name.startswith(f"{report.stem}-")]
 
 
+@separate_inputs()
 def search_architectures(
     space: str | Path | Mapping[str, Any],
     out: str | Path,
@@ -249,7 +251,7 @@ def search_architectures(
         scheduler: The address of a Dask scheduler, whose workers are then used in place of local ones.
         report: Where to write a second report, in Markdown if the name ends in .md.
         command: The command line to record as the search's origin.
-        progress: Called after each architecture. It can raise `Cancelled`.
+        progress: Called after each architecture, and while an exhaustive search counts them. It can raise `Cancelled`.
 
     Raises:
         Infeasible: No architecture is within the limits, or none has a plan that fits.
@@ -258,11 +260,13 @@ def search_architectures(
     sampler = sampler.strip().lower().replace("nsga-ii", "nsga2")
     if problems := list(_argument_problems(sampler, trials, seed, jobs)):
         raise InputError(*problems)
+    for output in [*(folder / name for name in OWN_FILES), *filter(None, [report])]:
+        check_output(output)
     replaced_reports = _report_files_in(folder, Path(report)) if report else []
     grid = Grid(loaded)
     proposer = SAMPLERS[sampler](grid, seed)
     everything = sampler == "exhaustive" and trials is None
-    trials = grid.count() if everything else trials or loaded.trials
+    trials = grid.count(progress) if everything else trials or loaded.trials
 
     with open_store(folder, grid, identity(loaded, sampler, seed), command, replaced_reports) as store:
         with open_pool(jobs, scheduler) as pool:

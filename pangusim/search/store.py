@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from pangusim.errors import InputError, Problem
-from pangusim.io.files import read_bytes, write_file
+from pangusim.io.files import read_bytes, update_file
 from pangusim.search import format_1
 from pangusim.search.folder import (
     EARLIER,
@@ -91,9 +91,9 @@ class Store:
             try:
                 Record.model_validate_json(tail)
             except ValidationError:
-                write_file(path, content[:last_line_start])
+                update_file(path, content[:last_line_start])
             else:
-                write_file(path, content + b"\n")
+                update_file(path, content + b"\n")
 
 
 def _refusal(folder: Path, cause: str, remedy: str = "choose a new folder") -> InputError:
@@ -175,7 +175,7 @@ def _claim(folder: Path, grid: Grid, wanted: Mapping[str, Any], command: str, re
             if damaged:
                 warnings.append(f"{damaged:,} damaged lines of {RESULTS} were skipped, and their trials scored again.")
     manifest = Manifest(pangusim_search_format=FORMAT, command=command, identity=dict(wanted))
-    write_file(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+    update_file(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
     return Store(folder, scores or {}, warnings)
 
 

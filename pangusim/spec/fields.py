@@ -160,8 +160,8 @@ def _suggest_key(spec: type[BaseModel], path: KeyPath) -> str:
         for name in spec.model_fields
         if _nested(spec.model_fields[name].annotation) and field_at(spec, (name, path[-1]))
     ]
-    if len(homes) == 1:
-        return f"did you mean '{homes[0]}.{path[-1]}'?"
+    if homes:
+        return "did you mean " + " or ".join(f"'{home}.{path[-1]}'" for home in homes) + "?"
     return suggest(path[-1], _keys_at(spec, path[:-1]))
 
 

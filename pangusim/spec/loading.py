@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field
 
 from pangusim.errors import InputError, Problem
+from pangusim.io.access import is_readable, note_input
 from pangusim.io.documents import Document, parse_document, read_document, strict
 from pangusim.io.files import is_file
 from pangusim.spec.fields import field_at, validate
@@ -78,8 +79,12 @@ def _loads_problems(document: Document) -> list[Problem]:
     at, problems = ("routing", "loads"), []
     if "skew" in routing:
         problems.append(document.problem(at, "takes the place of routing.skew", "keep one of them"))
-    if not is_file(document.folder / loads):
+    if not is_readable(document.folder / loads):
+        problems.append(document.problem(at, "local files are not read here", "use routing.skew"))
+    elif not is_file(document.folder / loads):
         problems.append(document.problem(at, f"{document.folder / loads} is not a file", "check the path"))
+    else:
+        note_input(document.folder / loads)  # it is read later, if at all, and perhaps by a worker
     return problems
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from pangusim.errors import InputError, suggest
+from pangusim.io.access import is_readable
 from pangusim.io.documents import Document, KeyPath, read_document, strict
 from pangusim.io.files import is_file, shipped
 from pangusim.spec.fields import validate
@@ -44,6 +45,9 @@ def _find(name: str, document: Document, at: KeyPath) -> Path:
     if name.lower() in preset_names():
         return shipped("models") / f"{name.lower()}.yaml"
     path = document.folder / name
+    if not is_readable(path):
+        message = f"{name[:200]!r} is not a preset, and local files are not read here"
+        raise InputError(document.problem(at, message, suggest(name, preset_names())))
     for candidate in (path, path / CONFIG_FILE):
         if is_file(candidate):
             return candidate

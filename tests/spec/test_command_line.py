@@ -16,7 +16,7 @@ PANGU, SMALL = (ROOT / "examples" / name for name in ("pangu-ultra-moe.yaml", "s
         (["estimate", PANGU, "--set", "plan.tp"], "expected key=value"),
         (["estimate", PANGU, "--set", "plan.swap=[probs"], "--set plan.swap"),
         (["estimate", PANGU, "--set", "tp=4"], "did you mean 'plan.tp'"),
-        (["estimate", PANGU, "--set", "plan.\x1b[2J=1"], "plan.?[2J: unknown key"),
+        (["estimate", PANGU, "--set", "plan.\x1b[2J=1"], r"plan.\x1b[2J: unknown key"),
         (
             ["estimate", PANGU, "--set", "plan.micro_batch=5"],
             "pangu-ultra-moe.yaml:9: training.global_batch: ",
@@ -54,7 +54,7 @@ def test_set_reads_values_as_a_file_does_and_the_last_one_wins(cli):
     assert (plan["overlap"], plan["micro_batch"], plan["vpp"]) == (["tp", "dp"], 1, 1)
 
 
-@pytest.mark.parametrize("interrupted", ["pangusim.cli._app", "pangusim.cli.estimate.estimate"])
+@pytest.mark.parametrize("interrupted", ["pangusim.cli.app.run", "pangusim.cli.estimate.estimate"])
 def test_ctrl_c_ends_quietly(cli, monkeypatch, interrupted):
     def press(*_):
         raise KeyboardInterrupt

@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
 from pangusim import __version__
+from pangusim.io.controls import visible
 from pangusim.report.content.charts import legend
 from pangusim.report.content.document import Report
 from pangusim.report.render.plotly_charts import figure
@@ -17,7 +18,11 @@ from pangusim.report.render.tables import MISSING, csv_file, shown
 
 def _prose(text: str) -> Markup:
     text = re.sub(r"(?<=\d) (?=(s|GiB)\b)", "\u00a0", text)  # a figure stays with its unit
-    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(visible(text)))))
+
+
+def _without_controls(value: object) -> object:
+    return visible(value) if type(value) is str else value  # markup, such as Plotly's script, is left alone
 
 
 def _download(frame: pd.DataFrame) -> str:
@@ -29,6 +34,7 @@ def to_html(report: Report) -> str:
     templates = Environment(
         loader=PackageLoader("pangusim.report.render"),
         autoescape=True,
+        finalize=_without_controls,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import quote
 
 from pangusim import __version__
+from pangusim.io.controls import visible
 from pangusim.report.content.charts import Chart
 from pangusim.report.content.document import Code, Report, Table
 from pangusim.report.render.tables import shown
@@ -76,4 +77,4 @@ def _paragraphs(report: Report, file_of: Callable[[Chart | Table], str]) -> Iter
 
 def to_markdown(report: Report, file_of: Callable[[Chart | Table], str]) -> str:
     """The report as Markdown. `file_of` gives the name of a chart's image, or of a table's CSV file."""
-    return "\n\n".join(filter(None, _paragraphs(report, file_of))) + "\n"
+    return visible("\n\n".join(filter(None, _paragraphs(report, file_of))) + "\n")
