@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from pangusim.arrays import Floats
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, PASS_KINDS, WGRAD
 from pangusim.cost.ep_overlap import ORDERS, RECOMPUTE, Node, overlapped_time_s, with_contention
+from pangusim.cost.host import with_host_s
+from pangusim.cost.moe_overlap import hidden_in_layer_s
 from pangusim.cost.ops import Collective, Column, Link, Segment, TokenDispatch
 from pangusim.cost.pricing import PricedBlock
 from pangusim.spec.memory_targets import FULL_RECOMPUTE, RECOMPUTE_TARGETS
@@ -31,7 +34,9 @@ class PolicyCosts:
     with_host_s: Floats
     """`device_s` with the time spent waiting for the host to launch kernels."""
     time_s: Floats
-    """`with_host_s` with the delay from swapping. This is the block's whole time."""
+    """`with_host_s` with the delay from swapping. This is the block's whole time without MoE overlap."""
+    moe_saving_s: Floats
+    """What MoE overlap takes off `time_s`, if `policy_costs` was asked to price it."""
     port_s: Floats
     """How long the block's dispatches and combines occupy the scale-out port."""
     saved_bytes: Floats
@@ -109,35 +114,46 @@ def _on_link_s(block: PricedBlock, recomputed: Floats, link: Link) -> Floats:
     return by_pass_kind(block.time_s[:, on_link] + block.hidden_s[:, on_link], recomputed[:, on_link])
 
 
-def _with_host_s(device_s: Floats, block: PricedBlock, recomputed: Floats, scenario: Scenario) -> Floats:
-    """Add the host's delay to `device_s` [pass_kind, recompute, sharding].
-
-    The host launches kernels ahead of the device, so the slower of the two decides the time. The maximum is a soft
-    one, because neither runs at a steady rate within a layer. A synchronisation stalls both.
-    """
-    host = scenario.hardware.host
-    share = {"eager": 1.0, "tuned": host.tuned_share, "graph": 0.0}[scenario.software.host]
-    launch_s = by_pass_kind(block.launches, recomputed) * (host.launch_s * share)
-    time_s = np.sqrt(np.sqrt(np.square(np.square(device_s)) + np.square(np.square(launch_s))))
-    if block.host_syncs.any():
-        time_s += by_pass_kind(block.host_syncs, recomputed) * (host.sync_s * share)
-    return np.asarray(time_s)
-
-
 def beside_s(time_s: Floats, traffic_s: Floats, contention: float) -> Floats:
     """The time of work that takes `time_s` when traffic that takes `traffic_s` runs beside it."""
     return np.asarray(with_contention(np.maximum(time_s, traffic_s), time_s + traffic_s, contention))
 
 
+def _with_swap_s(time_s: Floats, swap_s: Floats, contention: float) -> Floats:
+    """Add swapping that takes `swap_s` [recompute, swap, sharding] each way to [pass_kind, recompute, 1, sharding].
+
+    Activations leave during the forward and return during the input gradient. The host link is full duplex, so an
+    overlapped forward and backward does both in the time of one.
+    """
+    total_s = beside_s(time_s, swap_s, contention)
+    total_s[WGRAD] = time_s[WGRAD]
+    total_s[FWD_BWD_OVERLAP] += contention * swap_s
+    return total_s
+
+
+def _with_moe_overlap_s(device_s: Floats, block: PricedBlock, recomputed: Floats, contention: float) -> Floats:
+    """`device_s` [pass_kind, recompute, sharding] of an MoE layer, once MoE overlap has hidden what it can."""
+    passes_s = device_s[:FWD_BWD_OVERLAP] - (1 - contention) * hidden_in_layer_s(block, recomputed)
+    return np.concatenate([passes_s, np.minimum(device_s[FWD_BWD_OVERLAP], passes_s.sum(axis=0))[None]])
+
+
 def policy_costs(
-    block: PricedBlock, scenario: Scenario, recomputes: Sequence[Options], swaps: Sequence[Options]
+    block: PricedBlock,
+    scenario: Scenario,
+    recomputes: Sequence[Options],
+    swaps: Sequence[Options],
+    *,
+    moe_overlap: bool = False,
 ) -> PolicyCosts:
-    """The costs of one block under every combination of a recomputation policy and a swap policy."""
+    """The costs of one block under every combination of a recomputation policy and a swap policy.
+
+    `moe_saving_s` is worked out only if `moe_overlap` is true, and is otherwise zero.
+    """
     contention = scenario.hardware.stack.contention
     recomputed = recompute_mask(block, recomputes)
     device_s = by_pass_kind(block.time_s, recomputed)
     port_s = np.zeros_like(device_s)
-    if isinstance(block.block, Layer) and block.block.feed_forward == "moe":
+    if is_moe := isinstance(block.block, Layer) and block.block.feed_forward == "moe":
         port_s = _on_link_s(block, recomputed, "scale_out")
         # TP traffic holds the compute stream while it is exposed, and the node's links all the time.
         overlapped_s = np.maximum(
@@ -147,7 +163,8 @@ def policy_costs(
         device_s[FWD_BWD_OVERLAP] = with_contention(
             np.minimum(overlapped_s, device_s[FWD_BWD_OVERLAP]), device_s[FWD_BWD_OVERLAP], contention
         )
-    with_host_s = _with_host_s(device_s, block, recomputed, scenario)[:, :, None]
+    summed = partial(by_pass_kind, recomputed=recomputed)
+    launched_s = with_host_s(device_s, block, summed, scenario)[:, :, None]
 
     # `to_host` is [swap, op], and `kept` is [recompute, 1, op].
     to_host = np.array([[op.swapped_by in options for op in block.ops] for options in swaps])
@@ -156,17 +173,18 @@ def policy_costs(
     swapped = (kept * to_host) @ block.saved_bytes
     saved = (kept * ~to_host) @ block.saved_bytes + checkpoint
     routed = (kept * ~to_host * [op.routed for op in block.ops]) @ block.saved_bytes
-    # Activations leave during the forward and return during the input gradient. The host link is full duplex, so an
-    # overlapped forward and backward does both in the time of one.
-    swap_s = np.stack([swapped / scenario.hardware.host.bandwidth] * len(PASS_KINDS))
-    swap_s[WGRAD] = 0
-    time_s = beside_s(with_host_s, swap_s, contention)
-    time_s[FWD_BWD_OVERLAP] += contention * swap_s[FWD_BWD_OVERLAP]
+    swap_s = swapped / scenario.hardware.host.bandwidth
+    time_s = _with_swap_s(launched_s, swap_s, contention)
+    moe_saving_s = np.zeros_like(time_s)
+    if is_moe and moe_overlap:
+        faster_s = with_host_s(_with_moe_overlap_s(device_s, block, recomputed, contention), block, summed, scenario)
+        moe_saving_s = time_s - _with_swap_s(faster_s[:, :, None], swap_s, contention)
     restored = (1 - kept * ~to_host) @ block.saved_bytes - checkpoint
     return PolicyCosts(
         device_s=device_s[:, :, None],
-        with_host_s=with_host_s,
+        with_host_s=launched_s,
         time_s=time_s,
+        moe_saving_s=moe_saving_s,
         port_s=port_s[:, :, None],
         saved_bytes=saved,
         routed_bytes=routed,

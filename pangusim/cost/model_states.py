@@ -6,17 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from pangusim.arrays import Floats, Indices
-from pangusim.cost.axes import DENSE_PARAMS, ROUTED_PARAMS
+from pangusim.cost.axes import DENSE_PARAMS, PARAM_KINDS, ROUTED_PARAMS
 from pangusim.cost.blocks import block_copies
 from pangusim.cost.collectives import Links
+from pangusim.cost.counts import count_model
 from pangusim.cost.kernels import CAST_BYTES, memory_time_s
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Group
 from pangusim.cost.pricing import PricedBlock
 from pangusim.cost.shard import Shard, replica_groups
+from pangusim.cost.weight_matrices import hidden_matrices, is_hidden_matrix, newton_schulz_step_s
 from pangusim.spec.scenario import Scenario
+from pangusim.spec.software import Software
 
 OPTIMIZER_SWAP_PIECES = 16  # MindSpeed's default
 GRADIENT_PASSES = 3  # over the whole gradient buffer: zero it, then read and write it to scale
+MASTER_UPDATE_BYTES = 10  # of `Optimizer.update_bytes`: what updating a master weight and casting it adds
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,34 @@ class StateCosts:
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
 
 
+def master_bytes(software: Software) -> int:
+    """The bytes that each master weight adds to its 16-bit weight. Under `reuse_fp32_param` it shares its top half."""
+    return min(software.master_bytes, BF16_BYTES if software.reuse_fp32_param else FP32_BYTES)
+
+
+def checkpoint_bytes(scenario: Scenario) -> float:
+    """The size of a checkpoint: one copy of the model's 16-bit weights, its master weights and the moments."""
+    model = scenario.model
+    counts, copies = count_model(model, scenario.training.seq_len), block_copies(model)
+    params = counts.total_params + counts.mtp_params
+    in_matrices = sum(copies[block] * each.params for block, own in hidden_matrices(model).items() for each in own)
+    moments = scenario.optimizer.moments_kept(params, in_matrices)
+    return float(params * (BF16_BYTES + master_bytes(scenario.software)) + moments * scenario.software.moment_bytes)
+
+
 def send_time_s(scenario: Scenario, pp: Column, size_bytes: Column) -> Column:
     """The time to send one micro-batch's activations, or their gradient, to the next pipeline rank."""
     devices = scenario.cluster.devices
     return (pp > 1) * Links(scenario.hardware, devices, Group(pp, devices / pp)).send_s(size_bytes)
+
+
+def _matrix_params(block: PricedBlock) -> Floats:
+    """[param_kind, sharding] The parameters on one rank that are in the block's hidden matrices."""
+    params = np.zeros_like(block.params)
+    for op in block.ops:
+        if is_hidden_matrix(block.block, op):
+            params[ROUTED_PARAMS if op.routed else DENSE_PARAMS] += op.params
+    return params
 
 
 class ModelStates:
@@ -82,9 +110,20 @@ class ModelStates:
         self.matrix_bytes = np.stack([block.matrix_bytes[rows] for block in blocks])
         tp, ep, etp = shard.tp[rows], shard.ep[rows], shard.etp[rows]
         groups = replica_groups(devices / pp, tp, ep * etp)
+        self._replicas = np.array([group.size for group in groups])[:, None]
+        """[param_kind, 1, plan] The ranks that hold the same parameters."""
+        self._slicing_groups = Group(tp, 1), Group(etp, 1)
+        self._pp, self._holders = pp, np.array([tp, ep * etp])
         self.all_params = self.params.sum(axis=0)
-        self.own_params: Column = sum(params / group.size for params, group in zip(self.params, groups, strict=True))
+        self.own_params: Column = (self.params / self._replicas).sum(axis=0)
         """[block, plan] One rank's share of the parameters when ZeRO shards them over their replicas."""
+        self._matrix_params = np.zeros_like(self.params)
+        """[param_kind, block, plan] The part of `params` that the optimizer treats as whole matrices."""
+        if scenario.optimizer.matrix_moments is not None or scenario.optimizer.newton_schulz_steps:
+            self._matrix_params = np.stack([_matrix_params(block)[:, rows] for block in blocks], axis=1)
+        moments = scenario.optimizer.moments_kept(self.params, self._matrix_params)
+        self._moment_bytes = moments * scenario.software.moment_bytes
+        """[param_kind, block, plan] The optimizer's moments for `params`, before ZeRO shards them."""
         self._links = [Links(hardware, devices, group) for group in groups]
         self.weights_s = self._gather_s(BF16_BYTES)
         self.gradients_s = self._gather_s(scenario.software.grad_bytes)
@@ -101,22 +140,48 @@ class ModelStates:
         self.placement_s = np.zeros_like(self.all_params)
         if np.any(dynamic := shard.placement[rows] == "dynamic"):
             spare_share = 1 - scenario.model.n_routed_experts / ep / shard.load.slots[rows]
-            moved_bytes = shard.load.moved_share[rows] * (BF16_BYTES + self._state_bytes)
-            size_bytes = self.params[ROUTED_PARAMS] * (moved_bytes + 2 * spare_share * scenario.software.grad_bytes)
+            routed = self.params[ROUTED_PARAMS]
+            held_bytes = routed * (BF16_BYTES + master_bytes(scenario.software)) + self._moment_bytes[ROUTED_PARAMS]
+            moved_bytes = shard.load.moved_share[rows] * held_bytes
+            size_bytes = moved_bytes + routed * (2 * spare_share * scenario.software.grad_bytes)
             # Sharded state is gathered before it moves. Every layer's loads are summed on every step.
-            gather_s = self._links[ROUTED_PARAMS].all_gather_s(self.params[ROUTED_PARAMS] * moved_bytes)
-            counts_s = (self.params[ROUTED_PARAMS] > 0) * 2 * hardware.scale_out.latency_s
+            gather_s = self._links[ROUTED_PARAMS].all_gather_s(moved_bytes)
+            counts_s = (routed > 0) * 2 * hardware.scale_out.latency_s
             move_s = Links(hardware, devices, Group(ep, etp)).all_to_all_s(size_bytes)
             self.placement_s = dynamic * (gather_s + move_s + counts_s)
-
-    @property
-    def _state_bytes(self) -> int:
-        """The master weight and the optimizer's moments for one parameter."""
-        return FP32_BYTES + self.scenario.moment_bytes_per_param
 
     def _gather_s(self, element_bytes: int) -> Column:
         """[block, plan] The time to all-gather one value of `element_bytes` for each parameter."""
         return sum(links.all_gather_s(p * element_bytes) for p, links in zip(self.params, self._links, strict=True))
+
+    def _orthogonalise_s(self, sharded: bool) -> Column:
+        """[block, plan] The time of Newton-Schulz steps, with the traffic that makes each matrix whole on one rank.
+
+        The ranks that hold slices of the matrices divide them among themselves, and so do the replicas if ZeRO has
+        `sharded` the momentum. A matrix is not divided, so ranks beyond the number of matrices in a stage are idle.
+        """
+        scenario, hardware = self.scenario, self.scenario.hardware
+        if not (steps := scenario.optimizer.newton_schulz_steps):
+            return 0.0
+        matrices, copies = hidden_matrices(scenario.model), np.array(list(block_copies(scenario.model).values()))
+        block_s, longest_s = np.zeros((len(PARAM_KINDS), len(matrices))), np.zeros(len(PARAM_KINDS))
+        for block, own in enumerate(matrices.values()):
+            for each in own:
+                kind, one_s = ROUTED_PARAMS if each.routed else DENSE_PARAMS, newton_schulz_step_s(hardware, each)
+                block_s[kind, block] += steps * one_s * each.copies
+                longest_s[kind] = max(longest_s[kind], steps * one_s)
+
+        total_s: Column = 0.0
+        for kind in np.flatnonzero(longest_s):
+            replicas = self._replicas[kind] if sharded else 1
+            busy_ranks = np.maximum(block_s[kind] @ copies / self._pp / longest_s[kind], 1)
+            total_s = total_s + block_s[kind, :, None] / np.minimum(self._holders[kind] * replicas, busy_ranks)
+            # The momentum goes to the matrix's rank in BF16, and the update comes back.
+            own_bytes = self._matrix_params[kind] / replicas * BF16_BYTES
+            total_s += 2 * Links(hardware, scenario.cluster.devices, self._slicing_groups[kind]).all_to_all_s(own_bytes)
+            if sharded:
+                total_s += 2 * self._links[kind].all_to_all_s(own_bytes)
+        return total_s
 
     def costs(self, zero: int, swap_optimizer: bool) -> StateCosts:
         """The costs under ZeRO stage `zero`, with the optimizer state on the host if `swap_optimizer` is true."""
@@ -124,15 +189,18 @@ class ModelStates:
         updated, with_gradients, with_weights = (
             self.own_params if zero >= stage else self.all_params for stage in (1, 2, 3)
         )
-        state_bytes = updated * (self._state_bytes - BF16_BYTES * software.reuse_fp32_param)
+        moment_bytes = (self._moment_bytes / self._replicas if zero else self._moment_bytes).sum(axis=0)
+        state_bytes = updated * master_bytes(software) + moment_bytes
         host_bytes = state_bytes * swap_optimizer
-        moved_bytes = updated * (self.scenario.optimizer.update_bytes + 2 * self.scenario.moment_bytes_per_param)
+        update_bytes = self.scenario.optimizer.update_bytes - (0 if master_bytes(software) else MASTER_UPDATE_BYTES)
+        moved_bytes = updated * update_bytes + 2 * moment_bytes
         moved_bytes += with_gradients * (GRADIENT_PASSES * software.grad_bytes)
         moved_bytes += with_weights * (CAST_BYTES * self.scenario.training.eight_bit)
         # Sharded gradients and weights are whole for one block at a time, and the next weights are fetched.
         whole_bytes = software.grad_bytes * (zero >= 2) + 2 * BF16_BYTES * (zero >= 3)
         weight_bytes, gradient_bytes = with_weights * BF16_BYTES, with_gradients * software.grad_bytes
         optimizer_bytes = state_bytes / (OPTIMIZER_SWAP_PIECES if swap_optimizer else 1)
+        update_s = memory_time_s(hardware, moved_bytes) + 2 * host_bytes / hardware.host.bandwidth
         return StateCosts(
             weight_bytes=weight_bytes,
             gradient_bytes=gradient_bytes,
@@ -140,7 +208,7 @@ class ModelStates:
             unfragmented_bytes=(weight_bytes + gradient_bytes + optimizer_bytes) * self._unfragmented_share,
             buffer_bytes=self.matrix_bytes * hardware.stack.dummy_weight_gradients + self.all_params * whole_bytes,
             host_bytes=host_bytes,
-            update_s=memory_time_s(hardware, moved_bytes) + 2 * host_bytes / hardware.host.bandwidth,
+            update_s=update_s + self._orthogonalise_s(sharded=zero > 0),
             placement_s=self.placement_s,
             reduce_s=self.gradients_s * (2, 1, 0, 0)[zero],  # an all-reduce, or a reduce-scatter
             gather_s=self.weights_s * (zero in (1, 2)),

@@ -1,6 +1,7 @@
 """The time of a pipeline schedule, which is the longest path through its actions."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -107,13 +108,25 @@ def _walk_back(action_types: Any, type_rank: Any, causes: Any, action: int, type
 
 
 @cache
-def _compiled(function: Callable[..., Any]) -> Any:
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, compiled by Numba. Its cache on disk only saves time, so a fault there is never an error."""
     import numba  # about a second to start, so single estimates do without
 
-    try:
-        return numba.njit(cache=True)(function)
-    except RuntimeError:  # no writable folder for the cache
-        return numba.njit(function)
+    chosen: Any = None
+
+    def run(*arguments: Any) -> Any:
+        nonlocal chosen
+        if chosen is None:
+            try:
+                chosen = numba.njit(cache=True)(function)
+                return chosen(*arguments)
+            except Exception:  # unpickling a damaged cache can raise anything
+                with suppress(Exception):
+                    chosen.recompile()  # empties the cache, so that the next run fills it again
+                chosen = numba.njit(function)
+        return chosen(*arguments)
+
+    return run
 
 
 def run_schedule(

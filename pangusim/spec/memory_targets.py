@@ -51,6 +51,9 @@ RECOMPUTE_TARGETS = {
     "mla_kv": RecomputeTarget("MLA's up-projection of K and V", ("mla_kv",), MLA, inside="mla_up_proj", levels=(3,)),
     "layernorm": RecomputeTarget("the norms before attention and the MLP", ("layernorm",), levels=range(2, 8)),
     "mlp": RecomputeTarget("the whole dense MLP", ("mlp",), DENSE_LAYERS, levels=(5, 7)),
+    "mlp_act": RecomputeTarget(
+        "the dense MLP's activation function", ("dense_mlp_activation",), DENSE_LAYERS, inside="mlp", levels=range(1, 8)
+    ),
     "moe": RecomputeTarget("the whole MoE block, with its all-to-alls", ("moe",), EXPERTS, levels=(7,)),
     "moe_act": RecomputeTarget(
         "the routed experts' activation function", ("experts_activation",), EXPERTS, inside="moe", levels=range(1, 8)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pangusim.errors import Problem
 from pangusim.spec.layout import parse_layout
 from pangusim.spec.memory_targets import EXPERTS, RECOMPUTE_TARGETS, SWAP_TARGETS
-from pangusim.spec.plan import LAYER_COUNT_KEYS
+from pangusim.spec.plan import EXPERT_OVERLAPS, LAYER_COUNT_KEYS
 
 if TYPE_CHECKING:
     from pangusim.spec.scenario import Scenario
@@ -18,14 +18,20 @@ MAX_STAGES = 1024
 def unusable_options(scenario: Scenario) -> dict[str, str]:
     """The options that this model cannot use, each with the part that the model lacks."""
     needs = {name: target.needs for table in (RECOMPUTE_TARGETS, SWAP_TARGETS) for name, target in table.items()}
-    needs |= {"ep": EXPERTS, "dynamic": EXPERTS}
+    needs |= dict.fromkeys((*EXPERT_OVERLAPS, "dynamic"), EXPERTS)
     return {option: part.title for option, part in needs.items() if part and not part.is_in(scenario.model)}
 
 
 def inapplicable_problems(scenario: Scenario) -> list[Problem]:
     """A problem for each plan option or routing key that needs a part which the model lacks."""
     plan, lacking = scenario.plan, unusable_options(scenario)
-    named = {"recompute": plan.recomputed, "swap": plan.swap, "overlap": plan.overlap, "placement": (plan.placement,)}
+    named = {
+        "recompute": plan.recomputed,
+        "recompute_rest": plan.recompute_rest,
+        "swap": plan.swap,
+        "overlap": plan.overlap,
+        "placement": (plan.placement,),
+    }
     problems = [
         Problem(f"{option} cannot apply to a model without {lacking[option]}", "remove it", f"plan.{key}")
         for key, options in named.items()
@@ -45,7 +51,11 @@ def option_problems(scenario: Scenario, known: set[str]) -> list[Problem]:
     """A problem for each option that the model cannot use, and each count of layers with nothing to apply to."""
     plan = scenario.plan
     # Beside a stated `none` a count is harmless, so that a planned scenario can be varied.
-    return inapplicable_problems(scenario) + [
+    problems = inapplicable_problems(scenario)
+    if plan.recompute_rest and "recompute_layers" in known - plan.model_fields_set:
+        remedy = "set plan.recompute_layers, or move these modules to plan.recompute"
+        problems.append(Problem("has no layers left to apply to", remedy, "plan.recompute_rest"))
+    return problems + [
         Problem("has nothing to apply to", f"add plan.{key}, such as {example}", f"plan.{key}_layers")
         for key, example in (("recompute", "full"), ("swap", "[attention]"))
         if key in known - plan.model_fields_set and getattr(plan, f"{key}_layers") != "all"

@@ -13,7 +13,8 @@ from pangusim.spec.memory_targets import RECOMPUTE_TARGETS, SWAP_TARGETS
 
 Dispatcher = Literal["alltoall", "allgather", "hierarchical", "deepep"]
 Placement = Literal["static", "dynamic"]
-Overlap = Literal["tp", "cp", "dp", "pp", "ep"]
+Overlap = Literal["tp", "cp", "dp", "pp", "ep", "moe"]
+CountedIn = Literal["chunk", "rank"]
 RecomputeName = Annotated[str, OneOf(RECOMPUTE_TARGETS.keys)]
 SwapName = Annotated[str, OneOf(SWAP_TARGETS.keys)]
 
@@ -25,6 +26,10 @@ def _parse_recompute(value: object) -> object:
             raise InputError(Problem("full and none stand alone", "use one of them, or a list of modules"))
         return picked[0]
     return picked or "none"
+
+
+def _parse_modules(value: object) -> object:
+    return tuple(name for name in pick_several(value, (*RECOMPUTE_TARGETS, "none")) if name != "none")
 
 
 def _parse_layer_count(value: object) -> object:
@@ -41,6 +46,8 @@ def _parse_layer_count(value: object) -> object:
 LayerCount = Annotated[Literal["all"] | int | tuple[int, ...], BeforeValidator(_parse_layer_count)]
 """How many of a chunk's first layers: one number, or one for each pipeline rank."""
 LAYER_COUNT_KEYS = ("recompute_layers", "swap_layers")
+EXPERT_OVERLAPS = ("ep", "moe")
+"""The entries of `plan.overlap` that hide dispatches and combines."""
 
 
 class Plan(Spec):
@@ -80,14 +87,19 @@ class Plan(Spec):
     """What the backward pass computes again in place of saving it: none, full, or a list of modules."""
     recompute_layers: LayerCount = "all"
     """How many of each chunk's first layers are recomputed: all, one number, or one for each pipeline rank."""
+    recompute_rest: Annotated[tuple[RecomputeName, ...], BeforeValidator(_parse_modules)] = ()
+    """The modules that are recomputed in the layers after the first `recompute_layers`."""
     swap: Annotated[tuple[SwapName, ...], BeforeValidator(lambda value: pick_several(value, tuple(SWAP_TARGETS)))] = ()
     """The activations, or the optimizer's state, that wait in host memory until they are needed."""
     swap_layers: LayerCount = "all"
     """How many of each chunk's first layers swap their activations: all, one number, or one for each pipeline rank.
     The optimizer's state is always swapped whole."""
+    layers_counted_in: Annotated[CountedIn, choice(CountedIn)] = "chunk"
+    """Whether `recompute_layers` and `swap_layers` count the layers of each chunk, or of a whole pipeline rank. A rank
+    takes the first layer of each of its chunks in turn, then the second of each, and so on."""
     overlap: Annotated[tuple[Overlap, ...], choices(Overlap)] = ()
     """The traffic that may hide behind compute. With ep, one micro-batch's forward pass runs beside another's
-    backward pass."""
+    backward pass. With moe, a dispatch or combine runs beside other work of the same layer and micro-batch."""
     placement: Annotated[Placement, choice(Placement)] = "static"
     """Whether experts stay where they are (static), or move between ranks to even out the load (dynamic)."""
 
@@ -97,6 +109,11 @@ class Plan(Spec):
         if isinstance(self.recompute, str):
             return () if self.recompute == "none" else ("full",)
         return self.recompute
+
+    @property
+    def effective_overlap(self) -> tuple[str, ...]:
+        """`overlap` without ep and moe if there is no expert parallelism, and so no traffic for them to hide."""
+        return self.overlap if self.ep > 1 else tuple(name for name in self.overlap if name not in EXPERT_OVERLAPS)
 
     @property
     def stages(self) -> int:
@@ -116,12 +133,16 @@ class Plan(Spec):
             parts.append(self.schedule)
         if self.ep > 1:
             parts.append(self.dispatcher)
-        if "ep" in self.overlap:
+        if "ep" in self.effective_overlap:
             parts.append("EP overlap")
+        if "moe" in self.effective_overlap:
+            parts.append("MoE overlap")
         if self.zero != 1:
             parts.append(f"ZeRO {self.zero}")
         if self.recomputed:
             parts.append(f"recompute {'+'.join(self.recomputed)}")
+        if self.recompute_rest:
+            parts.append(f"recompute {'+'.join(self.recompute_rest)} in the other layers")
         if self.swap:
             parts.append(f"swap {'+'.join(self.swap)}")
         if self.placement == "dynamic":

@@ -13,7 +13,6 @@ from pangusim.errors import Problem
 from pangusim.pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES, Schedule
 from pangusim.spec.fields import MAX_DEVICES, MAX_DIMENSION
 from pangusim.spec.options import layout_problems, option_problems
-from pangusim.spec.plan import LAYER_COUNT_KEYS
 
 if TYPE_CHECKING:
     from pangusim.spec.scenario import Scenario
@@ -54,12 +53,13 @@ class PlanView:
     def of(cls, scenario: Scenario) -> PlanView:
         """The view of a scenario's one plan."""
         plan = scenario.plan
-        values = {key: value for key, value in plan if key not in ("layout", *LAYER_COUNT_KEYS)}
-        values |= {"recompute": dict.fromkeys(plan.recomputed, True), "swap": dict.fromkeys(plan.swap, True)}
+        values = {key: value for key, value in plan if key in cls.__dataclass_fields__}
+        values["recompute"] = dict.fromkeys((*plan.recomputed, *plan.recompute_rest), True)
+        values["swap"] = dict.fromkeys(plan.swap, True)
         return cls(scenario, **values)
 
     def recomputes(self, option: str) -> Any:
-        """Whether a module, or `full`, is named in `plan.recompute`."""
+        """Whether a module, or `full`, is named in `plan.recompute` or `plan.recompute_rest`."""
         return (self.recompute or {}).get(option, False)
 
     def swaps(self, option: str) -> Any:

@@ -84,7 +84,7 @@ def _add_operators(sim: Simulation, causes_s: dict[str, float], hidden_s: dict[s
 
 
 def _add_block_effects(sim: Simulation, causes_s: dict[str, float], hidden_s: dict[str, float]) -> None:
-    """Add EP overlap, the host, swapping and ZeRO's traffic, each as the change that it makes to those before it."""
+    """Add overlap, the host, swapping and ZeRO's traffic, each as the change that it makes to those before it."""
     counts, policies = sim.mean_pass_counts, sim.policies
 
     def in_step_s(time_s: Floats) -> float:
@@ -92,10 +92,12 @@ def _add_block_effects(sim: Simulation, causes_s: dict[str, float], hidden_s: di
         return float(np.einsum("kvb,kbv->", counts, time_s))
 
     hidden_s["ep"] = max(sum(causes_s.values()) - in_step_s(policies.device_s), 0.0)
+    moe_saving_s = in_step_s(policies.moe_saving_s)
+    hidden_s["ep"] += moe_saving_s
     causes_s["ep"] -= hidden_s["ep"]
     causes_s["host"] = in_step_s(policies.with_host_s - policies.device_s)
     causes_s["swap"] = in_step_s(policies.time_s - policies.with_host_s)
-    causes_s["dp"] = float(counts.ravel() @ sim.costs.time_s.ravel()) - in_step_s(policies.time_s)
+    causes_s["dp"] = float(counts.ravel() @ sim.costs.time_s.ravel()) - (in_step_s(policies.time_s) - moe_saving_s)
 
 
 def break_down(sim: Simulation) -> Breakdown:

@@ -28,7 +28,7 @@ UPDATE, GATHER, REDUCE = TERM_KINDS[len(PASS_KINDS) :]
 POLICY_VARIANTS = ((True, True), (True, False), (False, True), (False, False))
 """The `variant` axis, as (recomputed, swapped). Layers differ so when a policy covers only the first of a chunk."""
 INPUT_GRAD_SHARE = 2 / 3  # of ZeRO's backward traffic runs beside the input gradient, the rest beside the weight's
-NO_POLICY = -1  # in a list of recomputations or swaps that ends with the empty one
+NO_POLICY = -1  # in a list of recomputations or swaps that ends with the one for the layers left uncovered
 
 _BLOCK_AXIS_OF_COSTS = -2  # [..., block, plan]
 _BLOCK_AXIS_OF_POLICIES = -4  # [..., block, recompute, swap, sharding]
@@ -80,10 +80,15 @@ def by_kind(terms: Floats) -> Floats:
     return terms[:-1].reshape(len(TERM_KINDS), -1, *terms.shape[1:])
 
 
-def variant_picks(recompute: Indices | int, swap: Indices | int, sharding: Indices | int) -> list[PolicyPick]:
-    """Return a pick for each variant, into policies whose last recomputation and last swap are the empty ones."""
+def variant_picks(
+    recompute: Indices | int, swap: Indices | int, sharding: Indices | int, rest: Indices | int = NO_POLICY
+) -> list[PolicyPick]:
+    """Return a pick for each variant, into policies whose last swap is the empty one.
+
+    `rest` is the recomputation of the layers that `recompute` does not cover. By default it is the last in the list.
+    """
     return [
-        (recompute if recomputed else NO_POLICY, swap if swapped else NO_POLICY, sharding)
+        (recompute if recomputed else rest, swap if swapped else NO_POLICY, sharding)
         for recomputed, swapped in POLICY_VARIANTS
     ]
 
@@ -138,6 +143,7 @@ def combine(
     limit_bytes: Floats,
     dp_overlap: bool,
     contention: float,
+    moe_overlap: bool = False,
 ) -> Costs:
     """Put together the costs of many plans, from the memory policy that each picks and from its model states.
 
@@ -156,9 +162,10 @@ def combine(
         HOST_STATIC: state.host_bytes,
         HOST_SAVED: policies.swapped_bytes[index],
     }
+    time_s = policies.time_s[index]
     return Costs(
         time_s=with_zero_traffic_s(
-            policies.time_s[index],
+            time_s - policies.moe_saving_s[index] if moe_overlap else time_s,
             state.forward_traffic_s,
             state.backward_traffic_s,
             contention if dp_overlap else 1.0,

@@ -16,7 +16,10 @@ from pangusim.step.memory import ON_DEVICE, ON_HOST, bytes_at_peak_candidates, f
 from pangusim.step.ranges import step_time_range_s
 from pangusim.step.result import Estimate, Stage
 from pangusim.step.routing_effect import routing_effect
+from pangusim.step.sensitivity import leaf_warnings
 from pangusim.step.simulation import Simulation
+from pangusim.step.stage_assignment import counts_by_chunk
+from pangusim.step.unchecked import unchecked_shares
 
 
 def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
@@ -26,11 +29,15 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
     on_host = rank_bytes(sim.assignment, sim.costs, ON_HOST)
     state = sim.state
     state_bytes = np.tile([state.weight_bytes, state.gradient_bytes, state.optimizer_bytes], len(POLICY_VARIANTS))
+    covered = counts_by_chunk([sim.recompute_layers], sim.schedule.chunks, sim.plan.layers_counted_in)
+    covered = covered.reshape(sim.plan.pp, -1)
     stages = []
     for rank, own_stages in enumerate(sim.schedule.chunk_stage.reshape(sim.plan.pp, -1)):
         chunks = [sim.stages[stage] for stage in own_stages]
         layers = [chunk.count("t") + chunk.count("m") for chunk in chunks]
-        recomputed_layers = sum(min(count, sim.recompute_layers[rank]) for count in layers)
+        first_layers = int(np.minimum(layers, covered[rank]).sum())
+        recomputed_layers = first_layers if sim.plan.recomputed else 0
+        recomputed_layers += sum(layers) - first_layers if sim.plan.recompute_rest else 0
         candidates = np.flatnonzero(ranks == rank)  # a rank that holds no block has none
         held = counts[candidates[on_device[candidates].argmax()]] if len(candidates) else np.zeros(counts.shape[1:])
         weights_gib, gradients_gib, optimizer_gib = (state_bytes @ held[STATIC] / GIB).tolist()
@@ -40,7 +47,7 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
                 rank=rank,
                 layout=",".join(chunks),
                 layers=sum(layers),
-                recomputed_layers=recomputed_layers if sim.plan.recomputed else 0,
+                recomputed_layers=recomputed_layers,
                 busy_s=float(breakdown.busy_s[rank]),
                 weights_gib=weights_gib,
                 gradients_gib=gradients_gib,
@@ -78,16 +85,17 @@ def estimate(scenario: ScenarioSource) -> Estimate:
 
     step_time_s = sim.timeline.step_time_s
     tokens_per_s = scenario.training.tokens_per_step / step_time_s
-    counts = count_model(scenario.model, scenario.training.seq_len)
+    counts = count_model(scenario.model, scenario.training.seq_len, scenario.training.document_len)
     tokens_per_flop = tokens_per_s / (scenario.cluster.devices * hardware.chip.matmul_flops)
     breakdown = break_down(sim)
     stages, routing = _stages(sim, breakdown), routing_effect(sim)
     limit_gib, host_limit_gib = sim.memory_limit_bytes / GIB, host_limit_bytes(hardware) / GIB
     cause, sentence = advice.bottleneck(scenario, breakdown.causes_s, routing)
+    unchecked = unchecked_shares(sim, breakdown)
     return Estimate(
         scenario=scenario,
         step_time_s=step_time_s,
-        step_time_range_s=step_time_range_s(scenario, step_time_s),
+        step_time_range_s=step_time_range_s(scenario, step_time_s, unchecked),
         tokens_per_s=tokens_per_s,
         mfu=counts.flops_per_token * tokens_per_flop,
         mfu_full_attention=counts.flops_per_token_full_attention * tokens_per_flop,
@@ -105,5 +113,10 @@ def estimate(scenario: ScenarioSource) -> Estimate:
         bottleneck=sentence,
         bottleneck_cause=cause,
         frameworks=tuple(name for name, problems in refused.items() if not problems),
-        warnings=tuple(advice.warnings(scenario, breakdown.causes_s, stages, limit_gib, host_limit_gib, routing)),
+        unchecked=unchecked,
+        warnings=(
+            *advice.warnings(scenario, breakdown.causes_s, stages, limit_gib, host_limit_gib, routing),
+            *advice.unchecked_warnings(unchecked),
+            *leaf_warnings(scenario, step_time_s),
+        ),
     )

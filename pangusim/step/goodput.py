@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from pangusim.cost.counts import count_model
+from pangusim.cost.model_states import checkpoint_bytes
 from pangusim.spec.fields import Bytes, BytesPerSecond, NonNegative, Seconds, Spec, choice
 from pangusim.spec.scenario import Scenario
 
@@ -17,7 +17,6 @@ RATED_DEVICES = 8  # published failure rates count nodes of this size
 # Failures in 1,000 days of 8 devices, measured on two A100 clusters (arXiv 2410.21680, second-hand).
 PUBLISHED_RATES = (2.3, 6.5)
 STORAGE_BANDWIDTH = 2e12  # bytes a second; measured, what Llama 3's storage sustained (arXiv 2407.21783)
-WEIGHT_BYTES = 2 + 4  # besides the optimizer's moments, a checkpoint holds the 16-bit weight and its FP32 master
 
 PresetName = Literal["published", "huawei"]
 
@@ -113,12 +112,6 @@ def goodput_share(interval_s: float, save_s: float, restart_s: float, mttf_s: fl
     exposure = (interval_s + save_s) / mttf_s
     # The exponents are negative, so that a job which fails constantly underflows to zero and does not overflow.
     return interval_s / mttf_s * math.exp(-restart_s / mttf_s - exposure) / -math.expm1(-exposure)
-
-
-def checkpoint_bytes(scenario: Scenario) -> float:
-    """Return the size of a checkpoint that holds one copy of the weights and of the optimizer's state."""
-    counts = count_model(scenario.model, scenario.training.seq_len)
-    return (counts.total_params + counts.mtp_params) * float(WEIGHT_BYTES + scenario.moment_bytes_per_param)
 
 
 def goodput(scenario: Scenario, reliability: Reliability | None = None, step_time_s: float = 0.0) -> Goodput:

@@ -10,6 +10,7 @@ from pangusim.arrays import Floats
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, WGRAD
 from pangusim.cost.ep_overlap import ORDERS, RECOMPUTE, node_ends_s
 from pangusim.cost.memory_policies import node_durations_s, recompute_mask
+from pangusim.cost.moe_overlap import runs_early
 from pangusim.cost.ops import Collective, Op, TokenDispatch
 from pangusim.cost.pricing import PricedBlock
 from pangusim.step.simulation import ONLY_SHARDING, Simulation
@@ -70,11 +71,20 @@ def _overlapped(block: PricedBlock, recomputed: Floats) -> Iterator[Span]:
             now_s += time_s
 
 
-def _alone(sim: Simulation, block: PricedBlock, recomputed: Floats, work: int) -> Iterator[Span]:
-    """Yield the operators of one pass that overlaps no other. Recomputation runs before the input gradient."""
+def _alone(sim: Simulation, block: PricedBlock, recomputed: Floats, work: int, saving_s: float) -> Iterator[Span]:
+    """Yield the operators of one pass that overlaps no other. Recomputation runs before the input gradient.
+
+    MoE overlap takes `saving_s` off the exchanges, or off the weight gradients that have already run beside them.
+    """
     time_s, now_s = block.time_s[..., ONLY_SHARDING], 0.0
-    again_s = time_s[FWD] * recomputed if work == DGRAD else np.zeros_like(recomputed)
-    for op, name, own_s in _in_order(work, block, time_s[work], again_s):
+    once_s, again_s = time_s[work], time_s[FWD] * recomputed if work == DGRAD else np.zeros_like(recomputed)
+    if saving_s > 0:
+        shortened = np.array(
+            [runs_early(op) if work == WGRAD else isinstance(op.work, TokenDispatch) for op in block.ops]
+        )
+        left = 1 - shortened * (saving_s / (shortened @ (once_s + again_s)))
+        once_s, again_s = once_s * left, again_s * left
+    for op, name, own_s in _in_order(work, block, once_s, again_s):
         yield Span(stream_of(sim, op), name, now_s, now_s + own_s)
         now_s += own_s
 
@@ -86,15 +96,17 @@ def layer_spans(sim: Simulation, pass_kind: int, variant: int, index: int) -> li
     """
     block = sim.blocks[index]
     recomputed = recompute_mask(block, sim.recomputes)[variant]
-    spans = list(
-        _overlapped(block, recomputed) if pass_kind == FWD_BWD_OVERLAP else _alone(sim, block, recomputed, pass_kind)
-    )
-    now_s = max((span.end_s for span in spans), default=0.0)
     at, policies = (pass_kind, index, variant), sim.policies
+    saving_s = float(policies.moe_saving_s[at])
+    if pass_kind == FWD_BWD_OVERLAP:
+        spans = list(_overlapped(block, recomputed))
+    else:
+        spans = list(_alone(sim, block, recomputed, pass_kind, saving_s))
+    now_s = max((span.end_s for span in spans), default=0.0)
     for name, end_s in (
-        ("contention", policies.device_s[at]),
-        ("waiting for the host", policies.with_host_s[at]),
-        ("swapping", policies.time_s[at]),
+        ("contention", policies.device_s[at] - saving_s),
+        ("waiting for the host", policies.with_host_s[at] - saving_s),
+        ("swapping", policies.time_s[at] - saving_s),
         ("ZeRO traffic (exposed)", sim.costs.time_s[pass_kind, variant * len(sim.blocks) + index]),
     ):
         if end_s > now_s * (1 + 1e-9):

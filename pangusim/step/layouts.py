@@ -27,12 +27,12 @@ EMBEDDING_WEIGHT = 0.05  # assumed: the embedding's time as a share of the head'
 
 
 @lru_cache(maxsize=64)
-def _end_loads(model: Model, seq_len: int) -> tuple[float, float]:
+def _end_loads(model: Model, seq_len: int, document_len: int | None) -> tuple[float, float]:
     """The cost of the embedding, and of all passes through the head, in units of the average layer.
 
     They come from FLOPs and not from times, so that the layouts that are searched do not change with the hardware.
     """
-    whole = Shard(model, Workload.training(seq_len))
+    whole = Shard(model, Workload.training(seq_len, document_len))
     weight: dict[Block, float] = {}
     for block in blocks_of(model):
         flops = sum(op.work.flops for op in operators(block, whole) if isinstance(op.work, Gemm | Attention))
@@ -110,4 +110,5 @@ def balanced_stages(
 
 def default_stages(scenario: Scenario, schedule: str, pp: int, vpp: int) -> tuple[str, ...]:
     """The stages of a plan that gives no layout: balanced, with the embedding and the head counted by their FLOPs."""
-    return balanced_stages(scenario, schedule, pp, vpp, *_end_loads(scenario.model, scenario.training.seq_len))
+    end_loads = _end_loads(scenario.model, scenario.training.seq_len, scenario.training.document_len)
+    return balanced_stages(scenario, schedule, pp, vpp, *end_loads)

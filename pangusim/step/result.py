@@ -10,7 +10,7 @@ from pangusim.result import Result
 from pangusim.spec.plan import Plan
 from pangusim.spec.scenario import Scenario
 from pangusim.step.operator_table import operator_table
-from pangusim.step.ranges import too_close
+from pangusim.step.ranges import too_close, unchecked_share, unshared
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,12 +103,19 @@ class Estimate(Result):
     """The key of `breakdown_s` that `bottleneck` is about."""
     frameworks: tuple[str, ...]
     """The frameworks whose rules accept this plan."""
+    unchecked: dict[str, float]
+    """The mechanisms and constants that no measured run checks, each with the share of the step that rests on it."""
     warnings: tuple[str, ...]
 
     @property
     def plan(self) -> Plan:
         """The plan that was estimated, with every key given."""
         return self.scenario.plan
+
+    @property
+    def unchecked_share(self) -> float:
+        """The share of the step that rests on any entry of `unchecked`."""
+        return unchecked_share(self.unchecked)
 
     @cached_property
     def operators(self) -> pd.DataFrame:
@@ -120,7 +127,9 @@ class Estimate(Result):
 
     def too_close_to(self, other: Estimate) -> bool:
         """Whether the two throughputs differ by less than the cost model can resolve."""
-        return too_close(self.scenario, self.tokens_per_s, other.tokens_per_s)
+        slower, faster = sorted((self, other), key=lambda estimate: estimate.tokens_per_s)
+        unshared_share = unchecked_share(unshared(faster.unchecked, slower.unchecked))
+        return too_close(self.scenario, self.tokens_per_s, other.tokens_per_s, unshared_share)
 
     def summary(self) -> str:
         """The step time, throughput, MFU and memory, in one line."""
@@ -145,6 +154,8 @@ class Estimate(Result):
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()} | {
             "breakdown_s": dict(self.breakdown_s),
             "hidden_s": dict(self.hidden_s),
+            "unchecked": dict(self.unchecked),
+            "unchecked_share": self.unchecked_share,
             "stages": [asdict(stage) for stage in self.stages],
             "routing": self.routing and asdict(self.routing),
             "plan": self.plan.model_dump(mode="json"),

@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from pangusim.arrays import Floats, Indices
+from pangusim.arrays import Floats
 from pangusim.cost.memory_policies import Options
+from pangusim.spec.plan import CountedIn
 from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import Costs
 from pangusim.step.simulation import ONLY_SHARDING, Simulation
@@ -17,14 +18,18 @@ from pangusim.step.timer import StepTimer
 
 @dataclass(frozen=True)
 class PricedPolicies:
-    """Every combination of some recomputations and some swaps. The last of each axis is the empty policy."""
+    """Every combination of some recomputations and some swaps.
+
+    The last recomputation is the plan's `recompute_rest`, and the last swap is the empty one.
+    """
 
     time_s: Floats
     """[recompute, swap] the time of one micro-batch through the whole model, summed over the pass kinds."""
     saved_bytes: Floats
     """[recompute, swap] the activations that one micro-batch leaves on the devices, over the whole model."""
-    costs: Callable[[Indices, Indices], Costs]
-    """Takes [plan] indices of recomputations and of swaps, and returns the full costs of those combinations."""
+    costs: Callable[..., Costs]
+    """Takes [plan] indices of recomputations and of swaps, and returns the full costs of those combinations. A third
+    array may give the recomputation of the layers after the first."""
 
 
 class Retimer:
@@ -55,9 +60,15 @@ class Retimer:
         """The costs under the plan's own memory policy, without a plan axis."""
         return self._sim.costs
 
-    def assign(self, stages: Sequence[str], counts: Sequence[Sequence[int]]) -> StageAssignment:
-        """Put another layout on the schedule. `counts` has the recomputed and swapped layers, as in `layer_counts`."""
-        return self._sim.assign(stages, counts)
+    def assign(
+        self, stages: Sequence[str], counts: Sequence[Sequence[int]], counted_in: CountedIn | None = None
+    ) -> StageAssignment:
+        """Put another layout on the schedule.
+
+        `counts` has the recomputed and swapped layers, as in `layer_counts`. They are counted as the plan's
+        `layers_counted_in` says, unless `counted_in` is given.
+        """
+        return self._sim.assign(stages, counts, counted_in)
 
     def timer(self, assignment: StageAssignment) -> StepTimer:
         """Return the timer of a stage assignment under this plan's overlap and on this cluster."""

@@ -36,11 +36,11 @@ def routing_effect(sim: Simulation) -> RoutingEffect | None:
     scenario, plan, load = sim.scenario, sim.plan, sim.shard.load
     if not scenario.model.is_moe:
         return None
-    imbalance = float(load.device[ONLY_SHARDING])
+    imbalance = max(float(load.device[ONLY_SHARDING]), 1.0)  # a capacity factor below 1 drops tokens, evenly
     balanced, imbalance_s = sim, 0.0
     if imbalance != 1:
         balanced = Simulation(scenario, forced_balance=True)
-        imbalance_s = sim.timeline.step_time_s - sim.timer.timeline(balanced.costs.terms_s).step_time_s
+        imbalance_s = max(sim.timeline.step_time_s - sim.timer.timeline(balanced.costs.terms_s).step_time_s, 0.0)
     filling = _out_of_memory_imbalance(sim, balanced, imbalance) if sim.shard.dropless else None
     tokens, dynamic = int(sim.shard.own_tokens[ONLY_SHARDING]), plan.placement == "dynamic"
     return RoutingEffect(

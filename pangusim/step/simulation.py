@@ -14,9 +14,11 @@ from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import Shard, shard_for
 from pangusim.spec.layout import parse_layout
 from pangusim.spec.memory_targets import OPTIMIZER_SWAP
+from pangusim.spec.plan import CountedIn
 from pangusim.spec.rules import PlanView
 from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import (
+    NO_POLICY,
     POLICY_VARIANTS,
     Costs,
     combine,
@@ -55,15 +57,16 @@ class Simulation:
         self.scenario = scenario = completed(scenario)
         self.plan = plan = scenario.plan
         self.micro_batches = int(PlanView.of(scenario).micro_batches)
-        self.schedule = schedule_for(plan.schedule, plan.pp, plan.vpp, self.micro_batches, plan.overlap)
+        self.overlap = plan.effective_overlap
+        self.schedule = schedule_for(plan.schedule, plan.pp, plan.vpp, self.micro_batches, self.overlap)
         self.pattern = layer_pattern(scenario.model)
         self.stages = parse_layout(plan.layout or "")
         self.recompute_layers, self.swap_layers = layer_counts(plan, plan.pp)
-        self.recomputes = [plan.recomputed if recomputed else () for recomputed, _ in POLICY_VARIANTS]
+        self.recomputes = [plan.recomputed if recomputed else plan.recompute_rest for recomputed, _ in POLICY_VARIANTS]
         """[variant] the targets that a layer recomputes."""
 
         self.shard = _evenly_loaded(shard_for(scenario)) if forced_balance else shard_for(scenario)
-        self.blocks = price_blocks(scenario, self.shard, plan.overlap)
+        self.blocks = price_blocks(scenario, self.shard, self.overlap)
         """Unlike the other arrays, those of `shard` and `blocks` keep their sharding axis, of length one."""
         model_states = ModelStates(scenario, self.shard, self.blocks, _ONLY_ROW, plan.pp)
         self._state = model_states.costs(plan.zero, OPTIMIZER_SWAP in plan.swap)
@@ -74,14 +77,20 @@ class Simulation:
     def price_policies(self, recomputes: Sequence[Options], swaps: Sequence[Options]) -> PolicyCosts:
         """Price every block under these policies, as [..., block, recompute, swap, sharding].
 
-        The empty policy is added at the end of each list, for the layers that a policy does not cover.
+        The plan's `recompute_rest` and the empty swap are added at the ends, for layers that a policy does not cover.
         """
+        recomputes, swaps, moe_overlap = [*recomputes, self.plan.recompute_rest], [*swaps, ()], "moe" in self.overlap
         return stack_blocks(
-            [policy_costs(block, self.scenario, [*recomputes, ()], [*swaps, ()]) for block in self.blocks]
+            [policy_costs(block, self.scenario, recomputes, swaps, moe_overlap=moe_overlap) for block in self.blocks]
         )
 
-    def costs_under(self, policies: PolicyCosts, recompute: Indices, swap: Indices) -> Costs:
-        """Return the costs of this plan under other memory policies, given as [plan] indices into `policies`."""
+    def costs_under(
+        self, policies: PolicyCosts, recompute: Indices, swap: Indices, rest: Indices | int = NO_POLICY
+    ) -> Costs:
+        """Return the costs of this plan under other memory policies, given as [plan] indices into `policies`.
+
+        `rest` picks another recomputation than the plan's `recompute_rest` for the layers after the first.
+        """
         rows = np.full_like(recompute, ONLY_SHARDING)
         state = StateCosts(**{name: values[:, rows] for name, values in vars(self._state).items()})
         return join_variants(
@@ -93,21 +102,34 @@ class Simulation:
                     transient_load_share=transient_load_share(self.shard)[rows],
                     send_s=self._send_s[rows],
                     limit_bytes=self._limit_bytes[rows],
-                    dp_overlap="dp" in self.plan.overlap,
+                    dp_overlap="dp" in self.overlap,
+                    moe_overlap="moe" in self.overlap,
                     contention=self.scenario.hardware.stack.contention,
                 )
-                for pick in variant_picks(recompute, swap, rows)
+                for pick in variant_picks(recompute, swap, rows, rest)
             ]
         )
 
-    def assign(self, stages: Sequence[str], counts: Sequence[Sequence[int]]) -> StageAssignment:
-        """Assign the model's blocks to this plan's schedule by any layout. `counts` is as `layer_counts` gives."""
-        return assign_stages(self.pattern, stages, self.schedule, ep_overlap="ep" in self.plan.overlap, counts=counts)
+    def assign(
+        self, stages: Sequence[str], counts: Sequence[Sequence[int]], counted_in: CountedIn | None = None
+    ) -> StageAssignment:
+        """Assign the model's blocks to this plan's schedule by any layout.
+
+        `counts` is as `layer_counts` gives, and `counted_in` replaces the plan's `layers_counted_in`.
+        """
+        return assign_stages(
+            self.pattern,
+            stages,
+            self.schedule,
+            ep_overlap="ep" in self.overlap,
+            counts=counts,
+            counted_in=counted_in or self.plan.layers_counted_in,
+        )
 
     def timer_for(self, assignment: StageAssignment) -> StepTimer:
         """Return the timer of a stage assignment under this plan's overlap and on this cluster."""
         contention = self.scenario.hardware.stack.contention
-        return StepTimer(assignment, self.plan.overlap, contention, straggler_factor(self.scenario))
+        return StepTimer(assignment, self.overlap, contention, straggler_factor(self.scenario))
 
     @cached_property
     def state(self) -> StateCosts:

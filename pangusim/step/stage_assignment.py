@@ -16,6 +16,7 @@ from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, PASS_KINDS, WGRAD
 from pangusim.cost.blocks import Block, blocks_of
 from pangusim.pipeline.compiled import CompiledSchedule
 from pangusim.spec.model import Layer, Model
+from pangusim.spec.plan import CountedIn
 from pangusim.step.costs import (
     BUFFERS,
     HOST_SAVED,
@@ -137,6 +138,14 @@ def layer_pattern(model: Model) -> LayerPattern:
     return _pattern(blocks_of(model), model.layers, model.num_nextn_predict_layers, model.tie_word_embeddings)
 
 
+def counts_by_chunk(counts: Sequence[Sequence[int]], chunks: int, counted_in: CountedIn) -> Indices:
+    """Turn [policy part, rank] counts of layers into [policy part, chunk_id], for ranks of `chunks` chunks each."""
+    by_chunk = np.repeat(counts, chunks, axis=-1)
+    if counted_in == "rank":  # the chunks take turns, so the earlier ones get what does not divide evenly
+        by_chunk = (by_chunk + chunks - 1 - np.arange(by_chunk.shape[-1]) % chunks) // chunks
+    return by_chunk
+
+
 def assign_stages(
     pattern: LayerPattern,
     stages: Sequence[str],
@@ -144,18 +153,19 @@ def assign_stages(
     *,
     ep_overlap: bool,
     counts: Sequence[Sequence[int]] | None = None,
+    counted_in: CountedIn = "chunk",
 ) -> StageAssignment:
     """Put a layout, given as one string for each stage, on a schedule.
 
-    `counts` has two lists over the ranks: how many of a chunk's first layers are recomputed, and how many are
-    swapped. Without it all layers are alike, and the result has a single variant.
+    `counts` has two lists over the ranks: how many of the first layers of a chunk or rank are recomputed, and how many
+    are swapped. Without it all layers are alike, and the result has a single variant.
     """
     index = pattern.blocks.index
     edges = np.cumsum([0, *(len(stage.strip("EL")) for stage in stages)])
     start, stop = edges[schedule.chunk_stage], edges[schedule.chunk_stage + 1]
     cuts = [start, stop]  # the layers between two neighbouring cuts are of one variant
     if counts is not None:
-        recomputed, swapped = np.minimum(start + np.repeat(counts, schedule.chunks, axis=-1), stop)
+        recomputed, swapped = np.minimum(start + counts_by_chunk(counts, schedule.chunks, counted_in), stop)
         cuts = [start, np.minimum(recomputed, swapped), recomputed, np.maximum(recomputed, swapped), stop]
     runs = np.diff(pattern.blocks_before[np.transpose(cuts)], axis=_VARIANT_AXIS)
     first, last = schedule.directions[:, 0], schedule.directions[:, -1]

@@ -49,7 +49,7 @@ def _mechanisms(sim: Simulation, breakdown: Breakdown) -> Iterator[Mechanism]:
         plain_bubble_s = float(breakdown.busy_s.mean()) * (plan.pp - 1) / sim.micro_batches
         at_stake_s = max(causes_s["bubble"], plain_bubble_s - causes_s["bubble"])
         yield Mechanism(f"the {plan.schedule} schedule", at_stake_s)
-    for option in plan.overlap:
+    for option in sim.overlap:
         # The overlap inside a MoE layer has no dimension of its own: it hides EP traffic.
         yield Mechanism(f"{option} overlap on {chips}", hidden_s.get(option, hidden_s["ep"]))
     yield Mechanism(f"the {plan.dispatcher} dispatcher on {chips}", causes_s["ep"] + hidden_s["ep"])
