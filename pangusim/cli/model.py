@@ -38,6 +38,9 @@ def _print_counts(result: ModelDescription) -> None:
         "FLOPs are counted as Megatron does: with causal attention and MTP, and without the router or recomputation.",
         f"Without the causal mask, a token takes {result.counts.flops_per_token_full_attention:,} FLOPs.",
     )
+    cache = result.cache
+    state = f", and a sequence has {cache.state_bytes:,} bytes of recurrent state" if cache.state_bytes else ""
+    say(f"When it is served, a token takes {cache.kv_bytes_per_token:,} bytes of KV cache in BF16{state}.")
 
 
 def command(

@@ -1,6 +1,6 @@
 """Parameters and FLOPs, read off the operator lists of the unsharded model."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -79,4 +79,25 @@ def count_model(model: Model, seq_len: int = 4096, document_len: int | None = No
         mtp_params=model.num_nextn_predict_layers * (params.get("mtp", 0) + params[model.layers[-1]]),
         forward_flops=dict(flops),
         masked_flops=float(masked),
+    )
+
+
+@dataclass(frozen=True)
+class CacheCounts:
+    """What a served model keeps for one sequence, over all layers and without MTP."""
+
+    kv_bytes_per_token: int
+    """The BF16 keys and values of the sequence over its tokens. A layer with a window keeps only that window."""
+    state_bytes: int
+    """The state of linear attention and Mamba layers, which does not grow with the sequence."""
+
+
+@lru_cache(maxsize=256)
+def count_cache(model: Model, seq_len: int = 4096) -> CacheCounts:
+    """Count the cache and the recurrent state of one sequence of `seq_len` tokens."""
+    whole = Shard(model, Workload.decode(seq_len))
+    ops = [(count, op) for layer, count in Counter(model.layers).items() for op in operators(layer, whole)]
+    return CacheCounts(
+        kv_bytes_per_token=round(sum(count * op.cache_bytes for count, op in ops) / seq_len),
+        state_bytes=round(sum(count * op.state_bytes for count, op in ops)),
     )

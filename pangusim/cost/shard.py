@@ -75,7 +75,7 @@ class Shard:
     """The framework saves the experts' outputs for the gradient of the routing weights."""
     drafts: Column = 0
     """The draft tokens that a decode step checks for each sequence, besides the workload's own query."""
-    cache_value_bytes: int = BF16_BYTES
+    cache_value_bytes: float = BF16_BYTES
     """The size of one value in the KV cache."""
 
     @cached_property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pangusim.cost.counts import NOT_IN_MEGATRON, ModelCounts, count_model
+from pangusim.cost.counts import NOT_IN_MEGATRON, CacheCounts, ModelCounts, count_cache, count_model
 from pangusim.io.units import format_amount
 from pangusim.result import Result
 from pangusim.spec.attention_types import ATTENTION_TYPES
@@ -44,6 +44,7 @@ class ModelDescription(Result):
     model: Model
     seq_len: int
     counts: ModelCounts
+    cache: CacheCounts
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -83,6 +84,8 @@ class ModelDescription(Result):
             "flops_per_token": self.counts.flops_per_token,
             "flops_per_token_full_attention": self.counts.flops_per_token_full_attention,
             "flops_per_token_by_part": self.flops_by_part,
+            "kv_bytes_per_token": self.cache.kv_bytes_per_token,
+            "state_bytes_per_sequence": self.cache.state_bytes,
             "model": self.model.model_dump(mode="json", exclude_defaults=True),
             "warnings": list(self.warnings),
         }
@@ -112,4 +115,4 @@ def describe_model(config: str | Path | Mapping[str, Any] | Model, seq_len: int 
     length = _Arguments(seq_len=seq_len).seq_len
     model = load_model(config)
     name = model.name or (str(config) if isinstance(config, str | Path) else "The model")
-    return ModelDescription(name, model, length, count_model(model, length))
+    return ModelDescription(name, model, length, count_model(model, length), count_cache(model, length))

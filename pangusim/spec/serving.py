@@ -20,6 +20,19 @@ class NumberFormat:
     bits: int
     is_integer: bool = False
 
+    @property
+    def value_bytes(self) -> float:
+        """The size of one value. Four-bit values share a 16-bit scale in groups of 64, or an 8-bit one in 32."""
+        return self.bits / 8 if self.bits > 4 else (self.bits + 0.25) / 8
+
+    def speedup(self, chip: Chip) -> float:
+        """The peak of the chip's matmuls in this format over that of BF16. Widened 4-bit values run as 8-bit ones."""
+        if self.bits == 16:
+            return 1.0
+        if self.is_integer:
+            return chip.int8_speedup
+        return chip.fp8_speedup if self.bits == 8 else max(chip.fp4_speedup, chip.fp8_speedup)
+
     def runs_on(self, chip: Chip) -> bool:
         """Whether the chip can compute with it. A chip with FP8 but no FP4 widens FP4 weights as it reads them."""
         return self.bits == 16 or self.is_integer or not {"fp8", "mxfp8"}.isdisjoint(chip.precisions)
@@ -32,7 +45,8 @@ NUMBER_FORMATS = {
     "fp4": NumberFormat(4),
     "int4": NumberFormat(4, is_integer=True),
 }
-CACHE_FORMATS = tuple(name for name, number in NUMBER_FORMATS.items() if number.bits >= 8)
+WIDE_FORMATS = tuple(name for name, number in NUMBER_FORMATS.items() if number.bits >= 8)
+"""The formats of at least 8 bits, which the cache and the weights outside the routed experts may have."""
 
 
 class Serving(Spec):
@@ -52,7 +66,9 @@ class Serving(Spec):
     """The ranks that whole experts are spread over. With 1, `tp` slices the experts. Left out, it is searched."""
     weights: Annotated[str, OneOf(NUMBER_FORMATS.keys)] = "bf16"
     """The format of the weights. Four bits apply to the routed experts, and the rest is then in 8 bits."""
-    kv_cache: Annotated[str, OneOf(lambda: CACHE_FORMATS)] = "bf16"
+    other_weights: Annotated[str, OneOf(lambda: WIDE_FORMATS)] | None = None
+    """The format of the weights outside the routed experts, for a model that ships otherwise than `weights` says."""
+    kv_cache: Annotated[str, OneOf(lambda: WIDE_FORMATS)] = "bf16"
     """The format of the KV cache."""
     mtp_tokens: Annotated[Count, Field(le=MAX_DRAFTS)] | None = None
     """The draft tokens of each decode step. Left out, it is searched if the model has MTP layers, and is else 0."""
@@ -62,10 +78,29 @@ class Serving(Spec):
     """The batch runs as two halves that hide each other's all-to-all. Left out, it is searched."""
     redundant_experts: Count = 0
     """The extra copies of hot experts in each MoE layer, over the whole expert-parallel group."""
+    graph: bool = True
+    """A decode step is captured as one graph. Otherwise the host launches each kernel, as it does in prefill."""
     tpot_ms: Amount | None = None
     """The longest allowed time per output token (TPOT), in milliseconds."""
     ttft_ms: Amount | None = None
     """The longest allowed time to the first token (TTFT), in milliseconds, without queueing."""
+
+    @property
+    def expert_format(self) -> NumberFormat:
+        """The format of the routed experts' weights."""
+        return NUMBER_FORMATS[self.weights]
+
+    @property
+    def dense_format(self) -> NumberFormat:
+        """The format of the other linear layers. The router, the embedding and the head stay in BF16."""
+        if self.other_weights:
+            return NUMBER_FORMATS[self.other_weights]
+        return NumberFormat(max(self.expert_format.bits, 8), self.expert_format.is_integer)
+
+    @property
+    def cache_format(self) -> NumberFormat:
+        """The format of the KV cache."""
+        return NUMBER_FORMATS[self.kv_cache]
 
     @model_validator(mode="after")
     def _decode_has_a_length(self) -> Self:
