@@ -94,7 +94,7 @@ def test_a_folder_or_file_is_found_from_the_scenario(tmp_path):
 
 def test_an_unknown_type_is_read_with_a_warning_that_names_what_was_left():
     model = load_model(MOE | {"model_type": "novel", "zero_expert_num": 4, "rms_norm_eps": 1e-5})
-    assert model.model_copy(update={"caveats": ()}) == load_model(MOE)
+    assert model.model_copy(update={"caveats": (), "rms_norm_eps": None, "rope_theta": 1e4}) == load_model(MOE)
     assert "'novel'" in model.caveats[0]
     assert model.caveats[0].endswith("not understood: zero_expert_num")
 
@@ -147,7 +147,7 @@ def test_a_model_survives_a_scenario_and_a_config(source):
     [
         ("pangu-ultra-moe-718b", {"model_type": "pangu_ultra_moe", "num_routed_experts": 256}),
         ("deepseek-v3", {"model_type": "deepseek_v3", "n_routed_experts": 256, "topk_group": 4}),
-        ("deepseek-v2-lite", {"model_type": "deepseek_v3", "q_lora_rank": None, "topk_group": 1}),
+        ("deepseek-v2-lite", {"model_type": "deepseek_v2", "q_lora_rank": None, "topk_group": 1}),
         ("qwen3-30b-a3b", {"model_type": "qwen3_moe", "num_experts": 128}),
         ("mixtral-8x7b", {"model_type": "mixtral", "num_local_experts": 8}),
     ],

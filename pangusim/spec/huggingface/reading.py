@@ -11,12 +11,13 @@ from pangusim.spec.attention_types import ATTENTION_TYPES
 from pangusim.spec.fields import validate
 from pangusim.spec.huggingface.families import FAMILIES, OWN_TYPE, PLAIN, UNSUPPORTED, Family
 from pangusim.spec.huggingface.patterns import Pattern, PatternError, layers_of
-from pangusim.spec.model import Layer, Model
+from pangusim.spec.huggingface.training_keys import NEEDS, SPELLINGS, with_training_keys
+from pangusim.spec.model import TRAINING_KEYS, Layer, Model
 
 _WRAPPERS = ("thinker_config", "text_config", "llm_config", "language_config")
 _TOWERS = ("vision_config", "audio_config")
 _TIED, _TIE_DISPUTED = "tie_word_embeddings", "tie disputed"
-_FROM_PATTERN = ("name", "layer_types", "feed_forward_types", "first_k_dense_replace", "caveats")
+_FROM_PATTERN = ("name", "layer_types", "feed_forward_types", "first_k_dense_replace", "caveats", *TRAINING_KEYS)
 _ONE_LAYER = {"num_hidden_layers": 1, "intermediate_size": 1, "head_dim": 1}
 _EXPERT_KEYS = re.compile(r"expert|^moe_|rout|^n_group|topk_group")
 _STRUCTURAL = re.compile(r"mamba|ssm|linear_|conv|expert|moe|lora|latent|index_|compress|layer_|_layers|share")
@@ -151,7 +152,7 @@ def _caveats(config: _Config, types: list[str]) -> list[str]:
         unread = [
             key
             for key, value in config.data.items()
-            if value and key not in read and _STRUCTURAL.search(key) and not _HARMLESS.search(key)
+            if value and key not in read | SPELLINGS and _STRUCTURAL.search(key) and not _HARMLESS.search(key)
         ]
         caveats.append(
             f"unknown model_type {types[0][:40]!r}: read by its familiar keys, with gated MLPs and two "
@@ -184,7 +185,7 @@ def from_config(data: Mapping[str, Any], document: Document | None = None, at: K
     """The model of a config, which sits at the key `at` of `document`."""
     document = document or Document(data)
     if data.get("model_type") == OWN_TYPE:
-        return validate(Model, {key: data[key] for key in data if key != "model_type"}, document, at)
+        return validate(Model, {key: data[key] for key in data if key not in ("model_type", NEEDS)}, document, at)
     config, types = _open(data, document, at)
     values = _same_in_every_layer(config, config.values(k for k in Model.model_fields if k not in _FROM_PATTERN))
     try:
@@ -202,7 +203,7 @@ def from_config(data: Mapping[str, Any], document: Document | None = None, at: K
         "caveats": _caveats(config, types),
     }
     kept = {key: value for key, value in values.items() if key not in unused}
-    return validate(Model, kept | own | _layer_keys(layers), config)
+    return with_training_keys(validate(Model, kept | own | _layer_keys(layers), config), config.data, types)
 
 
 def _key_problems(config: _Config, values: Mapping[str, Any]) -> tuple[Problem, ...]:
