@@ -14,10 +14,10 @@ AXES = {"cluster.scale.scale_out_bandwidth": [0.25, 0.5, 1, 2, 4], "cluster.scal
 
 def main():
     scenario, start = load_scenario(JOB), time.process_time()
-    rows = what_if(scenario, vary=AXES).rows
+    rows = what_if(scenario, vary=AXES, jobs=1).rows
     print(f"whatif, {len(rows)} points: {time.process_time() - start:.1f} CPU seconds", flush=True)
     start = time.process_time()
-    tried = plan_capacity(scenario, tokens="15T", deadline="60d").tried
+    tried = plan_capacity(scenario, tokens="15T", deadline="60d", jobs=1).tried
     print(f"capacity, 15T tokens in 60 days, {len(tried)} sizes: {time.process_time() - start:.1f} CPU seconds")
 
 

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pangusim.capacity.request import CapacityRequest
-from pangusim.capacity.run_estimate import RunEstimate, batch_warnings
+from pangusim.capacity.run_estimate import RunEstimate, batch_warnings, format_days
 from pangusim.capacity.size_search import SizeTrial
 from pangusim.errors import Infeasible
 from pangusim.io.units import format_amount
+from pangusim.planner.any_framework import AnyFramework
 from pangusim.result import Result
 from pangusim.spec.scenario import Scenario
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-def format_days(days: float) -> str:
-    """Write a number of days with no more digits than a prediction deserves."""
-    if days >= 100:
-        return f"{days:,.0f}"
-    return f"{days:.1f}" if days >= 1 else f"{days:.2g}"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -43,6 +38,22 @@ class CapacityResult(Result):
     """The smallest size that meets the deadline even at the slow end of its 80% range."""
     reason: str | None
     """Why no size is recommended. Only the result inside a `NoSuitableSize` error has one."""
+    any_framework: tuple[AnyFramework, ...] = ()
+    """For each phase of the recommended run, the best plan under `software.framework: any`, unless that is set."""
+
+    @property
+    def days_in_any_framework(self) -> float | None:
+        """The days of the recommended run under the plans of `any_framework`, or None if there are none."""
+        if not (self.recommended and self.any_framework):
+            return None
+        pairs = zip(self.recommended.phases, self.any_framework, strict=True)
+        return sum(replace(phase, estimate=found.estimate).days for phase, found in pairs)
+
+    @property
+    def main_phase_in_any_framework(self) -> AnyFramework | None:
+        """The entry of `any_framework` for the phase with the most tokens."""
+        run = self.recommended
+        return self.any_framework[run.phases.index(run.main_phase)] if run and self.any_framework else None
 
     @property
     def fastest(self) -> RunEstimate:
@@ -60,9 +71,9 @@ class CapacityResult(Result):
 
     @property
     def warnings(self) -> list[str]:
-        """The warnings about the global batch, followed by those of the recommended size's estimate."""
-        of_estimate = self.recommended.estimate.warnings if self.recommended else ()
-        return [*batch_warnings(self.scenario, self.request.tokens), *of_estimate]
+        """The warnings about the global batch, followed by those of the recommended size's run."""
+        of_run = self.recommended.warnings if self.recommended else ()
+        return [*batch_warnings(self.scenario, self.request.tokens), *of_run]
 
     def summary(self) -> str:
         """Give the recommended size and its days, in one line."""
@@ -76,6 +87,7 @@ class CapacityResult(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `pangusim capacity --json` prints."""
+        unlimited = self.main_phase_in_any_framework
         return {
             "tokens": self.request.tokens,
             "deadline_days": self.request.deadline_days,
@@ -86,6 +98,7 @@ class CapacityResult(Result):
             "safe_devices": self.safe and self.safe.devices,
             "rows": [self._row_dict(row) for row in self.rows],
             "tried": [trial.to_dict() for trial in self.tried],
+            "any_framework": unlimited and unlimited.to_dict() | {"days": self.days_in_any_framework},
             "warnings": self.warnings,
         }
 
@@ -95,29 +108,27 @@ class CapacityResult(Result):
 
         return pd.DataFrame(map(self._record, self.rows))
 
+    def export(self, folder: str | Path) -> tuple[list[Path], list[str]]:
+        """Write a scenario and a launch script for each phase of the recommended run, as `write_phases` describes."""
+        from pangusim.capacity.launch_files import write_phases
+
+        return write_phases(self.recommended, folder) if self.recommended else ([], [])
+
     def _row_dict(self, row: RunEstimate) -> dict[str, Any]:
         return {"devices": row.devices, "scaling_efficiency": self.scaling_efficiency(row)} | row.to_dict()
 
     def _record(self, row: RunEstimate) -> dict[str, object]:
-        days_low, days_high = row.days_range
-        return {
-            "devices": row.devices,
-            "days": row.days,
-            "days_low": days_low,
-            "days_high": days_high,
-            **{key: value for key, value in self._row_dict(row).items() if key not in ("days_range", "estimate")},
-            "tokens_per_s": row.estimate.tokens_per_s,
-            "mfu": row.estimate.mfu,
-            "plan": row.estimate.plan.summary(),
+        return row.to_record() | {
+            "scaling_efficiency": self.scaling_efficiency(row),
             "recommended": row is self.recommended,
         }
 
 
 class NoSuitableSize(Infeasible):
-    """Some sizes can train the model, but none meets the deadline, or the scenario's own size is not among them."""
+    """Some sizes may train the model, but none meets the deadline or the budget, or is the scenario's own size."""
 
-    def __init__(self, result: CapacityResult, cause: str, remedy: str = "") -> None:
+    def __init__(self, result: Result, cause: str, remedy: str = "") -> None:
         super().__init__(cause, partial=result.to_dict(), remedy=remedy)
         self.args = (result, cause, remedy)  # what pickle calls the class with
         self.result = result
-        """The sizes that do have a plan. Its `recommended` is None."""
+        """What was found, as the function would have returned it. It recommends nothing."""

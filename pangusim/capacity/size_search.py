@@ -5,16 +5,18 @@ size in each doubling, and then uses those results to skip most of the sizes bet
 """
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from pangusim.capacity.phases import PhaseEstimate, PhaseJob, phases_of
 from pangusim.capacity.request import DEFAULT_MAX_DEVICES, CapacityRequest
 from pangusim.capacity.run_estimate import RunEstimate
 from pangusim.capacity.sizes import possible_sizes, round_sizes
-from pangusim.planner.outcome import Outcome, best_plan, changed
+from pangusim.planner.batch import BatchPlanner
+from pangusim.planner.outcome import Outcome
 from pangusim.planner.ranking import MAX_REFINEMENT_GAIN
-from pangusim.progress import Progress
 from pangusim.spec.scenario import Scenario
 from pangusim.step.goodput import DAY_S, goodput
 
@@ -29,20 +31,22 @@ class SizeTrial:
     """One cluster size that was planned, with the run on it or the reason why there is none."""
 
     devices: int
-    outcome: Outcome
-    """The planner's answer for this size."""
     run: RunEstimate | None
-    """None if no plan fits, or if goodput is under MIN_GOODPUT."""
+    """None if some phase has no plan that fits, or a goodput under MIN_GOODPUT."""
     refined: bool
     """False if the size was only screened, which skips the planner's refinement."""
+    failure: tuple[PhaseJob, Outcome] | None = None
+    """If there is no run, the phase that this size does not suit, and the planner's answer for it."""
 
     @property
     def reason(self) -> str | None:
         """Why there is no run on this size, or None if there is one."""
-        if self.run or self.outcome.estimate is None:
-            return self.outcome.reason
-        return (
-            f"On {self.devices:,} devices, failures and checkpoints leave under {MIN_GOODPUT:.0%} of the time for "
+        if self.failure is None:
+            return None
+        phase, outcome = self.failure
+        return phase.about(
+            outcome.reason
+            or f"On {self.devices:,} devices, failures and checkpoints leave under {MIN_GOODPUT:.0%} of the time for "
             "training; check the failure rate, the restart time and the checkpoint settings."
         )
 
@@ -55,75 +59,85 @@ class SizeTrial:
 class SizeSearch:
     """Plans one training run on clusters of different sizes, and remembers each result.
 
-    Call `plan_round_sizes` first, because the other searches start from its results.
+    Call `plan_round_sizes` first, because the other searches start from its results. Where a method takes `ahead`,
+    those are the sizes that may be asked for next, which only keep idle workers busy.
     """
 
-    def __init__(self, scenario: Scenario, request: CapacityRequest, progress: Progress) -> None:
-        self.scenario, self.request, self._progress = scenario, request, progress
+    def __init__(self, scenario: Scenario, request: CapacityRequest, planner: BatchPlanner) -> None:
+        self.scenario, self.request, self._planner = scenario, request, planner
+        self.phases = phases_of(scenario, request.tokens)
         self.own_devices = scenario.cluster.devices
         self.max_devices = request.max_devices or max(DEFAULT_MAX_DEVICES, self.own_devices)
-        self._possible_sizes = possible_sizes(scenario, self.max_devices)
-        sizes = set(round_sizes(self._possible_sizes))
-        if self.own_devices <= self.max_devices or not request.deadline:
+        by_phase = (set(possible_sizes(phase.scenario, self.max_devices)) for phase in self.phases)
+        self.possible_sizes = sorted(set.intersection(*by_phase))
+        """The sizes on which every phase could have a plan."""
+        self._roundest = frozenset(round_sizes(self.possible_sizes))
+        sizes = set(self._roundest)
+        if self.own_devices <= self.max_devices or not (request.deadline or request.budget):
             sizes.add(self.own_devices)
         self.round_sizes = sorted(sizes)
         """One size in each doubling, and the scenario's own."""
-        self._start_devices = min(self.own_devices, self.max_devices) / 4
         self.trials: dict[int, SizeTrial] = {}
         """The sizes planned so far, by their number of devices."""
 
-    def plan(self, devices: int, *, refine: bool = True) -> RunEstimate | None:
+    def plan(self, devices: int, *, refine: bool = True, ahead: Iterable[int] = ()) -> RunEstimate | None:
         """Return the run on this many devices, or None if there is none. A size is planned again only to refine it."""
         known = self.trials.get(devices)
         if known is None or (refine and not known.refined):
-            expected = {size for size in self.round_sizes if self._start_devices <= size <= 2 * self.own_devices}
-            self._progress(len(self.trials), len(expected | self.trials.keys()) + 1)
-            known = self.trials[devices] = self._trial(devices, refine)
+            later = (phase.on(size) for size in ahead for phase in self.phases)
+            outcomes = self._planner.plan([phase.on(devices) for phase in self.phases], refine=refine, ahead=later)
+            known = self.trials[devices] = self._trial(devices, outcomes, refine)
         return known.run
 
-    def _trial(self, devices: int, refine: bool) -> SizeTrial:
-        outcome = best_plan(changed(self.scenario, {"cluster.devices": devices}), refine=refine)
-        run = RunEstimate(outcome.estimate, self.request) if outcome.estimate else None
-        return SizeTrial(devices, outcome, run if run and run.goodput.share >= MIN_GOODPUT else None, refine)
+    def _trial(self, devices: int, outcomes: Sequence[Outcome], refine: bool) -> SizeTrial:
+        estimates = []
+        for phase, outcome in zip(self.phases, outcomes, strict=True):
+            if (estimate := self._estimate(phase, outcome)) is None:
+                return SizeTrial(devices, None, refine, (phase, outcome))
+            estimates.append(estimate)
+        return SizeTrial(devices, RunEstimate(tuple(estimates), self.request), refine)
+
+    def _estimate(self, phase: PhaseJob, outcome: Outcome) -> PhaseEstimate | None:
+        found = PhaseEstimate(phase.name, phase.tokens, outcome.estimate, self.request) if outcome.estimate else None
+        return found if found and found.goodput.share >= MIN_GOODPUT else None
 
     def runs(self) -> list[RunEstimate]:
         """Return the runs found so far, on the smallest cluster first."""
         return [trial.run for _, trial in sorted(self.trials.items()) if trial.run]
 
-    def plan_round_sizes(self) -> None:
-        """Plan round sizes, upwards and then downwards from a quarter of the scenario's, to bracket the answer."""
-        self._plan_upwards()
+    def plan_round_sizes(
+        self,
+        start_devices: float,
+        is_large_enough: Callable[[RunEstimate], bool],
+        wants_smaller: Callable[[RunEstimate], bool],
+    ) -> None:
+        """Plan round sizes, upwards and then downwards from `start_devices`, to bracket the answer."""
+        self._plan_upwards([size for size in self.round_sizes if size >= start_devices], is_large_enough)
         if self.own_devices in self.round_sizes:
             self.plan(self.own_devices)
-        self._plan_downwards()
+        self._plan_downwards([size for size in reversed(self.round_sizes) if size < start_devices], wants_smaller)
 
-    def _plan_upwards(self) -> None:
-        """Plan ever larger round sizes, until one is large enough or more devices stop shortening the run."""
+    def _plan_upwards(self, sizes: Sequence[int], is_large_enough: Callable[[RunEstimate], bool]) -> None:
+        """Plan ever larger sizes, until one is large enough or more devices stop shortening the run."""
         best_days, sizes_without_gain = math.inf, 0
-        for devices in (size for size in self.round_sizes if size >= self._start_devices):
-            run = self.plan(devices)
+        for place, devices in enumerate(sizes):
+            run = self.plan(devices, ahead=sizes[place + 1 :])
             if devices != self.own_devices and best_days < math.inf:
                 gains = run and run.days < WORTHWHILE_DAYS_RATIO * best_days
                 sizes_without_gain = 0 if gains else sizes_without_gain + 1
             if run:
                 best_days = min(best_days, run.days)
-            if (run and self._is_large_enough(run)) or sizes_without_gain == MAX_SIZES_WITHOUT_GAIN:
+            if (run and is_large_enough(run)) or sizes_without_gain == MAX_SIZES_WITHOUT_GAIN:
                 return
 
-    def _is_large_enough(self, run: RunEstimate) -> bool:
-        """Whether a run safely meets the deadline or, without one, shows what twice the devices would give."""
-        if deadline_days := self.request.deadline_days:
-            return run.slow_days <= deadline_days
-        return run.devices >= 2 * self.own_devices
-
-    def _plan_downwards(self) -> None:
-        """Plan ever smaller round sizes, while the smallest so far meets the deadline or is as fast as the next."""
-        for devices in (size for size in reversed(self.round_sizes) if size < self._start_devices):
+    def _plan_downwards(self, sizes: Sequence[int], wants_smaller: Callable[[RunEstimate], bool]) -> None:
+        """Plan ever smaller sizes, while the smallest so far calls for a smaller one or is as fast as the next."""
+        for place, devices in enumerate(sizes):
             if len(runs := self.runs()) > 1:
                 smallest, next_larger = runs[:2]
-                if not smallest.meets_deadline and next_larger.days < WORTHWHILE_DAYS_RATIO * smallest.days:
+                if not wants_smaller(smallest) and next_larger.days < WORTHWHILE_DAYS_RATIO * smallest.days:
                     return
-            if not self.plan(devices) and runs:
+            if not self.plan(devices, ahead=sizes[place + 1 :]) and runs:
                 return
 
     def smallest_fitting(self) -> RunEstimate | None:
@@ -136,23 +150,22 @@ class SizeSearch:
         known_to_fit = runs[0].devices
         smaller = (size for size in self.round_sizes if size < known_to_fit and size != self.own_devices)
         too_small = max(takewhile(lambda size: not self._may_fit(size), smaller), default=0)
-        for devices in self._possible_sizes:
-            if too_small < devices < known_to_fit and self._may_fit(devices) and (run := self.plan(devices)):
+        sizes = [size for size in self.possible_sizes if too_small < size < known_to_fit]
+        for place, devices in enumerate(sizes):
+            if self._may_fit(devices, sizes[place + 1 :]) and (run := self.plan(devices)):
                 return run
         return self.runs()[0]
 
-    def _may_fit(self, devices: int) -> bool:
-        """Test a size with a smaller global batch, which is quicker to plan, where that saves enough time.
-
-        Two micro-batches for each device are enough to fill any pipeline.
-        """
-        batch = 2 * devices * self.scenario.plan.micro_batch
-        if devices in self.trials or 4 * batch > self.scenario.training.global_batch:
+    def _may_fit(self, devices: int, ahead: Sequence[int] = ()) -> bool:
+        """Whether every phase fits in memory. That with the longest sequences is tested first."""
+        if devices in self.trials:
             return self.plan(devices) is not None
-        outcome = best_plan(changed(self.scenario, {"cluster.devices": devices, "training.global_batch": batch}))
-        if outcome.estimate is None:
-            self.trials[devices] = SizeTrial(devices, outcome, run=None, refined=True)
-        return outcome.estimate is not None
+        for phase in sorted(self.phases, key=lambda phase: -phase.scenario.training.seq_len):
+            (outcome,) = self._planner.plan([phase.memory_test(devices)], ahead=map(phase.memory_test, ahead))
+            if outcome.estimate is None:
+                self.trials[devices] = SizeTrial(devices, None, True, (phase, outcome))
+                return False
+        return True
 
     def smallest_within(self, days: float) -> RunEstimate | None:
         """Return the run on the smallest size that takes at most `days`, or None if none does.
@@ -160,27 +173,51 @@ class SizeSearch:
         A larger size with awkward factors can be slower, so bisection would miss answers. Every size that the lower
         bound allows is screened instead, and refined if that could bring it within `days`.
         """
-        runs = self.runs()
-        for devices in sorted({*self._possible_sizes, *self.trials}):
-            if not runs[0].devices <= devices <= runs[-1].devices:
-                continue
-            if devices in self.trials or self._days_lower_bound(devices) <= days:
-                run = self.plan(devices, refine=False)
-                if run and run.days <= MAX_REFINEMENT_GAIN * days:
+        sizes = self.in_bracket({*self.possible_sizes, *self.trials})
+        for place, devices in enumerate(sizes):
+            if devices in self.trials or sum(self.days_bounds(devices)) <= days:
+                limit_days = MAX_REFINEMENT_GAIN * days
+                run = self.plan_if_within(devices, limit_days, refine=False, ahead=sizes[place + 1 :])
+                if run and run.days <= limit_days:
                     run = self.plan(devices)
                 if run and run.days <= days:
                     return run
         return None
 
-    def _days_lower_bound(self, devices: int) -> float:
-        """Bound a size's days, from the best throughput per device at the round size below it or at any larger size."""
+    def in_bracket(self, sizes: Iterable[int]) -> list[int]:
+        """Return those of `sizes` that lie between the smallest and the largest run so far, smallest first."""
         runs = self.runs()
-        round_runs = (run for run in runs if run.devices in self.round_sizes and run.devices != self.own_devices)
-        below = max((run.devices for run in round_runs if run.devices <= devices), default=0)
-        best_rate = NEIGHBOUR_MARGIN * max(run.tokens_per_s_per_device for run in runs if run.devices >= below)
-        cluster = self.scenario.cluster.model_copy(update={"devices": devices})
-        share = goodput(self.scenario.model_copy(update={"cluster": cluster}), self.request).share
-        return self.request.tokens / (best_rate * devices * max(share, MIN_GOODPUT) * DAY_S)
+        return sorted(size for size in sizes if runs and runs[0].devices <= size <= runs[-1].devices)
+
+    def plan_if_within(
+        self, devices: int, days: float, *, refine: bool = True, ahead: Sequence[int] = ()
+    ) -> RunEstimate | None:
+        """Like `plan`, but give up and return None as soon as the longer phases show that the run exceeds `days`."""
+        if devices not in self.trials:
+            bounds = self.days_bounds(devices)
+            for index in sorted(range(len(bounds)), key=lambda index: -bounds[index])[:-1]:
+                phase = self.phases[index]
+                (outcome,) = self._planner.plan([phase.on(devices)], refine=refine, ahead=map(phase.on, ahead))
+                if (estimate := self._estimate(phase, outcome)) is None:
+                    self.trials[devices] = SizeTrial(devices, None, refine, (phase, outcome))
+                    return None
+                bounds[index] = estimate.days
+                if sum(bounds) > days:
+                    return None
+        return self.plan(devices, refine=refine, ahead=ahead)
+
+    def days_bounds(self, devices: int) -> list[float]:
+        """Bound each phase's days, from its best throughput per device at the round size below or any larger size."""
+        runs = self.runs()
+        below = max(
+            (run.devices for run in runs if run.devices in self._roundest and run.devices <= devices), default=0
+        )
+        bounds = []
+        for index, phase in enumerate(self.phases):
+            least_s = min(run.phases[index].training_s * run.devices for run in runs if run.devices >= below)
+            share = max(goodput(phase.on(devices), self.request).share, MIN_GOODPUT)
+            bounds.append(least_s / (NEIGHBOUR_MARGIN * devices * share * DAY_S))
+        return bounds
 
     def fastest(self) -> RunEstimate | None:
         """Return the run that takes the fewest days so far, with its plan refined."""

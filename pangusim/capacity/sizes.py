@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from heapq import nlargest
 from itertools import groupby
 
 from pangusim.cost.counts import count_model
@@ -43,7 +44,10 @@ def possible_sizes(scenario: Scenario, max_devices: int) -> list[int]:
     return sorted(size for size in _products(factors, max_devices) if size % multiple == 0 and size >= fewest)
 
 
-def round_sizes(sizes: Iterable[int]) -> list[int]:
-    """Pick from each doubling, such as 33 to 64, the size with the most factors of two. `sizes` must be ascending."""
+def round_sizes(sizes: Iterable[int], count: int = 1) -> list[int]:
+    """Pick from each doubling, such as 33 to 64, the `count` sizes with the most factors of two.
+
+    `sizes` must be ascending, and so is the result.
+    """
     doublings = groupby(sizes, lambda size: (size - 1).bit_length())
-    return [max(doubling, key=lambda size: size & -size) for _, doubling in doublings]
+    return sorted(size for _, doubling in doublings for size in nlargest(count, doubling, lambda size: size & -size))

@@ -20,6 +20,7 @@ from pangusim.cli.common import (
     say,
     warn,
 )
+from pangusim.cli.run_options import Jobs
 from pangusim.errors import InputError, Problem
 from pangusim.report.content import summaries
 from pangusim.spec.loading import parse_value
@@ -109,13 +110,14 @@ def command(
     vary: Vary = None,
     settings: Settings = None,
     replan: Replan = "",
+    jobs: Jobs = None,
     report: ReportFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Plan the scenario again for each change, and compare. With no --vary, rank the levers."""
     job, axes = read_job(scenario, settings, replan), parse_axes(vary or [])
     with progress("Planning each point") as advance:
-        result = what_if(job, axes, progress=advance)
+        result = what_if(job, axes, jobs=jobs, progress=advance)
     if report:
         from pangusim.report.content.document import command_line
 

@@ -1,22 +1,22 @@
 """Finding the best plans of many scenarios, on all cores once there is enough work to repay starting them."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain, islice
 
 from pangusim.errors import InputError, Problem
+from pangusim.planner.any_framework import AnyFramework, any_framework
 from pangusim.planner.outcome import Outcome, best_plan
 from pangusim.progress import Progress, no_progress
 from pangusim.spec.scenario import Scenario
+from pangusim.step.result import Estimate
 from pangusim.workers import Pool, local_pool
 
 WORKER_START_S = 4.0
 """Assumed: workers repay their imports and compiled kernels once the planning ahead would take this much CPU time."""
 MAX_JOBS = 1024
-
-_Task = tuple[Scenario, bool]
-"""A scenario, and whether its plan is to be refined."""
 
 
 class BatchPlanner:
@@ -28,7 +28,7 @@ class BatchPlanner:
     def __init__(self, jobs: int, progress: Progress, cleanup: ExitStack) -> None:
         self._jobs, self._progress, self._cleanup = jobs, progress, cleanup
         self._pool: Pool | None = None
-        self._outcomes: dict[_Task, Outcome] = {}
+        self._outcomes: dict[Hashable, Outcome] = {}
         self._times_s: list[float] = []
 
     def plan(
@@ -40,24 +40,32 @@ class BatchPlanner:
         workers that would otherwise be idle.
         """
         if waiting := self._unplanned(scenarios, refine):
-            extra = [task for task in self._unplanned(ahead, refine) if task not in waiting]
+            extra = self._unplanned(chain(scenarios, islice(ahead, self._jobs - 1)), refine)[len(waiting) :]
             total = len(self._outcomes) + len(waiting)
             self._progress(len(self._outcomes), total)
             while waiting and not self._pool and not self._start_workers(len(waiting), len(extra)):
-                task, start_s = waiting.pop(0), time.thread_time()
-                self._outcomes[task] = _planning(task)()
+                (key, task), start_s = waiting.pop(0), time.thread_time()
+                self._outcomes[key] = task()
                 self._times_s.append(time.thread_time() - start_s)
                 self._progress(len(self._outcomes), total)
             if waiting and self._pool:
                 extra = extra[: -len(waiting) % self._pool.size]
-                for task, outcome in self._pool.run((task, _planning(task)) for task in waiting + extra):
-                    self._outcomes[task] = outcome
+                for key, outcome in self._pool.run(waiting + extra):
+                    self._outcomes[key] = outcome
                     self._progress(len(self._outcomes), total + len(extra))
-        return [self._outcomes[scenario, refine] for scenario in scenarios]
+        return [self._outcomes[_key(scenario, refine)] for scenario in scenarios]
 
-    def _unplanned(self, scenarios: Iterable[Scenario], refine: bool) -> list[_Task]:
-        tasks = dict.fromkeys((scenario, refine) for scenario in scenarios)
-        return [task for task in tasks if task not in self._outcomes]
+    def in_any_framework(self, scenarios: Sequence[Scenario], chosen: Sequence[Estimate]) -> list[AnyFramework | None]:
+        """Return `any_framework` of each scenario and its chosen plan, using the workers if they are running."""
+        tasks = [partial(any_framework, *pair) for pair in zip(scenarios, chosen, strict=True)]
+        if not self._pool:
+            return [task(lambda *_: self._progress(len(self._outcomes), len(self._outcomes))) for task in tasks]
+        found = dict(self._pool.run(enumerate(tasks)))
+        return [found[place] for place in range(len(tasks))]
+
+    def _unplanned(self, scenarios: Iterable[Scenario], refine: bool) -> list[tuple[Hashable, partial[Outcome]]]:
+        tasks = {_key(scenario, refine): partial(best_plan, scenario, refine=refine) for scenario in scenarios}
+        return [(key, task) for key, task in tasks.items() if key not in self._outcomes]
 
     def _start_workers(self, waiting: int, ahead: int) -> bool:
         """Start the workers if the work done so far, or that which is waiting, is long enough. Returns whether."""
@@ -69,9 +77,9 @@ class BatchPlanner:
         return True
 
 
-def _planning(task: _Task) -> partial[Outcome]:
-    scenario, refine = task
-    return partial(best_plan, scenario, refine=refine)
+def _key(scenario: Scenario, refine: bool) -> Hashable:
+    """A plan key that is given its default value is fixed, and one that is left out is searched."""
+    return scenario.model_dump_json(), frozenset(scenario.plan.given()), refine
 
 
 @contextmanager

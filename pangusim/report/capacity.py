@@ -1,47 +1,23 @@
 """The report of `pangusim capacity`."""
 
-from collections.abc import Callable
-
 import pandas as pd
 
-from pangusim.capacity.result import CapacityResult, format_days
-from pangusim.capacity.run_estimate import RunEstimate
+from pangusim.capacity.result import CapacityResult
+from pangusim.capacity.run_estimate import RunEstimate, format_days
 from pangusim.io.units import format_amount
-from pangusim.report.content import estimate_sections, summaries
+from pangusim.report.content import estimate_sections, run_sections, summaries
 from pangusim.report.content.charts import Limit, Line, Lines, Points
 from pangusim.report.content.document import Column, Headline, Report, Section, Table
 from pangusim.report.content.palette import HIGHLIGHT, NEUTRAL
-from pangusim.step.goodput import PRESETS, PUBLISHED_RATES
-from pangusim.step.result import Estimate
-
-COLUMNS = {
-    "devices": Column("Devices", ",d"),
-    "days": Column("Days", ",.1f"),
-    "range": Column("80% range"),
-    "mfu": Column("MFU", ".1%"),
-    "scaling_efficiency": Column("Scaling", ".0%"),
-    "goodput": Column("Goodput", ".1%"),
-    "checkpoint_interval_min": Column("Save every (min)", ",.0f"),
-    "device_hours": Column("Device-hours", ",.0f"),
-    "energy_mwh": Column("MWh", ",.1f"),
-    "cost": Column("Cost", ",.0f"),
-    "note": Column("Note"),
-}
-
-
-def _amount(value: float) -> str:
-    return format_amount(value) if value >= 1e6 else f"{value:,.0f}"
-
-
-def _range(row: RunEstimate) -> str:
-    return " to ".join(map(format_days, row.days_range))
+from pangusim.report.content.run_sections import COLUMNS, amount, days_range
+from pangusim.step.ranges import too_close
 
 
 def _note(result: CapacityResult, row: RunEstimate) -> str:
     notes = {
         "recommended": row is result.recommended and result.request.deadline,
         "your size": row.devices == result.scenario.cluster.devices,
-        "smallest that fits": row is result.rows[0],
+        f"smallest that fits{' this plan' if result.scenario.plan.given() else ''}": row is result.rows[0],
         "safe": row is result.safe,
         "fastest": row is result.fastest and result.request.deadline and not result.recommended,
     }
@@ -50,7 +26,7 @@ def _note(result: CapacityResult, row: RunEstimate) -> str:
 
 def _decision(result: CapacityResult, row: RunEstimate) -> str:
     tokens, deadline_days = format_amount(result.request.tokens), result.request.deadline_days
-    takes = f"{tokens} tokens take {format_days(row.days)} days (80% range {_range(row)})"
+    takes = f"{tokens} tokens take {format_days(row.days)} days (80% range {days_range(row)})"
     cluster = summaries.cluster(row.estimate.scenario)
     if deadline_days is None:
         return f"On {cluster}, {takes}."
@@ -65,9 +41,10 @@ def _margin(result: CapacityResult, row: RunEstimate) -> str:
         text = f"To meet the deadline at the slow end of the range, use {result.safe.devices:,} devices."
     else:
         text = "No size tried meets the deadline at the slow end of its range."
+    text = f"{run_sections.chance(row)} {text}"
     smaller = [trial.run for trial in result.tried if trial.run and trial.devices < row.devices]
     if rival := min(smaller, key=lambda run: run.days, default=None):
-        close = ", which is too close to call" if rival.estimate.too_close_to(row.estimate) else ""
+        close = ", which is too close to call" if too_close(row.estimate.scenario, rival.days, row.days) else ""
         text += f" The best smaller size tried, {rival.devices:,}, takes {format_days(rival.days)} days{close}."
     return text
 
@@ -83,45 +60,53 @@ def _next_size(result: CapacityResult, row: RunEstimate) -> str:
     )
 
 
-def _failures(row: RunEstimate) -> str:
-    goodput = row.goodput
-    if goodput.interval_s is None:
-        return "Failures and checkpoints are not counted."
-    failures = goodput.failures_per_day * row.days
-    expected = f"about {failures:,.0f} failures" if failures >= 1.5 else "under two failures"
-    return (
-        f"Goodput is {goodput.share:.1%}, with {expected} expected "
-        f"and a checkpoint every {max(goodput.interval_s / 60, 1):,.0f} min."
-    )
+def _plans(result: CapacityResult, row: RunEstimate) -> list[str]:
+    """Describe the plan of the main phase, who starts it, and what a framework with every feature would gain."""
+    best, unlimited = row.estimate, summaries.any_framework_gain(result.main_phase_in_any_framework)
+    of_phase = f" of the phase {row.main_phase.name!r}" if len(row.phases) > 1 else ""
+    if (days := result.days_in_any_framework) and format_days(days) != format_days(row.days):
+        unlimited += f" The whole run would then take {format_days(days)} days."
+    return [
+        f"The plan{of_phase} is {best.plan.summary()}. {summaries.how_fast(best)} {summaries.frameworks(best)}",
+        unlimited,
+    ]
 
 
-def sentences(result: CapacityResult, launching: Callable[[Estimate], str] = summaries.frameworks) -> list[str]:
-    """Write the answer as paragraphs, with the decision first. `launching` says which frameworks start the plan."""
+def sentences(result: CapacityResult) -> list[str]:
+    """Write the answer as paragraphs, with the decision first."""
     if (row := result.recommended) is None:
         return [result.reason or ""]
     comparison = _margin(result, row) if result.request.deadline else _next_size(result, row)
-    fitting = "with the plan keys that the scenario fixes" if result.scenario.plan.given() else "under any plan"
-    return [
+    smallest = f"{result.rows[0].devices:,}"
+    if result.scenario.plan.given():
+        fitting = f"With the scenario's fixed plan keys, the smallest size that fits is {smallest}; "
+        fitting += "`replan=all` may find a smaller one."
+    else:
+        fitting = f"The smallest size on which a plan was found is {smallest}."
+    found = [
         _decision(result, row),
-        f"The plan is {row.estimate.plan.summary()}. {launching(row.estimate)}",
-        f"{summaries.how_fast(row.estimate)} {_failures(row)}",
-        f"{comparison} The smallest size that fits {fitting} is {result.rows[0].devices:,}.".strip(),
+        *_plans(result, row),
+        run_sections.failures(row),
+        f"{comparison} {fitting}".strip(),
     ]
+    return list(filter(None, found))
 
 
 def sizes_table(result: CapacityResult) -> Table:
     """Build the table of the run on each size, which the command also prints."""
 
     def record(row: RunEstimate) -> dict[str, object]:
-        interval_s = row.goodput.interval_s
-        return {
-            "range": _range(row),
+        interval_s = row.main_phase.goodput.interval_s
+        return estimate_sections.plan_row(row.estimate) | {
+            "tokens_per_s": row.tokens_per_s,
+            "mfu": row.mfu,
+            "range": days_range(row),
             "checkpoint_interval_min": interval_s and interval_s / 60,
             "note": _note(result, row),
-        } | estimate_sections.plan_row(row.estimate)
+        }
 
     frame = result.to_frame().assign(**pd.DataFrame(map(record, result.rows)))
-    columns = {key: column for key, column in COLUMNS.items() if frame[key].notna().any()}
+    columns = {key: column for key, column in COLUMNS.items() if key in frame and frame[key].notna().any()}
     if result.fastest.days < 1:
         columns["days"] = Column("Days", ",.3f")
     caption = f"Scaling is the throughput per device, as a share of that on {result.most_efficient.devices:,} devices."
@@ -152,7 +137,7 @@ def _tried_table(result: CapacityResult) -> Table:
 
 
 def _hover(row: RunEstimate) -> str:
-    return f"{row.devices:,} devices: {format_days(row.days)} days ({_range(row)})\n{row.estimate.plan.summary()}"
+    return f"{row.devices:,} devices: {format_days(row.days)} days ({days_range(row)})\n{row.estimate.plan.summary()}"
 
 
 def _ticks(result: CapacityResult) -> list[int]:
@@ -205,7 +190,7 @@ def _efficiency_chart(result: CapacityResult) -> Lines:
     devices = [row.devices for row in rows]
     lines = [
         Line("Scaling efficiency", devices, [100 * result.scaling_efficiency(row) for row in rows]),
-        Line("Goodput", devices, [100 * row.goodput.share for row in rows]),
+        Line("Goodput", devices, [100 * row.goodput for row in rows]),
     ]
     caption = "The global batch is the same on every size, so a larger cluster has less work for each device."
     return Lines(
@@ -222,39 +207,21 @@ def _efficiency_chart(result: CapacityResult) -> Lines:
 
 def _headlines(result: CapacityResult, row: RunEstimate) -> list[Headline]:
     per_node = row.estimate.scenario.hardware.scale_up.devices_per_node
-    cost = "" if row.cost is None else f", costing {_amount(row.cost)}"
+    cost = "" if row.cost is None else f", costing {amount(row.cost)}"
     return [
         Headline(
             "Devices" if result.recommended else "Fastest size",
             f"{row.devices:,}",
-            f"{-(-row.devices // per_node):,} nodes",
+            f"{-(-row.devices // per_node):,} nodes, and {row.spare_devices // per_node:,} spare",
         ),
-        Headline("Days", format_days(row.days), f"80% range {_range(row)}"),
-        Headline("Device-hours", _amount(row.device_hours), f"{row.energy_mwh:,.1f} MWh{cost}"),
-        Headline("Goodput", f"{row.goodput.share:.1%}", f"at {row.estimate.mfu:.1%} MFU"),
+        Headline("Days", format_days(row.days), f"80% range {days_range(row)}"),
+        Headline("Device-hours", amount(row.device_hours), f"{row.energy_mwh:,.1f} MWh{cost}"),
+        Headline("Goodput", f"{row.goodput:.1%}", f"at {row.mfu:.1%} MFU"),
     ]
 
 
 def _assumptions(result: CapacityResult, row: RunEstimate) -> list[str]:
-    request, goodput = result.request, row.goodput
-    uses_preset = request.failure_rate is None or request.restart is None
-    source = f" The defaults are from {PRESETS[request.preset].source}." if uses_preset else ""
-    low, high = (row.at_failure_rate(rate) for rate in PUBLISHED_RATES)
-    found = [
-        f"Eight devices fail {request.rate:g} times in 1,000 days, and a failure costs "
-        f"{goodput.restart_s / 60:,.3g} min and the work since the last checkpoint.{source}",
-        f"A checkpoint of {goodput.checkpoint_bytes / 1e12:,.3g} TB blocks training for "
-        f"{summaries.seconds(goodput.checkpoint_s)}. A spare node is always ready, and spares are not counted.",
-        f"Energy assumes {row.estimate.scenario.hardware.chip.power_w:,.0f} W per device at a PUE of {request.pue:g}. "
-        "That is the system's rated power, which is above its average draw.",
-    ]
-    if low.goodput.share and high.goodput.share:
-        found.insert(
-            1,
-            "The range of days covers only the uncertainty of the step time. At the published failure rates of "
-            f"{low.request.rate:g} to {high.request.rate:g}, "
-            f"the run takes {format_days(low.days)} to {format_days(high.days)} days.",
-        )
+    found = run_sections.assumptions(row)
     if fixed := [f"`{key}`" for key in result.scenario.plan.given()]:
         found.append(f"The scenario fixes {summaries.listed(fixed)} on every size; `replan=all` frees them.")
     return found + summaries.assumptions(row.estimate)
@@ -264,12 +231,15 @@ def capacity_report(result: CapacityResult, command: str = "") -> Report:
     """Build the report of a capacity result. If no size is recommended, the report describes the fastest."""
     row, scenario = result.recommended or result.fastest, result.scenario
     where = f"Where the time goes on {row.devices:,} devices"
+    if len(row.phases) > 1:
+        where += f", in the phase {row.main_phase.name!r}"
     return Report(
         title=f"Training {summaries.model_name(scenario)} on {format_amount(result.request.tokens)} tokens",
-        subtitle=f"{scenario.hardware.name}; {summaries.workload(scenario)}",
-        answer=sentences(result, lambda best: estimate_sections.launch_summary(best, scenario.plan.given())),
+        subtitle=f"{scenario.hardware.name}; {run_sections.workload(scenario)}",
+        answer=sentences(result),
         headlines=_headlines(result, row),
         sections=[
+            *run_sections.phase_sections({f"{row.devices:,} devices": row}),
             Section(
                 "Days against devices",
                 [_days_chart(result), sizes_table(result), _plans_table(result), _tried_table(result)],

@@ -1,5 +1,7 @@
 """The report of `pangusim whatif`."""
 
+import math
+
 import pandas as pd
 
 from pangusim.io.units import format_amount
@@ -14,6 +16,7 @@ from pangusim.whatif.result import WhatIfResult, WhatIfRow
 
 MAX_BARS = 30
 MAX_COMPARED = 4
+MAX_DOUBTS = 3
 SMALLEST_SHOWN_CHANGE = 0.0005  # anything smaller rounds to 0.0%
 
 
@@ -85,7 +88,19 @@ def sentences(result: WhatIfResult) -> list[str]:
     if others and others[0].estimate:
         name = label(others[0]) if others[0].lever else f"`{label(others[0])}`"
         found.append(summaries.why_faster(estimate, others[0].estimate, f"the runner-up ({name})"))
-    return found + _without_hardware(result)
+    unlimited = summaries.any_framework_gain(result.any_framework)
+    launching = f"{summaries.frameworks(estimate)} {unlimited and f'For the base: {unlimited}'}".strip()
+    return [*found, *_without_hardware(result), launching, *_hangs_on(result)]
+
+
+def _hangs_on(result: WhatIfResult) -> list[str]:
+    """Give the other value beside the changes that hang most on an assumed constant."""
+    doubts = [(row, other, speedup) for row in result.rows for other, speedup in row.hangs_on.items()]
+    doubts.sort(key=lambda doubt: -abs(math.log(doubt[2] / (doubt[0].speedup or 1))))
+    return [
+        f"{label(row)} gives {change(row)}. {other.sentence(f'the same plans give {speedup - 1:+.1%}')}"
+        for row, other, speedup in doubts[:MAX_DOUBTS]
+    ]
 
 
 def _colour(row: WhatIfRow) -> str:
@@ -203,14 +218,12 @@ def whatif_report(result: WhatIfResult, command: str = "") -> Report:
         sections.append(
             estimate_sections.scenario_section(best.estimate.scenario, "The fastest row's scenario, to copy")
         )
-    held = {*result.scenario.plan.given(), *(key.removeprefix("plan.") for key in best.changes)}
-    launching = [estimate_sections.launch_summary(best.estimate, held)] if best.estimate else []
     name = summaries.model_name(result.scenario)
     varied = summaries.listed(list(result.rows[0].changes))
     return Report(
         title=f"What would speed up {name}" if result.compares_levers else f"What if: {varied}",
         subtitle=summaries.job(result.scenario),
-        answer=sentences(result) + launching,
+        answer=sentences(result),
         headlines=_headlines(result),
         sections=sections,
         assumptions=_assumptions(result),

@@ -75,6 +75,8 @@ class Reliability(Spec):
     """The bytes per second at which the whole job writes and reads a checkpoint."""
     checkpoint_interval: Annotated[Duration, Field(ge=1)] | None = None
     """The seconds of training between two checkpoints."""
+    repair_time: Annotated[Duration, Field(le=365 * DAY_S)] = DAY_S
+    """The seconds for which a failed node is out of service. The default of one day is assumed."""
 
     @property
     def rate(self) -> float:
@@ -112,6 +114,20 @@ def goodput_share(interval_s: float, save_s: float, restart_s: float, mttf_s: fl
     exposure = (interval_s + save_s) / mttf_s
     # The exponents are negative, so that a job which fails constantly underflows to zero and does not overflow.
     return interval_s / mttf_s * math.exp(-restart_s / mttf_s - exposure) / -math.expm1(-exposure)
+
+
+def interval_variance_s2(interval_s: float, save_s: float, restart_s: float, mttf_s: float) -> float:
+    """Return the variance of the time to finish and save one checkpoint interval, under the same failures.
+
+    The wait for a stretch without failure that holds a restart and an interval is the wait for one that holds a
+    restart, followed by an independent time for the interval. So the interval's variance is the difference of theirs.
+    """
+
+    def of_stretch(length_s: float) -> float:
+        exposure = length_s / mttf_s
+        return 2 * mttf_s**2 * math.exp(exposure) * (math.sinh(exposure) - exposure)
+
+    return max(of_stretch(restart_s + interval_s + save_s) - of_stretch(restart_s), 0)
 
 
 def goodput(scenario: Scenario, reliability: Reliability | None = None, step_time_s: float = 0.0) -> Goodput:

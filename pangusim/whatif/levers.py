@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pangusim.planner.frameworks import is_auto, own_framework
 from pangusim.spec.frameworks import ANY_FRAMEWORK
 from pangusim.spec.loading import Changes
 from pangusim.spec.scenario import Scenario
@@ -58,7 +59,8 @@ def _software(scenario: Scenario) -> Iterator[Lever]:
                 "software", f"{precision.upper()} training", {"training.precision": precision}, _NUMERICS_CAVEAT
             )
     if software.framework != ANY_FRAMEWORK:
-        caveat = f"{software.framework} may refuse the plan."
+        framework = own_framework(scenario) if is_auto(scenario) else scenario.framework
+        caveat = f"{framework.title} may refuse the plan."
         yield Lever("software", "No framework rules", {"software.framework": ANY_FRAMEWORK}, caveat)
 
 

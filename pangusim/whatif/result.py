@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from pangusim.planner.any_framework import AnyFramework
 from pangusim.result import Result
 from pangusim.spec.loading import Changes
 from pangusim.spec.scenario import Scenario
 from pangusim.step.result import Estimate
+from pangusim.step.sensitivity import NOTABLE_CHANGE, Alternative, alternatives
 from pangusim.whatif.grid import format_changes
 from pangusim.whatif.levers import Lever
 
@@ -54,6 +57,22 @@ class WhatIfRow:
         old, new = (estimate.plan.model_dump(mode="json") for estimate in (self.base, self.estimate))
         return {key: value for key, value in new.items() if value != old[key]}
 
+    @cached_property
+    def hangs_on(self) -> dict[Alternative, float]:
+        """The speedup under each other plausible value of an assumed constant, where that differs notably.
+
+        The row and the base keep their plans.
+        """
+        if not (self.estimate and self.base and self.speedup and self.changes):
+            return {}
+        speedups: dict[Alternative, float] = {}
+        for estimate, power in ((self.base, 1), (self.estimate, -1)):
+            for other in alternatives(estimate.scenario):
+                if other.key not in self.changes:
+                    slowdown = other.step_time_s(estimate.scenario) / estimate.step_time_s
+                    speedups[other] = speedups.get(other, self.speedup) * slowdown**power
+        return {other: value for other, value in speedups.items() if abs(value / self.speedup - 1) > NOTABLE_CHANGE}
+
     def to_dict(self) -> dict[str, Any]:
         """Return the row as it appears in the JSON of `pangusim whatif`."""
         lever = self.lever and {"name": self.lever.name, "kind": self.lever.kind, "caveat": self.lever.caveat}
@@ -63,6 +82,10 @@ class WhatIfRow:
             "speedup": self.speedup,
             "too_close_to_call": self.too_close_to_call,
             "plan_changes": self.plan_changes,
+            "hangs_on": [
+                {"key": other.key, "assumed": other.assumed, "value": other.value, "speedup": speedup}
+                for other, speedup in self.hangs_on.items()
+            ],
             "reason": self.reason,
             "estimate": self.estimate and self.estimate.to_dict(),
         }
@@ -79,6 +102,8 @@ class WhatIfResult(Result):
     base: WhatIfRow
     rows: tuple[WhatIfRow, ...]
     """The points of the grid in order, or the levers with the fastest first."""
+    any_framework: AnyFramework | None = None
+    """The base's best plan under `software.framework: any`. None if the base has no plan, or sets that itself."""
 
     @property
     def compares_levers(self) -> bool:
@@ -111,7 +136,8 @@ class WhatIfResult(Result):
     def to_dict(self) -> dict[str, Any]:
         """Return what `pangusim whatif --json` prints."""
         rows = [row.to_dict() for row in self.rows]
-        return {"base": self.base.to_dict(), "rows": rows, "warnings": self.warnings}
+        unlimited = self.any_framework and self.any_framework.to_dict()
+        return {"base": self.base.to_dict(), "rows": rows, "any_framework": unlimited, "warnings": self.warnings}
 
     def to_frame(self) -> pd.DataFrame:
         """Return a table with one row for each entry of `rows`. The base is not among them.

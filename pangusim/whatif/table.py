@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from pangusim.errors import Infeasible, InputError, Problem
-from pangusim.planner.outcome import Outcome, best_plan, blame_fixed_keys, changed, try_plan
+from pangusim.planner.batch import BatchPlanner, open_planner
+from pangusim.planner.outcome import Outcome, blame_fixed_keys, changed, try_plan
 from pangusim.progress import Progress, no_progress
 from pangusim.spec.loading import Changes, ScenarioSource, as_scenario
 from pangusim.spec.options import inapplicable_problems
@@ -23,6 +24,7 @@ def what_if(
     vary: Axes | None = None,
     *,
     replan: str | Iterable[str] = (),
+    jobs: int | None = None,
     progress: Progress = no_progress,
 ) -> WhatIfResult:
     """Find the best plan for each of several changes to a scenario, and compare them with the unchanged base.
@@ -31,20 +33,26 @@ def what_if(
     becomes a row. Without it, the rows are the levers that apply to the scenario, with the fastest first.
 
     The plan keys that the scenario gives stay fixed, except those in `replan` (`"all"` frees every one).
-    A point where no plan fits is a row with a `reason`.
+    A point where no plan fits is a row with a `reason`. `jobs` limits the worker processes, by default one a core.
 
     Raises InputError, before any planning, if a value is invalid at every point where it appears.
     Without `vary`, raises Infeasible if neither the base nor any lever has a plan.
     """
     base = as_scenario(scenario, replan)
-    if vary is None or vary == {}:
-        return _rank_levers(base, progress)
-    return _compare(base, grid_points(vary), progress)
+    with open_planner(jobs, progress) as planner:
+        if vary is None or vary == {}:
+            result = _rank_levers(base, planner)
+        else:
+            result = _compare(base, grid_points(vary), planner)
+        if result.base.estimate is None:
+            return result
+        (unlimited,) = planner.in_any_framework([base], [result.base.estimate])
+        return dataclasses.replace(result, any_framework=unlimited)
 
 
-def _rank_levers(base: Scenario, progress: Progress) -> WhatIfResult:
+def _rank_levers(base: Scenario, planner: BatchPlanner) -> WhatIfResult:
     applicable = levers(base)
-    result = _compare(base, [lever.changes for lever in applicable], progress)
+    result = _compare(base, [lever.changes for lever in applicable], planner)
     if not any(row.estimate for row in (result.base, *result.rows)):
         raise Infeasible(f"{result.base.reason} No single lever makes it fit.", partial=result.to_dict())
     rows = (dataclasses.replace(row, lever=lever) for row, lever in zip(result.rows, applicable, strict=True))
@@ -52,10 +60,10 @@ def _rank_levers(base: Scenario, progress: Progress) -> WhatIfResult:
     return dataclasses.replace(result, rows=tuple(result.ranked))
 
 
-def _compare(base: Scenario, points: Sequence[Changes], progress: Progress) -> WhatIfResult:
+def _compare(base: Scenario, points: Sequence[Changes], planner: BatchPlanner) -> WhatIfResult:
     scenarios = [_apply(base, changes) for changes in points]
     _refuse_bad_values(points, scenarios)
-    outcomes = _plan_all([base, *scenarios], progress)
+    outcomes = _plan_all([base, *scenarios], planner)
     rows = []
     for changes, scenario, outcome in zip([{}, *points], [base, *scenarios], outcomes, strict=True):
         if outcome.estimate is None and isinstance(scenario, Scenario) and "plan" not in changes:
@@ -95,17 +103,14 @@ def _refuse_bad_values(points: Sequence[Changes], scenarios: Sequence[Scenario |
         raise InputError(*dict.fromkeys(refused))
 
 
-def _plan_all(scenarios: Sequence[Scenario | InputError], progress: Progress) -> list[Outcome]:
+def _plan_all(scenarios: Sequence[Scenario | InputError], planner: BatchPlanner) -> list[Outcome]:
     """Plan every scenario, then let each one try the best plans of the others.
 
     The planner ends with a local search, which may find a plan for one scenario and miss it for the next.
     Sharing the plans keeps that from showing as an effect of the change.
     """
-    outcomes: list[Outcome] = []
-    for scenario in scenarios:
-        progress(len(outcomes), len(scenarios))
-        outcomes.append(Outcome.invalid(scenario.problems) if isinstance(scenario, InputError) else best_plan(scenario))
-    progress(len(outcomes), len(scenarios))
+    planned = iter(planner.plan([scenario for scenario in scenarios if isinstance(scenario, Scenario)]))
+    outcomes = [Outcome.invalid(item.problems) if isinstance(item, InputError) else next(planned) for item in scenarios]
     plans = dict.fromkeys(outcome.estimate.plan for outcome in outcomes if outcome.estimate)
     return [
         _fastest_of(scenario, own, plans) if isinstance(scenario, Scenario) else own

@@ -5,6 +5,7 @@ import pytest
 from support import RUNS
 
 from pangusim import estimate, load_scenario
+from pangusim.capacity.phases import PhaseEstimate
 from pangusim.capacity.request import CapacityRequest
 from pangusim.capacity.run_estimate import RunEstimate, batch_warnings, useful_batch_tokens
 from pangusim.step.goodput import Reliability, checkpoint_bytes, goodput, goodput_share
@@ -83,7 +84,8 @@ def test_a_checkpoint_is_14_bytes_a_parameter():
 
 
 def test_deepseek_v3_takes_180k_device_hours_a_trillion_tokens():
-    run = RunEstimate(estimate(DEEPSEEK), CapacityRequest(tokens="1T", failure_rate=0, price=2, pue=1.2))
+    request = CapacityRequest(tokens="1T", failure_rate=0, price=2, pue=1.2)
+    run = RunEstimate((PhaseEstimate("main", request.tokens, estimate(DEEPSEEK), request),), request)
     assert run.device_hours == pytest.approx(180e3, rel=0.1)
     assert run.days == pytest.approx(3.7, rel=0.1)
     assert run.days_range[0] < run.days < run.days_range[1]

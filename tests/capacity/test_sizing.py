@@ -4,11 +4,17 @@ from datetime import timedelta
 import pytest
 
 from pangusim import Cancelled, Infeasible, InputError, best_plans, load_scenario, plan_capacity
+from pangusim.capacity.phases import PhaseEstimate
 from pangusim.capacity.request import CapacityRequest
 from pangusim.capacity.run_estimate import RunEstimate
 from pangusim.capacity.sizes import possible_sizes, round_sizes
 
 FIXED = {"tp": 1, "pp": 2, "ep": 8}
+
+
+def run_of(plan):
+    request = CapacityRequest(tokens="1T")
+    return RunEstimate((PhaseEstimate("main", request.tokens, plan, request),), request)
 
 
 def every_size(scenario, most):
@@ -21,7 +27,7 @@ def test_the_search_finds_what_planning_every_size_finds(job):
     changes = {"training.global_batch": 240, "cluster.scale.memory_capacity": 0.07}
     scenario = load_scenario(job(), changes)
     plans = every_size(scenario, 128)
-    runs = [RunEstimate(plan, CapacityRequest(tokens="1T")) for plan in plans]
+    runs = [run_of(plan) for plan in plans]
     assert runs[0].devices > 8
     assert {run.devices for run in runs} <= set(possible_sizes(scenario, 128))
     for target in (runs[1], runs[len(runs) // 2]):
@@ -48,7 +54,7 @@ def test_without_a_deadline_the_own_size_is_recommended(cli, job):
     for row in answer["rows"]:
         assert row["days"] == pytest.approx(100e9 / row["estimate"]["tokens_per_s"] / row["goodput"] / 86400)
         assert row["device_hours"] == pytest.approx(row["devices"] * row["days"] * 24)
-        assert row["cost"] == pytest.approx(1.5 * row["device_hours"])
+        assert row["cost"] == pytest.approx(1.5 * (row["devices"] + row["spare_devices"]) * row["days"] * 24)
         assert row["estimate"]["plan"].items() >= FIXED.items()
         assert 0 < row["goodput"] < 1 and 0 < row["scaling_efficiency"] <= 1
 
@@ -116,7 +122,7 @@ def test_an_oversized_cluster_is_brought_down_to_the_smallest_that_meets_the_dea
     changes = {"cluster.devices": 1024, "training.global_batch": 1024, "cluster.scale.memory_capacity": 0.07}
     scenario = load_scenario(job(), changes)
     plans = every_size(scenario, 32)
-    days = RunEstimate(plans[-1], CapacityRequest(tokens="1T")).days
+    days = run_of(plans[-1]).days
     result = plan_capacity(scenario, tokens="1T", deadline=f"{days * 1.001} d")
     assert result.recommended.devices == 32
     result = plan_capacity(scenario, tokens="1T")

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pangusim import Cancelled, InputError, estimate, load_scenario, what_if
+from pangusim.planner import batch
 from pangusim.planner.outcome import Outcome
 from pangusim.spec.cluster import Scale
-from pangusim.whatif import table
 from pangusim.whatif.levers import levers
 
 FIXED = {"tp": 2, "pp": 2, "ep": 8}
@@ -94,11 +94,11 @@ def test_better_hardware_never_gives_a_slower_plan(job, resource, factors, hardw
 
 
 def test_a_point_takes_a_later_points_plan_where_its_own_search_was_unlucky(job, monkeypatch):
-    def unlucky(scenario):
+    def unlucky(scenario, refine):
         tp = 16 if scenario.cluster.scale.compute == 4 else 1
         return Outcome(estimate(load_scenario(scenario, {"plan.tp": tp, "plan.ep": 8})))
 
-    monkeypatch.setattr(table, "best_plan", unlucky)
+    monkeypatch.setattr(batch, "best_plan", unlucky)
     scenario = load_scenario(job(), {"cluster.scale.compute": 4})
     answer = what_if(scenario, {"cluster.scale.compute": [2]})
     assert answer.base.estimate.plan.tp == 1 and answer.rows[0].speedup < 1
@@ -136,7 +136,7 @@ def test_the_function_gives_what_the_command_prints(cli, job, tmp_path):
     result = what_if(path, vary={"cluster.devices": [8, 32]}, progress=lambda *call: calls.append(call))
     printed = cli("whatif", path, "--vary", "cluster.devices=8,32", "--json").json()
     assert result.to_dict() == printed
-    assert calls == [(0, 3), (1, 3), (2, 3), (3, 3)]
+    assert list(dict.fromkeys(calls)) == [(0, 3), (1, 3), (2, 3), (3, 3)]
 
     frame = result.to_frame()
     assert frame["cluster.devices"].tolist() == [8, 32]
