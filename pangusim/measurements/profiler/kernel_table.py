@@ -174,6 +174,8 @@ def add_kernel_table(profile: RankProfile, paths: Sequence[Path], notify: Callab
         KernelTotal(Kernel(*kernel), count / steps, sum_us * 1e-6 / steps, median_us * 1e-6)
         for kernel, (count, sum_us, median_us) in zip(totals.index.tolist(), totals.to_numpy().tolist(), strict=True)
     ]
-    products = [product_of(kernel) if kind_of(kernel.type) == "grouped_gemm" else None for kernel, *_ in profile.kernels]
+    products = [
+        product_of(kernel) if kind_of(kernel.type) == "grouped_gemm" else None for kernel, *_ in profile.kernels
+    ]
     rows = np.array([product.tokens if product else 0 for product in products], dtype=float)[calls.ngroup().to_numpy()]
     profile.expert_rows = rows[rows > 0]
