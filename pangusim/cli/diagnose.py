@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pangusim.diagnosis.result import Diagnosis
 
 SHOWN_OPERATORS = 12
+SHOWN_S = 0.0005  # a category that would print as zero on both sides is left out
 Profiles = Annotated[
     list[Path],
     typer.Argument(metavar="PROFILE...", help="The Ascend profiler's output: a folder of ranks, one rank, or files."),
@@ -37,6 +38,7 @@ def _print(result: "Diagnosis") -> None:
     from pangusim.diagnosis.expected import CATEGORIES
     from pangusim.report.diagnosis import finding_lines, matched_sentence, stage_rows
 
+    shown = {name: pair for name, pair in result.categories.items() if max(pair[0] or 0, pair[1]) >= SHOWN_S}
     say(result.summary())
     for place, finding in enumerate(result.findings, 1):
         print()
@@ -44,7 +46,7 @@ def _print(result: "Diagnosis") -> None:
     print()
     print_table(
         ["Seconds a step", "measured", "predicted"],
-        ([CATEGORIES[name], *map(_seconds, pair)] for name, pair in result.categories.items()),
+        ([CATEGORIES[name], *map(_seconds, pair)] for name, pair in shown.items()),
     )
     if len(result.stages) > 1:
         print()

@@ -74,7 +74,7 @@ class Diagnosis(Result):
         step = f"The profile has no step time. The estimate is {self.predicted_s:,.3f} s."
         if self.measured_s is not None:
             change = self.measured_s / self.predicted_s - 1
-            step = f"A step takes {self.measured_s:,.3f} s against an estimate of {self.predicted_s:,.3f} s ({change:+.0%})."
+            step = f"A step takes {self.measured_s:,.3f} s against {self.predicted_s:,.3f} s estimated ({change:+.0%})."
         if not self.findings:
             return f"{step} Nothing stands out{' in what the profile has' if self.missing else ''}."
         return f"{step} {self.findings[0].title}."

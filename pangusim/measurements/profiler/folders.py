@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pangusim.errors import InputError, Problem
+from pangusim.io.access import is_readable
 from pangusim.io.files import is_file, open_input, read_text
 from pangusim.io.tables import MAX_TABLE_BYTES
 from pangusim.measurements.profiler.communication import add_metadata, read_communication
@@ -76,7 +77,7 @@ def _files_in(folder: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _files(path: Path) -> list[tuple[str, Path]]:
-    if os.path.isdir(path):
+    if is_readable(path) and os.path.isdir(path):
         if found := list(_files_in(path)):
             return found
         remedy = f"{_GIVE}. Raw or database output must first be exported as text, with torch_npu's analyse()"
