@@ -1,6 +1,5 @@
 description: CloudMatrix384 (Atlas A3). A device is one die of a 910C card, so a supernode has 768
 extends: families/ascend.yaml
-extrapolated: true
 
 chip:
   matmul_flops: {value: 353.9 TFLOP/s, kind: datasheet, source: "24 cores x 1800 MHz x 8192 FLOP (hicann/runtime 681ef761, platform_config)"}
@@ -14,18 +13,22 @@ scale_up:
   devices_per_node: {value: 16, kind: datasheet, source: "8 cards of 2 dies; arXiv 2506.12708, through public quotations"}
   domain_devices: {value: 768, kind: datasheet, source: "48 nodes; arXiv 2506.12708, through public quotations"}
   bandwidth: {value: 196 GB/s, kind: datasheet, source: "392 GB/s a card; arXiv 2506.12708, through public quotations"}
-  efficiency: {value: 0.85, kind: measured, source: "166 GB/s remote read (Ascend/memfabric_hybrid 7171ad35)"}
-  all_to_all_efficiency: {value: 0.859, kind: fitted, source: "collective throughput in Ascend/MindSpeed 028de58c"}
+  efficiency: {value: 0.906, kind: fitted, source: "HCCL timings in hudingyi688/aiconfigurator-npu c6a138db, then published training runs"}
+  all_to_all_efficiency: {value: 0.655, kind: fitted, source: "HCCL and DeepEP timings, then published training runs"}
   dies_per_card: {value: 2, kind: datasheet, source: "arXiv 2506.12708, through public quotations"}
   die_bandwidth: {value: 270 GB/s, kind: datasheet, source: "arXiv 2506.12708, through public quotations"}
+  crowding: {value: 0.132, kind: fitted, source: "HCCL and DeepEP timings, then published training runs"}
 
 scale_out:
   bandwidth: {value: 200 Gb/s, kind: datasheet, source: "the RDMA plane, 400 Gb/s a card; arXiv 2506.12708, through public quotations"}
 
 host:
-  bandwidth: {value: 40 GB/s, kind: datasheet, source: "over UB, 160 GB/s a CPU for 4 dies; arXiv 2506.12708, through public quotations"}
+  bandwidth: {value: 21 GB/s, kind: measured, source: "17 out and 27 in while all 16 dies copy (pierreleca/hyper-parallel 3a16fea6)"}
   memory_bytes: {value: 1.6 TB, kind: assumed, source: "80% of a 2 TB node"}
   storage_bandwidth: {value: 400 Gb/s, kind: datasheet, source: "the VPC plane; arXiv 2506.12708, through public quotations"}
 
 stack:
   dispatchers: {value: [alltoall, allgather, hierarchical, deepep], kind: datasheet, source: "sgl-project/sgl-kernel-npu f425bdf1 has DeepEP kernels for A3"}
+
+kernels:
+  gemm_efficiency: {value: 0.716, kind: fitted, source: "published training runs; INT8 GEMMs reach 77 to 83% (arXiv 2506.12708, through public quotations)"}

@@ -10,17 +10,15 @@ chip:
 
 kernels:
   permute_efficiency: {value: 0.5, kind: measured, source: "MooreThreads/SimuMax 4dcaae51, on B200"}
-  unfused_permute_factor: {value: 2.12, kind: fitted, source: "published training runs"}
+  unfused_permute_factor: {value: 3.5, kind: assumed, source: "a gather, a multiplication and a scatter with their copies, in place of one pass"}
 
 scale_out:
   oversubscription: {value: 1, kind: assumed, source: "non-blocking; no published figure was found"}
   scheduler: {value: round_robin, kind: datasheet, source: "what collective libraries do today (arXiv 2607.26340)"}
   buffer_bytes: {value: 1 MB, kind: assumed, source: "a few bandwidth-delay products a port"}
 
-host:
-  tuned_share: {value: 0.189, kind: fitted, source: "published training runs"}
-
 stack:
-  straggler_spread: {value: 0.0111, kind: fitted, source: "published training runs"}
-  typical_skew: {value: 0.0614, kind: fitted, source: "published runs with forced and with real routing"}
+  straggler_spread: {value: 0.0108, kind: fitted, source: "published training runs"}
+  typical_skew: {value: 0.0512, kind: fitted, source: "published runs with forced and with real routing"}
   fragmentation: {value: 0.12, kind: assumed, source: "of activations and buffers; reserved memory is 3 to 9% over all allocated in 43 B200 runs that are mostly weights and state (MooreThreads/SimuMax 4dcaae51)"}
+  rank_jitter: {value: 0.01, kind: assumed, source: "about the spread of the nodes that straggler_spread fits"}

@@ -27,9 +27,13 @@ PRIORS = {
     "kernels.attention_backward_efficiency": Prior(0.55, 0.3, 0.12, 1, "the same, backward"),
     "kernels.attention_ramp_tokens": Prior(400, 0.7, 0.4, 8192, "start-up of a tile of queries, in keys"),
     "kernels.vector_efficiency": Prior(0.75, 0.2, 0.15, 1, "memory bandwidth that vector kernels reach"),
-    "kernels.unfused_permute_factor": Prior(3.5, 0.4, 0.4, 20, "unfused permute time over fused"),
+    "kernels.grouped_gemm_efficiency": Prior(0.9, 0.2, 0.1, 1, "grouped GEMM efficiency over a dense one's"),
+    # One profile has 1.44 times the essential vector time in a layer; one fused permutation took 127 us for 804.
+    "kernels.unfused_vector_factor": Prior(1.45, 0.15, 0.15, 5, "eager vector time over compiled"),
+    "kernels.unfused_permute_factor": Prior(5, 0.3, 0.3, 20, "unfused permute time over fused"),
+    "kernels.stream_mix_factor": Prior(10, 0.7, 0.7, 50, "hyper-connections' time over one fused kernel's"),
     "kernels.key_gather_efficiency": Prior(0.4, 0.8, 0.8, 1, "memory bandwidth at which chosen keys are fetched"),
-    "kernels.scan_efficiency": Prior(0.4, 0.7, 0.7, 1, "a scan's memory rate over an elementwise kernel's"),
+    "kernels.scan_efficiency": Prior(0.3, 0.4, 0.4, 1, "a scan's memory rate over an elementwise kernel's"),
     "scale_up.efficiency": Prior(0.7, 0.3, 0.1, 1, "all-gather rate over the link's"),
     "scale_up.all_to_all_efficiency": Prior(0.7, 0.3, 0.1, 1, "all-to-all rate over the link's"),
     "scale_up.crowding": Prior(0.08, 0.5, 0.1, 0.5, "power of the peer count by which that rate falls"),
@@ -37,12 +41,14 @@ PRIORS = {
     "scale_out.latency_s": Prior(10e-6, 1.5, 1.5, 0.01, "fixed cost of a step between domains"),
     "scale_out.efficiency": Prior(0.95, 0.3, 0.1, 1, "ring rate over the port's"),
     "scale_out.all_to_all_efficiency": Prior(0.85, 0.3, 0.1, 1, "all-to-all rate over the port's"),
+    "host.bandwidth": Prior(16e9, 0.4, 0.4, 500e9, "rate to host memory while a whole node copies"),
     "host.launch_s": Prior(40e-6, 0.5, 0.5, 1e-3, "host time for one eager kernel launch"),
     "host.expert_launch_share": Prior(0.3, 0.7, 0.7, 1, "launches a grouped GEMM pays for each expert"),
-    "host.sync_s": Prior(2e-3, 1.0, 1.0, 0.1, "stall at one device-to-host synchronisation"),
+    "host.sync_s": Prior(1e-3, 0.6, 0.6, 0.1, "stall at one device-to-host synchronisation"),
     "host.tuned_share": Prior(0.25, 0.4, 0.4, 1, "host cost left after tuning"),
     "stack.tp_overlap_share": Prior(0.6, 0.3, 0.3, 0.95, "share of a TP collective that its matmul hides"),
     "stack.contention": Prior(0.12, 0.5, 0.5, 0.9, "compute lost for each second of overlapped traffic"),
+    "stack.rank_jitter": Prior(0.02, 0.5, 0.5, 0.3, "spread of the ranks' time between two exchanges"),
     "stack.straggler_spread": Prior(0.012, 0.4, 0.4, 0.2, "spread of the nodes' pace"),
     "stack.typical_skew": Prior(0.05, 0.5, 0.5, 0.3, "Zipf exponent of typical routing, over ln(experts / 2)"),
 }
@@ -83,6 +89,8 @@ def shipped_constants() -> dict[FittedConstant, float]:
 
 def written(key: str, value: float) -> str | float:
     """A constant's value to three figures, as a profile's file holds it. Times are in microseconds."""
+    if key.endswith("bandwidth"):
+        return f"{value / 1e9:.3g} GB/s"
     return f"{float(f'{value * 1e6:.3g}'):g} us" if key.endswith("_s") else float(f"{value:.3g}")
 
 

@@ -1,10 +1,10 @@
 """Least squares on logarithms, with priors, and a loss that an unexplained run cannot dominate.
 
 Gauss-Newton is written out here because a slope costs one estimate for each constant and run, and
-must be reused: across steps, and across the fits that each leave a family out.
+must be reused: across steps, and across the fits that each leave a source out.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from pangusim.accuracy.observations import Observation
 from pangusim.arrays import Floats
 
 NUDGE = 0.02
+LINEAR_CHANGE = 0.02  # a prediction whose logarithm moves less than this is taken from its slopes
 MAX_STEP = 0.6  # in the logarithm, before slopes are trusted no further
 Values = dict[FittedConstant, float]
 
@@ -76,8 +77,13 @@ class LeastSquares:
             robust = np.sign(misses) * np.sqrt(2 * (np.hypot(1, misses) - 1))  # soft L1, on the data alone
             return np.concatenate([robust, (trial - self.centres) / self.spreads])
 
+        def jacobian(trial: Floats) -> Floats:
+            size = np.hypot(1, (errors + self.slopes @ (trial - point)) * weights)
+            damping = np.sqrt((size + 1) / 2) / size
+            return np.concatenate([self.slopes * (weights * damping)[:, None], np.diag(1 / self.spreads)])
+
         bounds = (point - MAX_STEP, np.minimum(point + MAX_STEP, self.most + 1e-9))
-        return np.asarray(np.minimum(least_squares(residuals, point, bounds=bounds).x, self.most))
+        return np.asarray(np.minimum(least_squares(residuals, point, jacobian, bounds).x, self.most))
 
     def solve(self, rounds: int = 6, each_round: Callable[[Floats], None] = lambda errors: None) -> Values:
         """Take up to `rounds` Gauss-Newton steps. `each_round` is given the log errors before each step."""
@@ -89,12 +95,35 @@ class LeastSquares:
                 break
         return self.values(self.point)
 
-    def without(self, family: str, rounds: int = 3) -> Values:
-        """The solution with one family left out. It starts from the full one and keeps its slopes."""
-        point, weights = self.point, (self.families != family) / self.noise
-        for _ in range(rounds):
-            point = self._step(point, self.log_errors(point), weights)
-        return self.values(point)
+    def _errors_near(self, point: Floats, errors: Floats) -> Floats:
+        """The log errors at `point`, given `errors` at `self.point`. Only those that move much are predicted again."""
+        values, changes = self.values(point), self.slopes @ (point - self.point)
+        ends = np.cumsum([len(item.measured) for item in self.observations])[:-1]
+        parts = zip(self.observations, np.split(errors, ends), np.split(changes, ends), strict=True)
+        return np.concatenate(
+            [
+                item.log_errors(values) if np.abs(change).max() > LINEAR_CHANGE else before + change
+                for item, before, change in parts
+            ]
+        )
+
+    def _refined(self, errors: Floats, weights: Floats, rounds: int) -> Floats:
+        """The point after `rounds` steps from `self.point`, where the log errors are `errors`, on the same slopes."""
+        point = self._step(self.point, errors, weights)
+        for _ in range(rounds - 1):
+            point = self._step(point, self._errors_near(point, errors), weights)
+        return point
+
+    def refine(self, rounds: int = 3) -> Values:
+        """Measure the slopes once and take `rounds` steps on them, which costs far less than `solve` near a solution."""
+        self.point = self._refined(self.measure_slopes(), 1 / self.noise, rounds)
+        return self.values(self.point)
+
+    def without_each(self, families: Iterable[str], rounds: int = 3) -> Iterator[Values]:
+        """Yield the solution with each family left out in turn. Each starts from the full one and keeps its slopes."""
+        errors = self.log_errors(self.point)
+        for family in families:
+            yield self.values(self._refined(errors, (self.families != family) / self.noise, rounds))
 
     def determined(self) -> Floats:
         """The share of each prior's variance that the observations remove, of shape [constant]."""

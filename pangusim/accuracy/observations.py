@@ -31,6 +31,7 @@ class Observation:
     noise: float
     """The standard deviation of one measurement's logarithm."""
     family: str = ""
+    """Observations of one family are left out of a fit together. For a run, it is the run's origin."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """For a shipped profile, the file behind each fitted constant."""
 
@@ -38,20 +39,27 @@ class Observation:
         """Whether this observation's profile takes its value from that constant."""
         return not constant.file or self.sources.get(constant.key) == constant.file
 
+    def profile_at(self, values: Mapping[FittedConstant, float]) -> Hardware:
+        """This observation's profile with the constants at these values."""
+        return self.profile.replaced({constant.key: v for constant, v in values.items() if self.moved_by(constant)})
+
     def predicted(self, values: Mapping[FittedConstant, float]) -> Floats:
         """The predictions with the constants at these values, of shape [measurement]."""
-        own: dict[str, object] = {constant.key: value for constant, value in values.items() if self.moved_by(constant)}
-        return np.atleast_1d(np.asarray(self.predict(self.profile.replaced(own)), dtype=float))
+        return np.atleast_1d(np.asarray(self.predict(self.profile_at(values)), dtype=float))
 
     def log_errors(self, values: Mapping[FittedConstant, float]) -> Floats:
         """The logarithm of predicted over measured, of shape [measurement]."""
         return np.log(self.predicted(values) / self.measured)
 
 
+def on_hardware(scenario: Scenario, profile: Hardware) -> Scenario:
+    """The scenario on another profile, with its cluster's own scaling and network applied to that profile."""
+    return scenario.model_copy(update={"hardware": scenario.cluster.adjust(profile)})
+
+
 def step_time_s(scenario: Scenario, profile: Hardware, *, compiled: bool = True) -> float:
     """The scenario's step time on another profile. `compiled` uses Numba, which pays off over many calls."""
-    adjusted = scenario.model_copy(update={"hardware": scenario.cluster.adjust(profile)})
-    return estimate_step_time_s(adjusted, compiled=compiled)
+    return estimate_step_time_s(on_hardware(scenario, profile), compiled=compiled)
 
 
 def on_profile(
@@ -71,13 +79,15 @@ def run_observation(run: MeasuredRun, noise: float, *, compiled: bool = True) ->
     def predict(profile: Hardware) -> float:
         return step_time_s(run.scenario, profile, compiled=compiled)
 
-    return on_profile(run.id, run.scenario.cluster.hardware, run.step_time_s, predict, noise, run.family)
+    return on_profile(run.id, run.scenario.cluster.hardware, run.step_time_s, predict, noise, run.origin)
 
 
 def gemm_predictor(timings: Sequence[GemmTiming]) -> Predictor:
     """A function from a profile to the predicted seconds of each of these GEMMs."""
     m, n, k, groups = np.array([(timing.m, timing.n, timing.k, timing.groups) for timing in timings], dtype=float).T
-    return lambda hardware: matmul_time_s(hardware, m, n, k, groups)
+    return lambda hardware: np.where(
+        groups > 1, matmul_time_s(hardware, m, n, k, groups, of_experts=True), matmul_time_s(hardware, m, n, k)
+    )
 
 
 def vector_predictor(timings: Sequence[VectorTiming]) -> Predictor:

@@ -1,4 +1,4 @@
-"""`validate`: predictions beside measured runs, as fitted and with each family of runs left out of the fit."""
+"""`validate`: predictions beside measured runs, as fitted and with each source of runs left out of the fit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pangusim.accuracy.constants import FittedConstant
 from pangusim.accuracy.fit import Values
-from pangusim.accuracy.observations import run_observation
+from pangusim.accuracy.observations import on_hardware, run_observation
 from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
 from pangusim.measurements.reader import read_runs
 from pangusim.progress import Progress, no_progress
 from pangusim.result import Result
 from pangusim.spec.measurements import MeasuredRun, set_of
+from pangusim.step.breakdown import break_down
 from pangusim.step.estimate import estimate
 from pangusim.step.ranges import fit_record, step_time_range_s
 from pangusim.step.result import Estimate
+from pangusim.step.simulation import Simulation
+from pangusim.step.unchecked import unchecked_shares
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,7 +36,9 @@ class Comparison:
     run: MeasuredRun
     estimate: Estimate
     left_out_s: float
-    """The step time from constants fitted without the run's family: the estimate's own, if the fit never had it."""
+    """The step time from constants fitted without the run's origin: the estimate's own, if the fit never had it."""
+    left_out_range_s: tuple[float, float]
+    """The 80% range around `left_out_s`. A mechanism that only the run's origin checks counts as unchecked."""
     constant_mfu_s: float
     """The step time at the mean MFU of the other families' published runs in its set."""
 
@@ -42,15 +47,16 @@ class Comparison:
         return predicted_s / self.run.step_time_s - 1
 
     @property
+    def predicted_memory_gib(self) -> float:
+        """The predicted peak on the pipeline rank that the run measured, or else on the fullest."""
+        rank, stages = self.run.peak_memory_rank, self.estimate.stages
+        return self.estimate.peak_memory_gib if rank is None or rank >= len(stages) else stages[rank].peak_memory_gib
+
+    @property
     def memory_error(self) -> float | None:
         """The relative error of peak memory. None if the run did not report its memory."""
         measured_gib = self.run.peak_memory_gib
-        return self.estimate.peak_memory_gib / measured_gib - 1 if measured_gib else None
-
-    @property
-    def left_out_range_s(self) -> tuple[float, float]:
-        """The 80% range around `left_out_s`."""
-        return step_time_range_s(self.run.scenario, self.left_out_s)
+        return self.predicted_memory_gib / measured_gib - 1 if measured_gib else None
 
     def to_dict(self) -> dict[str, Any]:
         """The run's entry in the JSON of `validate`."""
@@ -59,6 +65,7 @@ class Comparison:
             "id": run.id,
             "set": run.set,
             "family": run.family,
+            "origin": run.origin,
             "scored": run.scored,
             "measured_s": run.step_time_s,
             "predicted_s": result.step_time_s,
@@ -70,7 +77,7 @@ class Comparison:
             "peer": run.peer_name,
             "peer_s": run.peer_step_time_s,
             "measured_memory_gib": run.peak_memory_gib,
-            "predicted_memory_gib": result.peak_memory_gib,
+            "predicted_memory_gib": self.predicted_memory_gib,
             "fits": result.fits,
             "source": run.source,
             "note": run.note,
@@ -78,15 +85,15 @@ class Comparison:
 
 
 def left_out_constants() -> dict[str, Values]:
-    """For each family of published runs, the constants that were fitted without it."""
+    """For each origin of published runs, the constants that were fitted without it."""
     record = fit_record()
     constants = [FittedConstant(key, file) for file, key in (name.split(":") for name in record["constants"])]
-    return {family: dict(zip(constants, values, strict=True)) for family, values in record["left_out"].items()}
+    return {origin: dict(zip(constants, values, strict=True)) for origin, values in record["left_out"].items()}
 
 
 def _time_at_peak_s(run: MeasuredRun) -> float:
-    scenario = run.scenario
-    flops = count_model(scenario.model, scenario.training.seq_len).flops_per_token * scenario.training.tokens_per_step
+    scenario, training = run.scenario, run.scenario.training
+    flops = count_model(scenario.model, training.seq_len, training.document_len).flops_per_token * training.tokens_per_step
     return flops / (scenario.cluster.devices * scenario.hardware.chip.matmul_flops)
 
 
@@ -96,6 +103,14 @@ def estimate_run(run: MeasuredRun) -> Estimate:
         return estimate(run.scenario)
     except InputError as error:
         raise InputError(*(problem.replaced(place=f"run {run.id}") for problem in error.problems)) from None
+
+
+def _predicted_without_origin(run: MeasuredRun, values: Values) -> tuple[float, tuple[float, float]]:
+    """The run's step time and its range, from the constants that were fitted without its origin."""
+    profile = run_observation(run, noise=1.0).profile_at(values)
+    sim = Simulation(on_hardware(run.scenario, profile))
+    unchecked = unchecked_shares(sim, break_down(sim), without=run.origin)
+    return sim.timeline.step_time_s, step_time_range_s(run.scenario, sim.timeline.step_time_s, unchecked)
 
 
 def compare(
@@ -108,11 +123,11 @@ def compare(
     mfus = [(run.set, run.family, _time_at_peak_s(run) / run.step_time_s) for run in published if run.scored]
     for run in runs:
         result = estimate_run(run)
-        left_out_s = result.step_time_s
-        if run.family in left_out:
-            left_out_s = float(run_observation(run, 1.0, compiled=False).predicted(left_out[run.family])[0])
+        unseen = (result.step_time_s, result.step_time_range_s)
+        if run.origin in left_out:
+            unseen = _predicted_without_origin(run, left_out[run.origin])
         mfu = geometric_mean(m for name, family, m in mfus if name == set_of(run.scenario) and family != run.family)
-        found.append(Comparison(run, result, left_out_s, _time_at_peak_s(run) / mfu))
+        found.append(Comparison(run, result, *unseen, _time_at_peak_s(run) / mfu))
         progress(len(found), len(runs))
     return found
 
@@ -121,13 +136,16 @@ def _mean_size(errors: Sequence[float]) -> float | None:
     return fmean(map(abs, errors)) if errors else None
 
 
-def _summary(rows: Sequence[Comparison]) -> dict[str, Any]:
+def _summary(every: Sequence[Comparison]) -> dict[str, Any]:
+    rows = [row for row in every if row.run.scored]
     with_peer = [(row, row.run.peer_step_time_s) for row in rows if row.run.peer_step_time_s]
     ranges = [(row.run.step_time_s, *row.left_out_range_s) for row in rows]
     return {
         "runs": len(rows),
         "fitted_error": _mean_size([row.error(row.estimate.step_time_s) for row in rows]),
         "left_out_error": _mean_size([row.error(row.left_out_s) for row in rows]),
+        "unscored_runs": len(every) - len(rows),
+        "left_out_error_with_unscored": _mean_size([row.error(row.left_out_s) for row in every]),
         "constant_mfu_error": _mean_size([row.error(row.constant_mfu_s) for row in rows]),
         "peer_runs": len(with_peer),
         "peer_error": _mean_size([row.error(peer_s) for row, peer_s in with_peer]),
@@ -140,10 +158,10 @@ def _summary(rows: Sequence[Comparison]) -> dict[str, Any]:
 
 
 def summarise(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
-    """Mean absolute errors of the scored runs, by set and for all."""
-    scored = [row for row in comparisons if row.run.scored]
-    sets = {name: [row for row in scored if row.run.set == name] for name in sorted({row.run.set for row in scored})}
-    return {name: _summary(rows) for name, rows in (sets | {ALL: scored}).items() if rows}
+    """Mean absolute errors of the scored runs, by set and for all. One figure also counts the unscored runs."""
+    names = sorted({row.run.set for row in comparisons})
+    sets = {name: [row for row in comparisons if row.run.set == name] for name in names} | {ALL: list(comparisons)}
+    return {name: _summary(rows) for name, rows in sets.items() if any(row.run.scored for row in rows)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -172,7 +190,7 @@ class Validation(Result):
         if (total := self.errors.get(ALL)) is None:
             return "no run is scored"
         return (
-            f"step time is off by {total['left_out_error']:.1%} with each family left out, and by "
+            f"step time is off by {total['left_out_error']:.1%} with each source left out, and by "
             f"{total['fitted_error']:.1%} as fitted; runs scored: {total['runs']} of {len(self.comparisons)}"
         )
 

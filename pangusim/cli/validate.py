@@ -50,16 +50,17 @@ def _show(result: "Validation") -> None:
         "peer_error",
         "memory_error",
         "share_in_range",
+        "left_out_error_with_unscored",
     )
     print_table(
-        ["mean error", "runs", "fitted", "left out", "constant MFU", "peer", "memory", "in range"],
+        ["mean error", "runs", "fitted", "left out", "constant MFU", "peer", "memory", "in range", "with unscored"],
         ([name, values["runs"], *(_percent(values[key]) for key in keys)] for name, values in result.errors.items()),
     )
-    print("\nLeft out: from constants fitted without the run's family. Peer and memory: on the runs that give one.")
+    print("\nLeft out: from constants fitted without the run's source. Peer and memory: on the runs that give one.")
 
 
 def command(runs: Runs = None, plot: Plot = None, report: ReportFile = None, as_json: AsJson = False) -> None:
-    """Set predictions beside measured runs, as fitted and with each family left out of the fit."""
+    """Set predictions beside measured runs, as fitted and with each source left out of the fit."""
     from pangusim.accuracy.validation import validate
     from pangusim.report.accuracy import error_chart
     from pangusim.report.content.document import command_line

@@ -9,13 +9,21 @@ from pangusim.cost.pricing import PricedBlock
 from pangusim.spec.scenario import Scenario
 
 
+def host_share(scenario: Scenario) -> float:
+    """The share of an eager job's launch and stall times that is left under the scenario's `software.host`."""
+    return {"eager": 1.0, "tuned": scenario.hardware.host.tuned_share, "graph": 0.0}[scenario.software.host]
+
+
 def with_host_s(device_s: Floats, block: PricedBlock, summed: Callable[[Floats], Floats], scenario: Scenario) -> Floats:
     """Add the host's delay to a block's `device_s` [pass_kind, recompute, sharding].
 
     `summed` adds up any [pass, op, sharding] array of the block into that shape, with the recomputed operators.
+
+    The host launches kernels ahead of the device, so the slower of the two decides the time. The maximum is a soft
+    one, because neither runs at a steady rate within a layer. When the host reads a value from the device, the queue
+    of kernels runs empty, and the device idles until the host is ahead again.
     """
-    host = scenario.hardware.host
-    share = {"eager": 1.0, "tuned": host.tuned_share, "graph": 0.0}[scenario.software.host]
+    host, share = scenario.hardware.host, host_share(scenario)
     launch_s = summed(block.launches) * (host.launch_s * share)
     time_s = np.sqrt(np.sqrt(np.square(np.square(device_s)) + np.square(np.square(launch_s))))
     if block.host_syncs.any():

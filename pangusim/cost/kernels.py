@@ -15,6 +15,8 @@ ATTENTION_BACKWARD_FLOPS = 2.5  # times the forward, because the scores are made
 CAST_BYTES = 4  # read BF16, write 8 bits in both layouts
 ATTENTION_LAUNCHES = 3  # assumed: kernels for each call, in each of the forward and the backward
 KEY_GATHER_BACKWARD = 4  # times the forward: fetch each key again, write its FP32 gradient, and add that up by index
+RING_MERGE_LAUNCHES = 12  # assumed: the slices and the softmax correction around each further call
+EAGER_VECTOR_LAUNCHES = 2.5  # measured: 26 vector kernels in a layer's forward on Ascend, where 11 are essential
 RING_MERGE_BYTES = 10  # for each output value: read it in BF16, and read and write the running FP32 sum
 
 
@@ -45,6 +47,7 @@ def matmul_time_s(
     eight_bit: bool = False,
     result_bytes: float = BF16_BYTES,
     restarts: bool = True,
+    of_experts: bool = False,
 ) -> Column:
     """The time of one kernel that computes `groups` products of an [m, k] and a [k, n] matrix.
 
@@ -57,6 +60,8 @@ def matmul_time_s(
     outputs = groups * _round_up(m, chip.tile_rows / 2) * _round_up(n, chip.tile_columns / 2)
     outputs = np.minimum(_round_up(outputs, chip.cores * chip.tile_rows * chip.tile_columns / 4), 2 * outputs)
     rate = chip.matmul_flops * kernels.gemm_efficiency
+    if of_experts:
+        rate *= kernels.grouped_gemm_efficiency
     if eight_bit:
         rate *= chip.fp8_speedup * kernels.fp8_efficiency
     moved_bytes = groups * ((m + n) * k * (1 if eight_bit else BF16_BYTES) + m * n * result_bytes)
@@ -82,20 +87,26 @@ def gemm_cost(work: Gemm, hardware: Hardware, software: Software, precision: str
             eight_bit=work.eight_bit,
             result_bytes=result_bytes,
             restarts=work.has_weights,
+            of_experts=work.of_experts and not work.looped,
         )
 
     forward, input_grad = run(rows, outputs, inputs), run(rows, inputs, outputs)
     if not work.has_weights:
         return Passes(forward, input_grad + run(inputs, outputs, rows)), Passes(1, 2)
-    weight_grad = run(inputs, outputs, rows, 2 * software.grad_bytes)  # read and written, to accumulate
-    launches = calls + (groups - 1) * hardware.host.expert_launch_share
+    launches = weight_launches = calls + (groups - 1) * hardware.host.expert_launch_share
+    accumulated_bytes = 2 * software.grad_bytes  # the stored gradient is read and written
+    if hardware.stack.fused_gradient_accumulation or software.fuses_vector_work:
+        weight_grad = run(inputs, outputs, rows, accumulated_bytes)
+    else:
+        added_s = memory_time_s(hardware, work.groups * inputs * outputs * (BF16_BYTES + accumulated_bytes))
+        weight_grad, weight_launches = run(inputs, outputs, rows) + added_s, launches + calls
     if not work.eight_bit:
-        return Passes(forward, input_grad, weight_grad), Passes(launches, launches, launches)
+        return Passes(forward, input_grad, weight_grad), Passes(launches, launches, weight_launches)
     # With one scale for a whole tensor, the previous operator casts as it writes, so only the transpose is extra.
     fused = precision == "fp8" and not work.of_experts
     cast_s = memory_time_s(hardware, (CAST_BYTES / 2 if fused else CAST_BYTES) * work.groups * rows)
     times = Passes(forward + cast_s * inputs, input_grad + cast_s * outputs, weight_grad)
-    return times, Passes(2 * launches, 2 * launches, launches)
+    return times, Passes(2 * launches, 2 * launches, weight_launches)
 
 
 def _sparse_attention_s(work: Attention, gather: KeyGather, hardware: Hardware) -> tuple[Column, Column]:
@@ -134,7 +145,7 @@ def attention_cost(work: Attention, hardware: Hardware) -> tuple[Passes, Passes]
     """
     gather = work.gather
     forward, backward = _sparse_attention_s(work, gather, hardware) if gather else _dense_attention_s(work, hardware)
-    launches = ATTENTION_LAUNCHES * work.calls
+    launches = ATTENTION_LAUNCHES * work.calls + RING_MERGE_LAUNCHES * (work.calls - 1)
     if not work.has_backward:
         return Passes(forward), Passes(launches)
     return Passes(forward, backward), Passes(launches, launches)
@@ -149,10 +160,16 @@ def vector_cost(work: Vector, hardware: Hardware, software: Software) -> tuple[P
         byte_s *= 1 if software.fused_permute else kernels.unfused_permute_factor
     if work.recurrent:
         byte_s /= kernels.scan_efficiency
+    if work.mixes_streams:
+        byte_s *= kernels.stream_mix_factor
+    launches = work.kernels
+    if work.fusable and not (work.scattered or work.recurrent) and not software.fuses_vector_work:
+        byte_s *= kernels.unfused_vector_factor
+        launches = launches * EAGER_VECTOR_LAUNCHES
     fixed_s = work.kernels * kernels.latency_s
     times = Passes(
         work.forward_bytes * byte_s + fixed_s,
         work.backward_bytes * byte_s + fixed_s,
         work.weight_grad_bytes * byte_s,
     )
-    return times, Passes(work.kernels, work.kernels)
+    return times, Passes(launches, launches)

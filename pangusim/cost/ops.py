@@ -121,6 +121,10 @@ class Vector:
     """Rows are gathered or scattered by index, which reaches less of the memory bandwidth."""
     recurrent: bool = False
     """It is the scan of linear attention or Mamba, which goes through the chunks of a sequence in order."""
+    mixes_streams: bool = False
+    """It is the mixing of hyper-connections, which frameworks run as many FP32 kernels."""
+    fusable: bool = True
+    """Eager code surrounds it with casts and copies that a compiler removes. False if its bytes count those already."""
 
     @property
     def kind(self) -> str:

@@ -13,7 +13,7 @@ from pangusim.cost.blocks import Block, blocks_of, operators
 from pangusim.cost.collectives import Links
 from pangusim.cost.dispatch import Phases, dispatch_time_s
 from pangusim.cost.kernels import Passes
-from pangusim.cost.ops import BF16_BYTES, Attention, Collective, Column, Gemm, Group, Op, TokenDispatch, Vector
+from pangusim.cost.ops import BF16_BYTES, Attention, Collective, Column, Gemm, Group, Op, Segment, TokenDispatch, Vector
 from pangusim.cost.shard import Shard
 from pangusim.spec.scenario import Scenario
 
@@ -126,6 +126,27 @@ class _Pricer:
         hidden[DGRAD] = share * (planned | work.async_backward) * np.minimum(own_s[DGRAD], backward_s)
         return hidden
 
+    def _add_waiting(self, ops: Sequence[Op], time_s: Floats) -> None:
+        """Add the wait for the slowest rank to the exchanges of tokens in `time_s` [pass, op, sharding].
+
+        An exchange ends when its last rank has arrived. The experts are sized for the busiest rank already; this is
+        the further wait because ranks differ at random in how long they take over the work since the last exchange.
+        """
+        exchanges = [i for i, op in enumerate(ops) if isinstance(op.work, TokenDispatch)]
+        if not exchanges or not (jitter := self.hardware.stack.rank_jitter):
+            return
+        lateness = jitter * np.sqrt(2 * np.log(self.shard.ep * self.shard.etp))
+        kernels_s = time_s * np.array([not isinstance(op.work, Collective | TokenDispatch) for op in ops])[:, None]
+        in_experts = np.array([op.segment == Segment.EXPERTS for op in ops])
+        for direction in ("dispatch", "combine"):
+            own = [i for i in exchanges if ops[i].work.kind == direction]
+            after_experts = direction == "combine"  # in the forward; the backward runs the other way
+            forward_s = kernels_s[FWD, in_experts == after_experts].sum(axis=0)
+            backward_s = kernels_s[DGRAD:, in_experts != after_experts].sum(axis=(0, 1))
+            for pass_index, work_s in ((FWD, forward_s), (DGRAD, backward_s)):
+                traffic_s = time_s[pass_index, own].sum(axis=0)
+                time_s[pass_index, own] *= 1 + lateness * work_s / np.where(traffic_s > 0, traffic_s, 1)
+
     def price(self, block: Block) -> PricedBlock:
         ops, rows = operators(block, self.shard), len(self.shard.tp)
         time_s, hidden_s, launches, host_syncs = (np.zeros((len(PASSES), len(ops), rows)) for _ in range(4))
@@ -148,6 +169,7 @@ class _Pricer:
         for i, op in enumerate(ops):
             if isinstance(op.work, Collective) and op.work.overlaps_with and time_s[:, i].any():
                 hidden_s[:, i] = self.hidden_s(op.work, time_s[:, i], time_s[:, place[op.work.overlaps_with]])
+        self._add_waiting(ops, time_s)
         return PricedBlock(
             block,
             ops,

@@ -14,7 +14,7 @@ from pangusim.io.files import is_file
 from pangusim.io.json_text import parse_json
 from pangusim.io.tables import Row, Table, refuse
 from pangusim.io.units import parse_number, parse_seconds
-from pangusim.spec.fields import Factor, Spec, validate
+from pangusim.spec.fields import Count, Factor, Spec, validate
 from pangusim.spec.loading import load_scenario
 from pangusim.spec.measurements import MeasuredRun, set_of
 
@@ -48,13 +48,21 @@ class _Measured(Spec):
     peak_memory_gib: Factor | None = None
 
 
+class _RunMeasured(_Measured):
+    peak_memory_pipeline_rank: Count | None = None
+    memory_by_stage: Any = None
+    first_step_peak_is: Any = None
+    breakdown_s: Any = None
+    reported_memory_gb: Any = None
+
+
 class _Peer(_Measured):
     name: Text = ""
 
 
 class _Run(Spec):
     scenario: Any = Field(examples=["my-run.yaml"])
-    measured: _Measured = Field(examples=["{step_time_s: 17.2}"])
+    measured: _RunMeasured = Field(examples=["{step_time_s: 17.2}"])
     id: Text = ""
     set: Text = ""
     family: Text = ""
@@ -65,6 +73,11 @@ class _Run(Spec):
     model_name: Text = ""
     framework: Text = ""
     assumed: Any = None
+    origin: Text = ""
+    chip: Text = ""
+    toy: bool = False
+    needs: Any = None
+    replaces: Text = ""
 
 
 def _anchored(section: Any, folder: Path) -> Any:
@@ -105,6 +118,8 @@ def _build_run(data: object, path: Path, line: int, changes: Mapping[str, Any]) 
         peak_memory_gib=run.measured.peak_memory_gib,
         set=run.set or set_of(scenario),
         family=run.family or name,
+        origin=run.origin,
+        peak_memory_rank=run.measured.peak_memory_pipeline_rank,
         scored=run.scored,
         source=run.source or str(path),
         note=run.note,

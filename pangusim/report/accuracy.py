@@ -13,7 +13,7 @@ _SUMMARY = {
     "set": Column("Set"),
     "runs": Column("Runs", "d"),
     "fitted_error": Column("Fitted", ".1%"),
-    "left_out_error": Column("Family left out", ".1%"),
+    "left_out_error": Column("Source left out", ".1%"),
     "constant_mfu_error": Column("Constant MFU", ".1%"),
     "share_in_range": Column("In their range", ".0%"),
     "median_half_range": Column("Range, ±", ".0%"),
@@ -39,7 +39,7 @@ def error_chart(comparisons: Sequence[Comparison]) -> Lines:
         errors = [100 * row.error(row.left_out_s) for row in rows]
         points.append(Points(name, [row.run.step_time_s for row in rows], errors, hover=[row.run.id for row in rows]))
     return Lines(
-        "Error of each run, with its family left out of the fit",
+        "Error of each run, with its source left out of the fit",
         "Measured step time, s",
         "Predicted over measured, %",
         [Line("", [min(times_s), max(times_s)], [0, 0], "#888888", dashed=True)],
@@ -51,9 +51,14 @@ def error_chart(comparisons: Sequence[Comparison]) -> Lines:
 def _answer(total: Mapping[str, Any]) -> list[str]:
     answer = [
         f"Over {total['runs']} scored runs, step time is off by {total['left_out_error']:.1%} on average when "
-        f"each run's family is left out of the fit, and by {total['fitted_error']:.1%} with the shipped constants. "
+        f"each run's source is left out of the fit, and by {total['fitted_error']:.1%} with the shipped constants. "
         f"A constant MFU is off by {total['constant_mfu_error']:.1%}."
     ]
+    if total["unscored_runs"]:
+        answer.append(
+            f"With the {total['unscored_runs']} unscored runs, the left-out error is "
+            f"{total['left_out_error_with_unscored']:.1%}."
+        )
     if total["memory_error"] is not None:
         answer.append(f"Peak memory, to which nothing is fitted, is off by {total['memory_error']:.1%}.")
     if total["peer_runs"]:

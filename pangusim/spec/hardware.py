@@ -89,6 +89,12 @@ class Kernels(Spec):
     """The share of the memory bandwidth at which sparse attention fetches the keys that each token has chosen."""
     scan_efficiency: Efficiency = 1.0
     """The memory rate of the scan of linear attention or Mamba, over that of an elementwise kernel."""
+    grouped_gemm_efficiency: Efficiency = 1.0
+    """The efficiency of the experts' grouped GEMM over that of a dense one."""
+    unfused_vector_factor: Factor = 1.0
+    """The time of vector work with the casts and copies of eager code, over its time under `software.fused_vector`."""
+    stream_mix_factor: Factor = 1.0
+    """The time that hyper-connections take to mix the residual streams, over that of one fused kernel."""
 
 
 class ScaleUp(Spec):
@@ -164,7 +170,7 @@ class Host(Spec):
     expert_launch_share: Share
     """What each expert of a grouped GEMM costs the host, in launches."""
     sync_s: Seconds
-    """The stall of one dropless MoE layer, while the host reads token counts and catches up."""
+    """How long the device idles each time that the host reads a value from it, such as a layer's token counts."""
     tuned_share: Share
     """The share of the launch and stall times that is left under `software.host: tuned`."""
 
@@ -182,6 +188,11 @@ class Stack(Spec):
     """Routing weights are applied after the experts, so their output is saved."""
     dummy_weight_gradients: bool
     """One spare BF16 tensor is kept for each weight shape, as in Transformer Engine."""
+    fused_gradient_accumulation: bool = True
+    """A GEMM adds its weight gradient to the stored one. Otherwise a kernel of its own does that, unless
+    `software.fused_vector` is on."""
+    rank_jitter: Share = 0.0
+    """The standard deviation of the time that one rank needs between two exchanges of tokens, over the mean."""
     tp_overlap_share: Share
     """The share of a tensor-parallel collective that its matmul can hide."""
     contention: Share

@@ -100,6 +100,5 @@ def warnings(
 
 def unchecked_warnings(unchecked: Mapping[str, float]) -> Iterator[str]:
     """Yield a sentence that names the unchecked mechanisms, given the share of the step that rests on each."""
-    # A share of one is an extrapolated profile, which has a warning of its own.
-    if named := [f"{name} ({share:.0%})" for name, share in unchecked.items() if NAMED_SHARE <= share < 1]:
+    if named := [f"{name} ({share:.0%})" for name, share in unchecked.items() if share >= NAMED_SHARE]:
         yield f"No published run checks these parts of the step, so they widen its range: {', '.join(named)}."

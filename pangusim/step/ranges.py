@@ -11,8 +11,7 @@ from pangusim.spec.measurements import set_of
 from pangusim.spec.scenario import Scenario
 from pangusim.step.calibrated_range import calibrated_half_width
 
-UNCHECKED_LOG_HALF_WIDTH = 0.3
-"""The 80% half-width of the logarithm of a time that no measurement checks. It is assumed."""
+EXTRAPOLATION_WIDENING = 1.6  # assumed: no run measures the error on such hardware
 CLOSE_SHARE = 0.25
 """Two estimates for one cluster share most of their error. This share of a range's half-width is assumed to differ."""
 
@@ -32,7 +31,12 @@ def unchecked_share(unchecked: Mapping[str, float]) -> float:
 def log_half_width(scenario: Scenario) -> float:
     """The half-width of the logarithm's 80% range, for a step in which measurements check every mechanism."""
     width: float = fit_record()["log_half_widths"][set_of(scenario)]
-    return width
+    return width * (EXTRAPOLATION_WIDENING if scenario.hardware.extrapolated else 1)
+
+
+def _unchecked_log_half_width(share: float) -> float:
+    """The half-width that comes from resting this share of a step on unchecked mechanisms."""
+    return float(fit_record()["unchecked_log_half_width"] * share)
 
 
 def step_time_range_s(
@@ -43,7 +47,7 @@ def step_time_range_s(
     `unchecked` has the share of the step that rests on each unchecked mechanism. Their error is independent of the
     rest, so the two add as deviations do.
     """
-    width = math.hypot(log_half_width(scenario), UNCHECKED_LOG_HALF_WIDTH * unchecked_share(unchecked or {}))
+    width = math.hypot(log_half_width(scenario), _unchecked_log_half_width(unchecked_share(unchecked or {})))
     factor = math.exp(calibrated_half_width(scenario, width))
     return step_time_s / factor, step_time_s * factor
 
@@ -59,5 +63,5 @@ def too_close(scenario: Scenario, one: float, other: float, unshared_share: floa
     `unshared_share` is the share of the faster one's step that rests on unchecked mechanisms which the other does not
     use. The error of those does not cancel.
     """
-    resolution = math.hypot(CLOSE_SHARE * log_half_width(scenario), UNCHECKED_LOG_HALF_WIDTH * unshared_share)
+    resolution = math.hypot(CLOSE_SHARE * log_half_width(scenario), _unchecked_log_half_width(unshared_share))
     return abs(math.log(one / other)) < resolution

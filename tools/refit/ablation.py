@@ -17,7 +17,7 @@ class AblationStep:
     """One optimisation of the ablation: the scenarios without and with it, and its published speed-up."""
 
     name: str
-    family: str
+    origin: str
     before: Scenario
     after: Scenario
     published_gain: float
@@ -31,7 +31,7 @@ class AblationStep:
     def observation(self) -> Observation:
         """The published speed-up as something to fit."""
         profile = self.after.cluster.hardware
-        return on_profile(self.name, profile, self.published_gain, self.gain, self.noise, self.family)
+        return on_profile(self.name, profile, self.published_gain, self.gain, self.noise, self.origin)
 
 
 def ablation_steps(runs: Sequence[MeasuredRun]) -> list[AblationStep]:
@@ -43,5 +43,5 @@ def ablation_steps(runs: Sequence[MeasuredRun]) -> list[AblationStep]:
         before = load_scenario(run.scenario, changes)
         changes = {key: value for key, value in changes.items() if key not in step["restores"]}
         after = load_scenario(run.scenario, changes)
-        steps.append(AblationStep(step["name"], run.family, before, after, step["gain"], step["noise"]))
+        steps.append(AblationStep(step["name"], run.origin, before, after, step["gain"], step["noise"]))
     return steps

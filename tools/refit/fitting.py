@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -15,18 +14,21 @@ from ruamel.yaml import YAML
 from pangusim.accuracy.constants import PRIORS, FittedConstant, rounded, shipped_constants, written
 from pangusim.accuracy.fit import GaussianPrior, LeastSquares, Values
 from pangusim.accuracy.observations import Observation, run_observation
-from pangusim.io.files import read_text, shipped, write_file
+from pangusim.io.files import read_text, shipped, update_file
 from pangusim.progress import Progress
 from pangusim.spec.measurements import MeasuredRun
 from tools.refit.ablation import ablation_steps
+from tools.refit.breakdowns import breakdown_observations
+from tools.refit.ranges import CUT_DOWN_SET, Ranges, fit_ranges
 from tools.refit.timings import timing_observations
 
-RUN_NOISE = 0.025
+RUN_NOISE = 0.04
 """Runs of one family share their errors, so each counts for less: this times the fourth root of their number."""
-ROUNDS = 7
-COVERAGE = 0.8
-POOLED_RUNS = 4
-"""A set's range also leans on all runs, as much as on this many of its own."""
+CUT_DOWN_NOISE = 3
+"""Test jobs on cut-down models have short steps and name no machine, so their noise is this many times as large."""
+ANCHOR_NOISE = {"pangu-ultra-moe-6k": 0.015}
+"""The one large Ascend run whose plan and software its authors describe in full counts for more."""
+ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -39,20 +41,8 @@ class Refit:
     timing_errors: dict[str, float]
     """Mean absolute error of each table, with the final constants."""
     left_out: dict[str, Values]
-    """By family: the constants fitted without it."""
-    log_half_widths: dict[str, float]
-
-
-def _half_widths(runs: Sequence[MeasuredRun], log_errors: Sequence[float]) -> dict[str, float]:
-    """The weighted 80% quantile of left-out errors. Runs of a large family count for less."""
-    sizes = Counter(run.family for run in runs)
-    votes = np.array([sizes[run.family] ** -0.5 for run in runs])
-    widths = {}
-    for name in sorted({run.set for run in runs}):
-        weights = votes * ([run.set == name for run in runs] + np.full(len(runs), POOLED_RUNS / votes.sum()))
-        width = np.quantile(np.abs(log_errors), COVERAGE, weights=weights, method="inverted_cdf")
-        widths[name] = round(float(width), 4)
-    return widths
+    """By origin: the constants fitted without its runs."""
+    ranges: Ranges
 
 
 def _priors() -> dict[FittedConstant, GaussianPrior]:
@@ -71,36 +61,47 @@ def fit_timings(tables: Sequence[Observation]) -> Values:
     }
 
 
-def refit(timings: Path, runs: Sequence[MeasuredRun], progress: Progress) -> Refit:
-    """Fit to the tables in the folder `timings` and to `runs`. It starts from the priors, not the shipped values."""
-    tables = timing_observations(timings)
-    timed = fit_timings(tables)
+def _noise(run: MeasuredRun, family_size: int) -> float:
+    usual = RUN_NOISE * family_size**0.25 * (CUT_DOWN_NOISE if run.set == CUT_DOWN_SET else 1)
+    return ANCHOR_NOISE.get(run.id, usual)
+
+
+def run_problem(timings: Path, runs: Sequence[MeasuredRun], timed: Values) -> LeastSquares:
+    """The fit to the scored runs, whose observations come first. It starts from the shipped constants."""
     priors = {
         constant: GaussianPrior(timed[constant], PRIORS[constant.key].drift) if constant in timed else prior
         for constant, prior in _priors().items()
     }
-
     scored = [run for run in runs if run.scored]
     sizes = Counter(run.family for run in scored)
-    observations = [run_observation(run, RUN_NOISE * sizes[run.family] ** 0.25) for run in scored]
-    second = LeastSquares(priors, observations + [step.observation() for step in ablation_steps(runs)])
-    done = count(1)
+    observations = [run_observation(run, _noise(run, sizes[run.family])) for run in scored]
+    observations += [*(step.observation() for step in ablation_steps(runs)), *breakdown_observations(timings, runs)]
+    problem = LeastSquares(priors, observations)
+    problem.point = np.log(list(shipped_constants().values()))
+    return problem
 
-    def tick() -> None:
-        progress(next(done), ROUNDS + len(sizes))
 
-    values = rounded(second.solve(ROUNDS, lambda _: tick()))
-    left_out = {}
-    for family in sizes:
-        left_out[family] = rounded(second.without(family))
-        tick()
-    log_errors = [float(item.log_errors(left_out[item.family])[0]) for item in observations]
+def refit(timings: Path, runs: Sequence[MeasuredRun], progress: Progress, rounds: int = ROUNDS) -> Refit:
+    """Fit to the tables in the folder `timings` and to `runs`, measuring the slopes `rounds` times."""
+    tables = timing_observations(timings)
+    timed = fit_timings(tables)
+    problem = run_problem(timings, runs, timed)
+    scored = [run for run in runs if run.scored]
+    origins = list(dict.fromkeys(run.origin for run in scored))
+    for done in range(rounds):
+        problem.refine()
+        progress(done + 1, rounds + len(origins))
+    values, left_out = rounded(problem.values(problem.point)), dict[str, Values]()
+    for origin, without in zip(origins, problem.without_each(origins), strict=True):
+        left_out[origin] = rounded(without)
+        progress(rounds + len(left_out), rounds + len(origins))
+    log_errors = [float(item.log_errors(left_out[item.family])[0]) for item in problem.observations[: len(scored)]]
     return Refit(
         from_timings=timed,
         values=values,
         timing_errors={item.name: float(np.abs(np.expm1(item.log_errors(values))).mean()) for item in tables},
         left_out=left_out,
-        log_half_widths=_half_widths(scored, log_errors),
+        ranges=fit_ranges(scored, log_errors),
     )
 
 
@@ -122,16 +123,16 @@ def store(result: Refit) -> list[Path]:
         texts[constant.file] = with_value(texts[constant.file], constant, value)
     files = {shipped("hardware") / name: text for name, text in texts.items()}
     record = {
-        "log_half_widths": result.log_half_widths,
+        **result.ranges._asdict(),
         "from_timings": {constant.name: value for constant, value in result.from_timings.items()},
         "timing_errors": {name: round(error, 3) for name, error in result.timing_errors.items()},
         "constants": [constant.name for constant in result.values],
         "left_out": {
-            family: [float(f"{v:.3g}") for v in values.values()] for family, values in result.left_out.items()
+            origin: [float(f"{v:.3g}") for v in values.values()] for origin, values in result.left_out.items()
         },
     }
-    one_line_lists = re.sub(r"\[[-\d\s.,e]+\]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1))
+    one_line_lists = re.sub(r"\[[^][]+\]", lambda m: " ".join(m[0].split()), json.dumps(record, indent=1))
     files[shipped("fit.json")] = one_line_lists + "\n"
     for path, text in files.items():
-        write_file(path, text)
+        update_file(path, text)
     return list(files)

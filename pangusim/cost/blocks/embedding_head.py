@@ -11,13 +11,16 @@ from pangusim.cost.shard import Shard
 UNFUSED_LOSS_BYTES = (38, 14)
 FUSED_LOSS_BYTES = (12, 8)
 LOSS_KERNELS = 16
+LOOKUP_KERNELS = 6
+BATCH_KERNELS = 20  # assumed: copying a micro-batch to the device, and making its masks and positions
 
 
 def _lookup(shard: Shard, name: str, *, owns_table: bool) -> list[Op]:
     table, looked_up = shard.local_vocab * shard.model.hidden_size, shard.tokens * shard.model.hidden_size * BF16_BYTES
     # The backward makes a dense gradient of the whole table and adds it to the stored one.
     gradient_bytes = table * 2 * (BF16_BYTES + shard.software.grad_bytes)
-    work = Vector(2 * looked_up, 2 * looked_up, gradient_bytes, kernels=6)
+    kernels = LOOKUP_KERNELS + BATCH_KERNELS * owns_table
+    work = Vector(2 * looked_up, 2 * looked_up, gradient_bytes, kernels=kernels, fusable=False)
     return [Op(name, work, params=table if owns_table else 0), tp_reduce(shard, name)]
 
 
@@ -64,7 +67,7 @@ def head(shard: Shard) -> list[Op]:
         ),
         Op(
             "cross_entropy",
-            Vector(forward * logits, backward * logits, kernels=LOSS_KERNELS),
+            Vector(forward * logits, backward * logits, kernels=LOSS_KERNELS, fusable=False),
             saved_bytes=logits * (BF16_BYTES if shard.fused_cross_entropy else FP32_BYTES),
         ),
     ]

@@ -1,10 +1,12 @@
 """Hyper-connections (arXiv 2512.24880): several residual streams, mixed by weights made for each token."""
 
+from dataclasses import replace
+
 from pangusim.cost.blocks.layers import elementwise
 from pangusim.cost.ops import Gemm, Op, Segment
 from pangusim.cost.shard import Shard
 
-MIXING_KERNELS = 4  # assumed: fused, with all Sinkhorn iterations in one
+MIXING_KERNELS = 12  # assumed: compiled, with all Sinkhorn iterations in one
 
 
 def _mixing(shard: Shard, name: str, weights: int, scales: int, segment: Segment) -> list[Op]:
@@ -12,7 +14,7 @@ def _mixing(shard: Shard, name: str, weights: int, scales: int, segment: Segment
     if streams == 1:
         return []
     width = streams * shard.model.hidden_size
-    mix = elementwise(shard.own_tokens * width, 3, 5, MIXING_KERNELS)
+    mix = replace(elementwise(shard.own_tokens * width, 3, 5, MIXING_KERNELS), mixes_streams=True)
     saved_bytes = (streams - 1) * shard.hidden_bytes  # the residual's own operator saves one stream
     work = Gemm(shard.own_tokens, width, weights)
     return [

@@ -68,6 +68,6 @@ def tp_reduce(shard: Shard, after: str, **rest: Any) -> Op:
     )
 
 
-def activation(shard: Shard, elements: Column, kernels: Column = 1) -> Vector:
+def activation(shard: Shard, elements: Column) -> Vector:
     """The work of SwiGLU, or of GELU in an MLP with no gate, for an output of `elements` values."""
-    return elementwise(elements, 3, 5, kernels) if shard.model.gated_mlp else elementwise(elements, 2, 3, kernels)
+    return elementwise(elements, 3, 5) if shard.model.gated_mlp else elementwise(elements, 2, 3)

@@ -15,8 +15,12 @@ from pangusim.cost.shard import Shard
 # Kernel counts are assumed, from reading Megatron's router and dispatchers.
 ROUTER_KERNELS = 20  # scores, top-k, token counts and the balancing loss
 FUSED_PERMUTE_KERNELS = 3
-UNFUSED_PERMUTE_KERNELS = 10
-UNFUSED_GATHER_SYNCS = 2  # the all-gather dispatcher picks its tokens with two masks, whose sizes the host needs
+UNFUSED_PERMUTE_KERNELS = 14
+BIAS_KERNELS = 4
+LOOPED_EXPERT_KERNELS = 3  # for each expert: its slice of the tokens, its activation and the copy of its output
+# An unfused permutation picks by masks, and the host must read how many values each mask keeps.
+PERMUTE_MASKS = 1  # the tokens of each expert
+GATHER_MASKS = 3  # after an all-gather: this rank's choices, their weights and their tokens
 
 _MOE = ("moe",)
 _PERMUTE = ("moe", "permute")
@@ -46,7 +50,7 @@ def _permuted_rows(shard: Shard) -> tuple[Column, Column]:
 def _router(shard: Shard) -> list[Op]:
     hidden, experts = shard.model.hidden_size, shard.model.n_routed_experts
     scores = shard.own_tokens * experts * FP32_BYTES
-    masked = (shard.dispatcher == "allgather") & (not shard.software.fused_permute)
+    masks = 0 if shard.software.fused_permute else PERMUTE_MASKS + GATHER_MASKS * (shard.dispatcher == "allgather")
     return [
         Op("router", Gemm(shard.own_tokens, hidden, experts), "router", hidden * experts, modules=_MOE),
         Op(
@@ -55,9 +59,23 @@ def _router(shard: Shard) -> list[Op]:
             params=experts if shard.model.router_bias else 0,
             saved_bytes=2 * scores,
             modules=_MOE,
-            host_syncs=(np.where(masked, UNFUSED_GATHER_SYNCS, shard.dropless), masked * UNFUSED_GATHER_SYNCS),
+            # Without a capacity, the host reads how many tokens each rank and each expert gets.
+            host_syncs=(shard.dropless + masks, masks),
         ),
     ]
+
+
+def _expert_vector_work(shard: Shard, rows: Column, width: Column, fc1_width: Column) -> Vector:
+    """The activation between the experts' GEMMs, with the further passes that biases and looped experts need."""
+    work, hidden = activation(shard, rows * width), shard.model.expert_input_size
+    forward, backward, kernels = work.forward_bytes, work.backward_bytes, work.kernels
+    if shard.model.expert_bias:  # each output is read and written to add its bias, and read to sum the bias's gradient
+        outputs = rows * (fc1_width + hidden) * BF16_BYTES
+        forward, backward, kernels = forward + 2 * outputs, backward + outputs, kernels + BIAS_KERNELS
+    if not shard.software.grouped_gemm:  # the outputs are joined into one tensor, and so are the inputs' gradients
+        joined = 2 * rows * hidden * BF16_BYTES
+        forward, backward, kernels = forward + joined, backward + joined, shard.local_experts * LOOPED_EXPERT_KERNELS
+    return Vector(forward, backward, kernels=kernels)
 
 
 def _experts(shard: Shard) -> list[Op]:
@@ -77,7 +95,7 @@ def _experts(shard: Shard) -> list[Op]:
         grouped("experts_fc1", hidden, fc1_width, saved_bytes=rows * fc1_width * BF16_BYTES),
         Op(
             "experts_activation",
-            activation(shard, rows * width, groups if looped else 1),
+            _expert_vector_work(shard, rows, width, fc1_width),
             saved_bytes=rows * width * shard.linear_input_bytes,
             modules=_MOE,
             **common,
