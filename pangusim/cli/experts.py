@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, ReportFile, print_json, print_table, progress, warn
+from pangusim.cli.common import AsJson, ReportFile, print_json, print_table, progress, say, warn
 from pangusim.experts.placement import DEFAULT_MOVE_COST, DEFAULT_REBALANCE, ExpertPlacement, place_experts
 
 _REPLAY = "If the file has a step axis"
+_ENGINE = "For an inference engine"
 
 
 def command(
@@ -38,6 +39,15 @@ def command(
             rich_help_panel=_REPLAY,
         ),
     ] = DEFAULT_MOVE_COST,
+    to: Annotated[
+        str | None, typer.Option(metavar="ENGINE", help="sglang or vllm-ascend.", rich_help_panel=_ENGINE)
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The JSON file that it will load.", rich_help_panel=_ENGINE)
+    ] = None,
+    dense_layers: Annotated[
+        int, typer.Option(help="First layers of the model that the loads leave out.", rich_help_panel=_ENGINE)
+    ] = 0,
     report: ReportFile = None,
     as_json: AsJson = False,
 ) -> None:
@@ -52,6 +62,9 @@ def command(
             window_steps=window_steps,
             threshold=threshold,
             move_cost=move_cost,
+            to=to,
+            out=out,
+            dense_layers=dense_layers,
             progress=advance,
         )
     warn(result.warnings)
@@ -63,7 +76,7 @@ def command(
     if report:
         from pangusim.report.content.document import command_line
 
-        result.write_report(report, command_line("experts", file, **dict(result.settings), report=report))
+        result.write_report(report, command_line("experts", file, **dict(result.settings), out=out, report=report))
     if as_json:
         print_json(result.to_dict())
     else:
@@ -90,4 +103,5 @@ def _show(result: ExpertPlacement) -> None:
             for interval in result.intervals
         ]
         print_table(("interval (steps)", "imbalance", "slots moved a step", "with moves", ""), rows, (4,))
-    print("\nAdd --json for the expert in each slot.")
+    print()
+    say(result.usage or "Add --json for the expert in each slot, or --to and --out for SGLang or vllm-ascend.")

@@ -1,25 +1,25 @@
 """Expert loads in a CSV table: long (a row for each expert) or wide (a row for each layer)."""
 
+import dataclasses
+import difflib
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from pangusim.arrays import Floats, Indices
-from pangusim.errors import InputError, Problem, suggest
-from pangusim.io.tables import Row, Table, is_number, refuse
+from pangusim.errors import InputError, Problem
+from pangusim.experts.load_columns import LABEL, Columns, read_columns
+from pangusim.io.tables import MAX_PROBLEMS, Row, Table, is_number, refuse
 
 MAX_VALUES = 2**25
-MAX_STEP = 10**12
 _STEP = ("step", "iteration", "iter", "global_step")
 _LAYER = ("layer", "layer_id", "layer_idx", "layer_index")
 _EXPERT = ("expert", "expert_id", "expert_idx", "expert_index")
 _COUNT = ("count", "counts", "load", "tokens", "token_count", "num_tokens")
 _RANK = ("rank", "rank_id")
-_IGNORED = ("", "index", "unnamed_0", "id", "row", "total", "sum")
 _EXPERT_TITLE = re.compile(r"(?:e|ep|exp|expert)?_?(\d{1,6})", re.ASCII)
-_LABEL = re.compile(r"(?:[a-z]+[ _-]?)?(\d{1,12})(?:[.,]0*)?", re.ASCII | re.IGNORECASE)
 _FORMS = "use the columns layer_id,expert_id,count or layer,e0,e1,..."
 
 Counts = tuple[Floats, Indices, Indices]
@@ -28,19 +28,25 @@ Counts = tuple[Floats, Indices, Indices]
 
 def table_counts(table: Table) -> Counts:
     """The counts in a long or wide table, or in bare rows of numbers. Raises InputError with the faulty lines."""
-    first = table.header.cells
-    numbered = first == tuple(map(str, range(len(first)))) and bool(table.rows)  # as pandas writes it
-    labelled = bool(_LABEL.fullmatch(first[0])) and not is_number(first[0]) and len(first) > 1
+    first, sample = table.header.cells, _first_rows(table)
+    numbered = first == tuple(map(str, range(len(first)))) and bool(sample)  # as pandas writes it
+    labelled = bool(LABEL.fullmatch(first[0])) and not is_number(first[0]) and len(first) > 1
     if all(map(is_number, first[labelled:])) and not numbered:
-        bare = Table(table.path, Row(0, ("",) * len(first)), (table.header, *table.rows), table.delimiter)
-        return _wide(bare, range(labelled, len(first)), 0 if labelled else None)
-    if not table.rows:
+        header = Row(table.header.line, ("",) * len(first))
+        bare = dataclasses.replace(table, header=header, first_line=header.line)
+        return _wide(bare, range(labelled, len(first)), 0 if labelled else None, sample)
+    if not sample:
         raise InputError(table.problem(table.header, "there are no counts below this line", _FORMS))
     if (expert := table.column(*_EXPERT)) is not None:
+        _refuse_misspelt_columns(table, sample)
         return _long(table, expert)
     columns = _expert_columns(table)
-    _refuse_unknown_numbers(table)
-    return _wide(table, columns, table.column(*_LAYER))
+    _refuse_misspelt_columns(table, sample)
+    return _wide(table, columns, table.column(*_LAYER), sample)
+
+
+def _first_rows(table: Table) -> list[Row]:
+    return next((list(block.rows()) for block in table.blocks()), [])
 
 
 def _expert_columns(table: Table) -> list[int]:
@@ -55,76 +61,56 @@ def _expert_columns(table: Table) -> list[int]:
     return [column for _, column in found]
 
 
-def _refuse_unknown_numbers(table: Table) -> None:
-    """A column of text is a label. A column of numbers could be a misspelt step or expert."""
-    known = (*_STEP, *_LAYER, *_RANK)
+def _refuse_misspelt_columns(table: Table, sample: Sequence[Row]) -> None:
+    """Other columns are ignored, but not one of numbers that is nearly called like a missing step or layer column."""
+    missing = [name for names in (_STEP, _LAYER) if table.column(*names) is None for name in names]
     refuse(
         [
-            table.problem(table.header, "is not known", suggest(name, ("step", "layer")), column)
+            table.problem(table.header, "is not known", f"did you mean '{near[0]}'?", column)
             for column, name in enumerate(table.names)
-            if name not in (*known, *_IGNORED)
+            if name not in (*_EXPERT, *_COUNT, *_RANK)
             and not _EXPERT_TITLE.fullmatch(name)
-            and all(is_number(row.cells[column]) for row in table.rows)
+            and (near := difflib.get_close_matches(name, missing, n=1, cutoff=0.75))
+            and all(is_number(row.cells[column]) for row in sample)
         ]
     )
 
 
-def _count(table: Table, row: Row, column: int) -> float:
-    if (count := table.number(row, column)) < 0:
-        raise InputError(table.problem(row, f"{count:g} is not a count", "use 0 or more", column))
-    return count
+def _distinct(labels: Indices) -> tuple[Indices, Indices]:
+    """The distinct labels in rising order, and the position among them of each of `labels`."""
+    distinct = np.unique(labels)
+    return distinct, np.searchsorted(distinct, labels)
 
 
-def _label(table: Table, row: Row, column: int) -> float:
-    cell = row.cells[column]
-    match = None if is_number(cell) else _LABEL.fullmatch(cell)
-    number = float(match[1]) if match else table.number(row, column)
-    if not 0 <= number <= MAX_STEP or number % 1:
-        raise InputError(table.problem(row, f"{cell[:40]!r} is not an index", "use 0, 1, 2, ...", column))
-    return number
+def _refuse_repeats(table: Table, read: Columns, what: str) -> None:
+    order = np.lexsort(read.labels)
+    same = np.ones(len(order) - 1, dtype=bool)
+    for labels in read.labels:
+        ordered = labels[order]
+        same &= ordered[1:] == ordered[:-1]
+    pairs = sorted(read.lines[order[[at + 1, at]]].tolist() for at in np.flatnonzero(same)[:MAX_PROBLEMS])
+    remedy = "keep one, or add a step column"
+    refuse([table.problem(Row(line, ()), f"same {what} as line {earlier}", remedy) for line, earlier in pairs])
 
 
-def _cells(table: Table, labels: Sequence[int | None], counts: Sequence[int]) -> tuple[Indices, Floats]:
-    """The `labels` columns as [columns, rows], with zeros for a missing one, and the `counts` columns as [rows,
-    columns].
-    """
-    problems: list[Problem] = []
-
-    def read(parse: Callable[[Table, Row, int], float], row: Row, column: int | None) -> float:
-        try:
-            return 0.0 if column is None else parse(table, row, column)
-        except InputError as error:
-            problems.extend(error.problems)
-            return 0.0
-
-    keys = [[read(_label, row, column) for row in table.rows] for column in labels]
-    values = [[read(_count, row, column) for column in counts] for row in table.rows]
-    refuse(problems)
-    return np.array(keys, dtype=np.intp), np.array(values)
-
-
-def _refuse_repeats(table: Table, keys: Indices, what: str) -> None:
-    _, first, group = np.unique(keys, axis=1, return_index=True, return_inverse=True)
-    rows = table.rows
-    refuse(
-        [
-            table.problem(row, f"same {what} as line {rows[original].line}", "keep one, or add a step column")
-            for row, original in zip(rows, first[group.ravel()].tolist(), strict=True)
-            if row is not rows[original]
-        ]
-    )
-
-
-def _gather(table: Table, step: Indices, layer: Indices, expert: Indices, counts: Floats) -> Counts:
-    steps, step_index = np.unique(step, return_inverse=True)
-    layers, layer_index = np.unique(layer, return_inverse=True)
-    shape = len(steps), len(layers), int(expert.max()) + 1
+def _gather(table: Table, step: Indices, layer: Indices, counts: Floats, expert: Indices | None = None) -> Counts:
+    """Add up `counts` [rows, columns]. Its columns are the experts, unless `expert` [rows] names one for each row."""
+    steps, position = _distinct(step)
+    layers = np.unique(layer)
+    shape = len(steps), len(layers), counts.shape[1] if expert is None else int(expert.max()) + 1
     if math.prod(shape) > MAX_VALUES:
         message = f"{list(shape)} is over the limit of {MAX_VALUES:,} counts"
         raise InputError(Problem(message, "keep fewer steps", place=table.path))
-    gathered = np.zeros(shape)
-    np.add.at(gathered, (step_index[:, None], layer_index[:, None], expert), counts)
-    return gathered, steps, layers
+    position *= len(layers)
+    position += np.searchsorted(layers, layer)
+    if expert is not None:
+        position *= shape[-1]
+        position += expert
+    gathered = counts  # a complete table in order needs no copy
+    if counts.size != math.prod(shape) or (position[1:] <= position[:-1]).any():
+        gathered = np.zeros(shape).reshape(-1, counts.shape[1])
+        np.add.at(gathered, position, counts)
+    return gathered.reshape(shape), steps, layers
 
 
 def _long(table: Table, expert_column: int) -> Counts:
@@ -133,23 +119,35 @@ def _long(table: Table, expert_column: int) -> Counts:
     labels = [table.column(*_STEP), table.column(*_LAYER), expert_column, table.column(*_RANK)]
     if count is None:
         raise InputError(table.problem(table.header, "there is no count column", _FORMS))
-    keys, counts = _cells(table, labels, [count])
-    _refuse_repeats(table, keys, "layer and expert")
-    step, layer, expert, _ = keys
-    return _gather(table, step, layer, expert[:, None] - int(expert.min() == 1), counts)
+    read = read_columns(table, labels, [count])
+    _refuse_repeats(table, read, "layer and expert")
+    step, layer, expert, _ = read.labels
+    expert -= int(expert.min() == 1)
+    return _gather(table, step, layer, read.counts, expert)
 
 
-def _wide(table: Table, columns: Sequence[int], layer_column: int | None) -> Counts:
+def _refuse_totals(table: Table, read: Columns) -> None:
+    """A row of totals is left out if its label says so. Without such a label, it could also be a layer."""
+    last, (rows, experts) = read.counts[-1], read.counts.shape
+    if rows > 2 and experts > 2 and np.ptp(last) and np.allclose(read.counts[:-1].sum(axis=0), last, 1e-9, 0):
+        remedy = "remove it if it is a total, or else number the rows in a column called layer"
+        raise InputError(table.problem(Row(int(read.lines[-1]), ()), "is the sum of the rows above it", remedy))
+
+
+def _wide(table: Table, columns: Sequence[int], layer_column: int | None, sample: Sequence[Row]) -> Counts:
     """Without steps, each row is a layer, even where a label such as a text domain repeats its number."""
     step_column, rank_column = table.column(*_STEP), table.column(*_RANK)
     if layer_column is None and 0 not in (*columns, step_column, rank_column):
-        layer_column = 0 if all(_LABEL.fullmatch(row.cells[0]) for row in table.rows) else None
-    keys, counts = _cells(table, [step_column, layer_column, rank_column], columns)
-    step, layer, _ = keys
+        indices = sum(bool(LABEL.fullmatch(row.cells[0])) for row in sample)
+        layer_column = 0 if indices > len(sample) / 2 else None
+    read = read_columns(table, [step_column, layer_column, rank_column], columns)
+    step, layer, _ = read.labels
+    if layer_column is None and step_column is None:
+        _refuse_totals(table, read)
     has_other_labels = len(table.names) > len(columns) + (layer_column is not None)
     if step_column is None and rank_column is None and (layer_column is None or has_other_labels):
-        if len(set(layer.tolist())) < len(layer):
+        if len(np.unique(layer)) < len(layer):
             layer = np.arange(len(layer))
     else:
-        _refuse_repeats(table, keys, "layer")
-    return _gather(table, step, layer, np.arange(len(columns))[None], counts)
+        _refuse_repeats(table, read, "layer")
+    return _gather(table, step, layer, read.counts)

@@ -1,14 +1,15 @@
 """Measured expert loads, from NumPy, JSON and CSV files."""
 
-import io
 import lzma
 import math
+import re
 import tokenize
 import warnings
 import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,8 +18,9 @@ from numpy.typing import ArrayLike
 
 from pangusim.arrays import Floats, Indices
 from pangusim.errors import InputError, Problem
-from pangusim.experts.load_tables import MAX_STEP, MAX_VALUES, table_counts
-from pangusim.io.files import read_bytes, read_text
+from pangusim.experts.load_columns import MAX_STEP
+from pangusim.experts.load_tables import MAX_VALUES, table_counts
+from pangusim.io.files import open_input, read_text
 from pangusim.io.json_text import parse_json
 from pangusim.io.tables import MAX_TABLE_BYTES, parse_table
 from pangusim.spec.model import MAX_EXPERTS, MAX_LAYERS
@@ -27,6 +29,8 @@ MAX_FILE_BYTES = 8 * MAX_VALUES + 2**20
 REPLAYED_VALUES = 2**22
 _COUNT_KEYS = ("logical_count", "counts", "loads")
 _STEP_KEYS = ("steps", "step", "iteration", "iterations")
+_PLACEMENT_KEYS = ("physical_to_logical_map", "logical_to_all_physical_map", "layer_list", "placement", "expert_map")
+_PIECE_VALUES = 2**20
 _SHAPES = "give [layers, experts] or [steps, layers, experts]"
 _DAMAGE = (
     *(ValueError, TypeError, EOFError, OSError, RuntimeError, OverflowError, SyntaxError),
@@ -47,6 +51,8 @@ class Loads:
     """The training step of each record, rising, as [steps]. A file without a step axis has one record."""
     layers: Indices
     """The number that each layer has in the file."""
+    unloaded_last_layers: int = 0
+    """How many layers without any load follow the last of `layers` in the file."""
 
     def latest(self) -> "Loads":
         """As many of the last records as can be replayed quickly."""
@@ -61,22 +67,25 @@ def as_loads(source: LoadsSource) -> Loads:
 
 def read_loads(path: str | Path) -> Loads:
     """Read a NumPy, JSON or CSV file, told apart by content. Layers and steps without any load are left out."""
-    name, raw = str(path), read_bytes(path, MAX_FILE_BYTES)
-    if raw.startswith((b"\x93NUMPY", b"PK\x03\x04")):
-        return _from_arrays(name, _numpy_arrays(name, raw))
-    if raw.startswith(b"\x80"):
+    name = str(path)
+    with open_input(path) as file:
+        start = file.read(6)
+        if start.startswith((b"\x93NUMPY", b"PK\x03\x04")):
+            return _from_arrays(name, _numpy_arrays(name, file, zipped=start.startswith(b"PK")))
+    if start.startswith(b"\x80"):
         raise _refusal(name, "is a pickle, which is never loaded", "save the counts with numpy.save")
     text = read_text(path, MAX_TABLE_BYTES)
-    if text.lstrip().startswith(("{", "[")):
+    if re.match(r"\s*[{\[]", text):
         return _from_arrays(name, _json_arrays(name, text))
     return _checked(name, *table_counts(parse_table(text, name)))
 
 
-def _numpy_arrays(name: str, raw: bytes) -> dict[str, Any]:
+def _numpy_arrays(name: str, file: IO[bytes], zipped: bool) -> dict[str, Any]:
     try:
-        if raw.startswith(b"\x93"):
-            return {"counts": _npy(name, io.BytesIO(raw))}
-        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+        file.seek(0)
+        if not zipped:
+            return {"counts": _npy(name, file)}
+        with zipfile.ZipFile(file) as archive:
             members = {m.removesuffix(".npy"): m for m in archive.namelist() if m.endswith(".npy")}
             if not members:
                 raise _refusal(
@@ -107,22 +116,29 @@ def _npy(name: str, file: IO[bytes]) -> Any:
     npy = np.lib.format
     with warnings.catch_warnings(action="ignore"):
         read_header = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-        shape, _, dtype = read_header(file)
+        shape, fortran_order, dtype = read_header(file)
         if dtype.kind not in "iuf":
             raise _refusal(name, f"holds {dtype} values, not numbers", "save an array of counts")
         if math.prod(map(abs, shape)) > MAX_VALUES:
             raise _too_many(name)
-        file.seek(0)
-        return npy.read_array(file, allow_pickle=False)
+        values = np.empty(math.prod(shape))
+        for start in range(0, len(values), _PIECE_VALUES):  # in pieces, so that the array is never held twice
+            piece = values[start : start + _PIECE_VALUES]
+            piece[:] = np.frombuffer(file.read(len(piece) * dtype.itemsize), dtype, len(piece))
+        return values.reshape(shape, order="F" if fortran_order else "C")
 
 
 def _json_arrays(name: str, text: str) -> dict[str, Any]:
-    data = parse_json(text, name, "give one value, as SGLang saves it", parse_int=float)
+    shared_floats = lru_cache(maxsize=2**17)(float)  # equal counts then take the memory of one
+    data = parse_json(text, name, "give one list, or one object with logical_count", parse_int=shared_floats)
     return data if isinstance(data, dict) else {"counts": data}
 
 
 def _chosen_keys(name: str, arrays: Mapping[str, Any]) -> tuple[str, str | None]:
     """The keys of the counts and of their step numbers."""
+    keys = [key.lower() for key in arrays]
+    if not set(keys) & set(_COUNT_KEYS) and (placed := next((key for key in keys if key in _PLACEMENT_KEYS), None)):
+        raise _refusal(name, f"holds a placement ({placed}), not loads", "give the token counts of each expert")
     steps = next((key for key in arrays if key.lower() in _STEP_KEYS), None)
     counts = [key for key in arrays if key.lower() in _COUNT_KEYS] or [key for key in arrays if key != steps]
     if len(counts) != 1:
@@ -139,7 +155,7 @@ def _numbers(name: str, key: str, value: Any) -> Floats:
     if array.dtype.kind not in "iuf":
         raise _refusal(name, f"{key[:40]} holds something other than numbers", "give lists of numbers")
     with np.errstate(all="ignore"):
-        return array.astype(float)
+        return array.astype(float, copy=False)
 
 
 def _from_arrays(name: str, arrays: Mapping[str, Any]) -> Loads:
@@ -158,6 +174,17 @@ def _from_arrays(name: str, arrays: Mapping[str, Any]) -> Loads:
     return _checked(name, counts, steps, np.arange(counts.shape[1]))
 
 
+def _refuse_placement(name: str, record: Floats) -> None:
+    """Refuse a `record` [layers, experts] in which every layer holds each number from 0 to the same last one."""
+    layers, slots = record.shape
+    last = record.max()
+    if name and layers > 1 and max(7, slots / 2 - 1) <= last < slots:
+        every = np.arange(last + 1)
+        if all(np.array_equal(np.unique(layer), every) for layer in record):
+            message = f"holds a placement, not loads: every layer has each number from 0 to {last:.0f}"
+            raise _refusal(name, message, "give the token counts of each expert")
+
+
 def _checked(name: str, counts: Floats, steps: Indices, layers: Indices) -> Loads:
     *_, experts = counts.shape
     if len(layers) > MAX_LAYERS or experts > MAX_EXPERTS:
@@ -172,6 +199,7 @@ def _checked(name: str, counts: Floats, steps: Indices, layers: Indices) -> Load
         at_step = f"step {steps[step]}, " if len(steps) > 1 else ""
         key = f"{at_step}layer {layers[layer]}, expert {expert}"
         raise InputError(Problem(f"{counts[step, layer, expert]:g} is not a count", "use 0 or more", key, name))
+    _refuse_placement(name, counts[0])
     loaded = counts.sum(axis=2) > 1e-30
     if not loaded.any():
         raise _refusal(name, "every count is zero", "record the loads while the model runs")
@@ -181,4 +209,4 @@ def _checked(name: str, counts: Floats, steps: Indices, layers: Indices) -> Load
     if not loaded[kept].all():
         step, layer = np.argwhere(~loaded[kept])[0]
         raise _refusal(name, f"layer {layers[layer]} has no load at step {steps[step]}", "fill in or remove that step")
-    return Loads(counts[kept], steps, layers)
+    return Loads(counts if loaded.all() else counts[kept], steps, layers, int(layer_has_load[::-1].argmax()))

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
 from pangusim.arrays import Floats, Indices
+from pangusim.errors import InputError, Problem
 from pangusim.experts.arrays import device_loads, imbalance, in_order, normalised
+from pangusim.experts.engines import ENGINES
 from pangusim.experts.intervals import Interval, best_interval, compare_intervals
-from pangusim.experts.loads import LoadsSource, as_loads
+from pangusim.experts.loads import Loads, LoadsSource, as_loads
 from pangusim.experts.local_search import duplicates
 from pangusim.experts.solver import place
+from pangusim.io.files import write_file
 from pangusim.progress import Progress, no_progress
 from pangusim.result import Result
-from pangusim.spec.fields import Count, NonNegative, Size, Spec, validate
+from pangusim.spec.fields import Count, NonNegative, OneOf, Size, Spec, validate
+from pangusim.spec.model import MAX_LAYERS
 from pangusim.spec.routing import Rebalance
 
 if TYPE_CHECKING:
@@ -36,6 +42,8 @@ class PlacementSettings(Spec):
     window_steps: Size
     threshold: NonNegative
     move_cost: NonNegative
+    to: Annotated[str, OneOf(ENGINES.keys)] | None = None
+    dense_layers: Count = 0
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -56,6 +64,8 @@ class ExpertPlacement(Result):
     """The rebalancing intervals that were replayed. There are none if the input has a single record."""
     settings: PlacementSettings
     warnings: tuple[str, ...] = ()
+    usage: str = ""
+    """How to start the engine on the file that was written for it. Empty if none was."""
 
     @property
     def device_loads_before(self) -> Floats:
@@ -112,6 +122,25 @@ class ExpertPlacement(Result):
         )
 
 
+def _check_out(to: str | None, out: str | Path | None) -> None:
+    if to and not out:
+        raise InputError(Problem("is missing", "name the JSON file to write for the engine", "out"))
+    if out and not to:
+        raise InputError(Problem("is missing", f"name the engine that will load {out}: sglang or vllm-ascend", "to"))
+    if out and Path(out).suffix != ".json":
+        raise InputError(Problem("the engines tell a placement file by its name", "end it in .json", "out"))
+
+
+def _write_for_engine(placement: Indices, recorded: Loads, settings: PlacementSettings, out: str | Path) -> str:
+    """Write the file, and return how to use it."""
+    engine, layers = ENGINES[str(settings.to)], recorded.layers + settings.dense_layers
+    depth = int(layers[-1]) + 1 + recorded.unloaded_last_layers
+    if depth > MAX_LAYERS:
+        raise InputError(Problem(f"{depth:,} layers is over the limit of {MAX_LAYERS:,}", "number the layers from 0"))
+    write_file(out, json.dumps(engine.content(placement, layers, depth)) + "\n")
+    return engine.usage.format(path=out, moe_layers=len(layers), depth=depth, **dict(settings))
+
+
 def place_experts(
     loads: LoadsSource,
     devices: int,
@@ -122,6 +151,9 @@ def place_experts(
     window_steps: int = DEFAULT_REBALANCE.window_steps,
     threshold: float = DEFAULT_REBALANCE.threshold,
     move_cost: float = DEFAULT_MOVE_COST,
+    to: str | None = None,
+    out: str | Path | None = None,
+    dense_layers: int = 0,
     progress: Progress = no_progress,
 ) -> ExpertPlacement:
     """Place the experts of each layer on `devices` devices, so that the busiest device has as little load as possible.
@@ -134,13 +166,22 @@ def place_experts(
     `window_steps` steps, and moves a layer if that removes more than the share `threshold` of the excess load that
     the layer has with its experts in index order. `move_cost` is the time to move every expert, as a multiple of the
     experts' compute time in one balanced step. `progress` counts the replayed intervals.
+
+    With `to`, which is "sglang" or "vllm-ascend", the placement keeps to that engine's rules and is written to `out` in
+    its format. `dense_layers` is the number of the model's first layers that `loads` neither holds nor counts in its
+    layer numbers.
     """
     arguments = {"devices": devices, "spare_slots": spare_slots, "groups": groups, "nodes": nodes}
     arguments_of_replay = {"window_steps": window_steps, "threshold": threshold, "move_cost": move_cost}
-    settings = validate(PlacementSettings, arguments | arguments_of_replay)
+    arguments_of_engine = {"to": to, "dense_layers": dense_layers}
+    settings = validate(PlacementSettings, arguments | arguments_of_replay | arguments_of_engine)
+    _check_out(settings.to, out)
     recorded = as_loads(loads)
-    mean = normalised(recorded.counts).mean(axis=0)
-    placement = place(mean, settings.devices, settings.spare_slots, settings.groups, settings.nodes)
+    # Each record counts equally. This makes no copy of the counts, which can be large.
+    mean = normalised(np.einsum("sle,sl->le", recorded.counts, 1 / recorded.counts.sum(axis=2)))
+    repeats = settings.to is None or ENGINES[settings.to].allows_repeats
+    placement = place(mean, settings.devices, settings.spare_slots, settings.groups, settings.nodes, repeats=repeats)
+    usage = _write_for_engine(placement, recorded, settings, out) if out else ""
     records, intervals, warnings = len(recorded.steps), [], []
     if records > 1:
         latest = recorded.latest()
@@ -155,4 +196,6 @@ def place_experts(
             move_cost=settings.move_cost,
             progress=progress,
         )
-    return ExpertPlacement(placement, mean, recorded.layers, records, tuple(intervals), settings, tuple(warnings))
+    return ExpertPlacement(
+        placement, mean, recorded.layers, records, tuple(intervals), settings, tuple(warnings), usage
+    )

@@ -26,21 +26,27 @@ _RECOUNT_ROUNDS = 16
 _RECOUNT_WORK = 2**23
 
 
-def place(loads: Floats, devices: int, spare_slots: int = 0, groups: int = 1, nodes: int = 1) -> Indices:
+def place(
+    loads: Floats, devices: int, spare_slots: int = 0, groups: int = 1, nodes: int = 1, *, repeats: bool = True
+) -> Indices:
     """The placement [layers, devices, slots] with the lightest busiest device found for `loads` [layers, experts].
 
     `spare_slots` is the total over all devices. Each of `groups` runs of consecutive experts stays whole on one of
-    `nodes` nodes. Raises InputError if these numbers do not divide evenly.
+    `nodes` nodes. Without `repeats`, no device holds an expert twice. Raises InputError if these numbers do not
+    divide evenly.
     """
     layers, experts = loads.shape
     _check_shape(layers, experts, devices, spare_slots, groups, nodes)
     loads, slots = normalised(loads), (experts + spare_slots) // devices
+    if not repeats and slots > experts // nodes:
+        message = f"a device has {slots} slots for {experts // nodes} different experts, and may not hold one twice"
+        raise InputError(Problem(message, f"use at most {experts // nodes * devices - experts}", "spare_slots"))
     group_loads = loads.reshape(layers, groups, -1).sum(axis=2)
     greedy = pack(group_loads, nodes)
-    best = _place_on_nodes(loads, greedy, devices, slots)
+    best = _place_on_nodes(loads, greedy, devices, slots, repeats)
     evener = relieve(group_loads, greedy, np.zeros(layers), no_duplicates=False)
     if (differ := (evener != greedy).any(axis=(1, 2))).any():
-        other = _place_on_nodes(loads[differ], evener[differ], devices, slots)
+        other = _place_on_nodes(loads[differ], evener[differ], devices, slots, repeats)
         best[differ] = _better(loads[differ], best[differ], other)
     return np.sort(best, axis=2)
 
@@ -75,13 +81,15 @@ def _better(loads: Floats, first: Indices, second: Indices) -> Indices:
     return np.where((gain > np.where(fewer, -ROUNDING, ROUNDING))[:, None, None], second, first)
 
 
-def _place_on_nodes(loads: Floats, node_groups: Indices, devices: int, slots: int) -> Indices:
+def _place_on_nodes(loads: Floats, node_groups: Indices, devices: int, slots: int, repeats: bool) -> Indices:
     """`node_groups` is [layers, nodes, groups on a node]. Each node is then a problem of its own."""
     layers, nodes, _ = node_groups.shape
     size = loads.shape[1] // node_groups[0].size
     members = (node_groups[..., None] * size + np.arange(size)).reshape(layers * nodes, -1)
     local = loads[np.arange(layers).repeat(nodes)[:, None], members]
     placement = _search(local, devices // nodes, slots, nodes)
+    if not repeats and len(rows := np.flatnonzero(duplicates(placement).any(axis=(1, 2)))):
+        placement[rows] = _search_distinct(local[rows], devices // nodes, slots)
     placed: Indices = members[np.arange(len(members))[:, None, None], placement]
     return placed.reshape(layers, devices, slots)
 
@@ -113,6 +121,13 @@ def _search(loads: Floats, devices: int, slots: int, nodes: int) -> Indices:
         for start in (counts[rows], _spread_counts(loads[rows], devices, slots)):
             retry(rows, pack_replicas(loads[rows], _recount(loads[rows], start, devices), devices))
     return without_free_duplicates(loads, best, over_nodes(peaks(loads, best)))
+
+
+def _search_distinct(loads: Floats, devices: int, slots: int) -> Indices:
+    """The best placement found in which no device holds an expert twice, whatever that costs."""
+    start = pack_replicas(loads, _spread_counts(loads, devices, slots), devices)
+    start = without_free_duplicates(loads, start, np.full(len(loads), np.inf))
+    return relieve(loads, start, loads.sum(axis=1) / devices * (1 + TOLERANCE), no_duplicates=True)
 
 
 def _spread_counts(loads: Floats, devices: int, slots: int) -> Indices:

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from pangusim.errors import InputError, Problem
+from pangusim.io.controls import visible
 from pangusim.io.files import read_text
+from pangusim.io.units import has_thousands_mark
 
 MAX_NODES = 100_000  # with aliases expanded
 MAX_DEPTH = 40
@@ -24,6 +27,10 @@ KeyPath = tuple[str | int, ...]
 """The keys and list indices that lead from the top of a document to one value."""
 _TAG = "tag:yaml.org,2002:"
 _TOO_LARGE = f"over the limit of {MAX_NODES:,} values or {MAX_DEPTH} levels"
+_CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019"
+_CURLY_QUOTED = re.compile(f"[{_CURLY_QUOTES}]([^{_CURLY_QUOTES}]*)[{_CURLY_QUOTES}]")
+_JSON_START = re.compile(r"(?:\s*+(?://.*\n|/\*(?s:.*?)\*/))*+\s*+\{\s*+[\"/]")
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"|(?<![^\s,{\["\d])(//|/\*)')
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,28 @@ class Document:
         return problem.replaced(place=self.place(tuple(problem.key.split("."))))
 
 
+def _text(node: ScalarNode) -> str:
+    """The text of a scalar. Curly quotes around it, as a word processor types them, count as straight ones."""
+    quoted = None if node.style else _CURLY_QUOTED.fullmatch(node.value)
+    return visible(quoted[1] if quoted else node.value)
+
+
+def _split_number(nodes: list[Node]) -> str | None:
+    """A number such as 1,024 that YAML has taken as two of the `nodes` between a pair of brackets, if there is one."""
+    gaps = [
+        (f"{left.value},{right.value}", right.start_mark.column - left.end_mark.column)
+        for left, right in pairwise(nodes)
+        if isinstance(left, ScalarNode)
+        and isinstance(right, ScalarNode)
+        and left.end_mark.line == right.start_mark.line
+    ]
+    spaced = any(gap > 1 for _, gap in gaps)  # then a comma without a space means something else
+    tight = (text for text, gap in gaps if gap == 1 and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text))
+    return next((text for text in tight if spaced or has_thousands_mark(text)), None)
+
+
 def _scalar(node: ScalarNode) -> Any:
-    kind, text = str(node.tag).removeprefix(_TAG), node.value
+    kind, text = str(node.tag).removeprefix(_TAG), _text(node)
     if kind == "null":
         return None
     if kind == "bool":
@@ -76,6 +103,7 @@ class _Builder:
         self.nodes = 0
         self.lines: dict[KeyPath, int] = {}
         self.problems: list[Problem] = []
+        self.blanks: set[KeyPath] = set()
 
     def build(self, node: Node, path: KeyPath) -> Any:
         self.nodes += 1
@@ -86,7 +114,14 @@ class _Builder:
             raise InputError(Problem(f"the tag {node.tag} is not read", "write a plain value", place=place))
         self.lines.setdefault(path, node.start_mark.line + 1)
         if isinstance(node, ScalarNode):
+            if not node.value and not node.style:
+                self.blanks.add(path)
             return _scalar(node)
+        parts = [part for pair in node.value for part in pair] if isinstance(node, MappingNode) else node.value
+        if node.flow_style and (number := _split_number(parts)):  # type: ignore[attr-defined]
+            remedy = f"write {number.replace(',', '')} for one number, or put a space after the comma for two"
+            message = f"{number} looks like a number with a thousands separator, but is two values between brackets"
+            raise InputError(Problem(message, remedy, ".".join(map(str, path)), place))
         if isinstance(node, MappingNode):
             return self._mapping(node, path)
         return [self.build(item, (*path, i)) for i, item in enumerate(node.value)]
@@ -99,12 +134,18 @@ class _Builder:
             place = f"{self.name}:{line}"
             if not isinstance(key, str):
                 raise InputError(Problem("a key must be a plain name", "check the brackets", place=place))
+            key = _text(key_node)
+            if not key_node.style and re.search(f'["{_CURLY_QUOTES}]', key):
+                message = f"the key {key[:40]} has a curly or unmatched quotation mark"
+                raise InputError(Problem(message, 'write it between two straight quotes (")', place=place))
             if key in own:
                 first = self.lines[(*path, key)]
                 self.problems.append(Problem(f"repeats line {first}", "keep one of them", key, place))
                 continue
             self.lines[(*path, key)] = line
             value = self.build(value_node, (*path, key))
+            if key_node.style == '"' and node.flow_style and (*path, key) in self.blanks:  # never valid in JSON
+                self.problems.append(Problem("has no value", "give it one, or leave the key out", key, place))
             parts = value if isinstance(value, list) else [value]
             if key == "<<" and all(isinstance(part, dict) for part in parts):
                 for part in parts:
@@ -119,7 +160,17 @@ def _syntax_remedy(text: str) -> str:
         return "the file indents with both tabs and spaces, so use spaces throughout"
     if re.search(r"(?m)^[^#\n]*\uff1a", text):
         return "replace each full-width colon by ': '"
+    if re.search(f"(?m)^[^#\n]*[{_CURLY_QUOTES}]", text):
+        return 'replace the curly quotes by straight ones (")'
     return "check the indentation, brackets and quotes"
+
+
+def _refuse_json_comments(text: str, name: str) -> None:
+    """YAML would take such a comment as a part of the next key, or of the value before it."""
+    found = _STRING_OR_COMMENT.finditer(text) if _JSON_START.match(text) else ()
+    if comment := next((match for match in found if match[1]), None):
+        line = text.count("\n", 0, comment.start()) + 1
+        raise InputError(Problem(f"JSON cannot have a {comment[1]} comment", "remove it", place=f"{name}:{line}"))
 
 
 def parse_document(text: str, name: str, folder: Path = Path()) -> Document:
@@ -128,6 +179,7 @@ def parse_document(text: str, name: str, folder: Path = Path()) -> Document:
     # The parser is slow, so what is plainly too large is refused before it starts.
     if len(re.findall(r",|[:-] ", text)) > MAX_NODES or re.search(rf"(?:[\[{{]\s*){{{MAX_DEPTH + 1}}}", text):
         raise InputError(Problem(_TOO_LARGE, "is this the right file?", place=name))
+    _refuse_json_comments(text, name)
     builder = _Builder(name)
     try:
         with warnings.catch_warnings():
@@ -139,7 +191,7 @@ def parse_document(text: str, name: str, folder: Path = Path()) -> Document:
         cause = getattr(error, "problem", None) or str(error).split("\n")[0]
         raise InputError(Problem(f"not valid YAML or JSON ({cause})", _syntax_remedy(text), place=place)) from None
     data = None if root is None else builder.build(root, ())
-    return Document(data, name, folder, builder.lines, tuple(builder.problems))
+    return Document(data, name, folder, builder.lines, tuple(builder.problems), frozenset(builder.blanks))
 
 
 def read_document(path: str | Path) -> Document:

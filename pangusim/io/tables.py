@@ -1,29 +1,33 @@
-"""CSV as people save it: any common delimiter, a title above the header, blank rows, decimal commas."""
+"""CSV as people save it: any common delimiter, a title above the header, blank rows, totals, decimal commas."""
 
 import csv
 import io
-import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, chain, compress, islice, zip_longest
 from typing import NamedTuple
 
 from pangusim.errors import InputError, Problem
+from pangusim.io.controls import visible
+from pangusim.io.number_cells import NumberStyle, readings
+from pangusim.io.number_cells import is_number as is_number
 
 MAX_TABLE_BYTES = 64 * 2**20
 MAX_PROBLEMS = 20
 _DELIMITERS = "\t;,| "
 """A tie goes to the earlier one."""
 _SNIFFED_ROWS = 60
-_GROUPED = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{others} '\u2019]\d{{3}})+(?:[{mark}]\d*)?")
-    for mark, others in (".,", ",.")
-}
-_PLAIN = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
+_BLOCK_CELLS = 2**14
+_END = "\0"
+"""A line that is added after the text. It ends up inside a cell if a quotation mark is never closed."""
+_SUMMARY = re.compile(
+    r"(?:(?:grand|sub)[ _-]?)?(?:totals?|sum|mean|average|avg|median|min|max|std|summe|gesamt|mittelwert"
+    r"|合计|总计|小计|总和|求和|汇总|平均值?)\s*[:\uff1a]?",
+    re.IGNORECASE,
+)
 
 
 class Row(NamedTuple):
@@ -33,20 +37,80 @@ class Row(NamedTuple):
     cells: tuple[str, ...]
 
 
+class Block(NamedTuple):
+    """Some consecutive rows of a table, by column. The cells are not yet stripped."""
+
+    lines: Sequence[int]
+    columns: Sequence[Sequence[str]]
+
+    def rows(self) -> Iterator[Row]:
+        """The block's rows, with their cells stripped."""
+        cells = zip(*(map(_clean, column) for column in self.columns), strict=True)
+        return map(Row, self.lines, cells)
+
+
 @dataclass(frozen=True)
 class Table:
-    """A parsed CSV file. Cells are stripped text, and every row is as wide as the header."""
+    """A CSV file. Cells are stripped text, and every row is as wide as the header.
+
+    Blank rows, comments, repeats of the header and rows of totals are left out.
+    """
 
     path: str
     header: Row
     """The first row of the table. In a file without a header, this is data."""
-    rows: tuple[Row, ...]
     delimiter: str
+    text: str = field(repr=False)
+    first_line: int
+    """The rows below the header start at this line, or after it."""
+    margin: int = 0
+    """How many empty columns are to the left of the table."""
+    _styles: dict[tuple[int, ...], NumberStyle] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
         """The header's cells, as `column_name` spells them."""
         return tuple(map(column_name, self.header.cells))
+
+    @cached_property
+    def rows(self) -> tuple[Row, ...]:
+        """Every row below the header. They take about 30 times the file's size, so use `blocks` for a large file."""
+        return tuple(row for block in self.blocks() for row in block.rows())
+
+    def blocks(self) -> Iterator[Block]:
+        """The rows below the header, a few thousand cells at a time. Raises InputError for malformed rows."""
+        end = self.margin + len(self.names)
+        for lines, records in _records(self.text, self.delimiter, self.path, max(_BLOCK_CELLS // end, 1)):
+            if lines[0] < self.first_line or min(map(len, records)) <= self.margin:
+                kept = [n >= self.first_line and len(r) > self.margin for n, r in zip(lines, records, strict=True)]
+                lines, records = list(compress(lines, kept)), list(compress(records, kept))
+            # Only a row whose first cell is out of the ordinary needs a closer look.
+            if odd := set(filter(self._may_start_no_data, {record[self.margin] for record in records})):
+                kept = [record[self.margin] not in odd or self._is_data(record[self.margin :]) for record in records]
+                lines, records = list(compress(lines, kept)), list(compress(records, kept))
+            if records:
+                if max(map(len, records)) > end:
+                    refuse([self._too_wide(n, r) for n, r in zip(lines, records, strict=True) if any(r[end:])])
+                columns = list(islice(zip_longest(*records, fillvalue=""), self.margin, end))
+                yield Block(lines, columns + [("",) * len(records)] * (len(self.names) - len(columns)))
+
+    def _may_start_no_data(self, cell: str) -> bool:
+        return not cell.isdecimal() and (
+            (cell := cell.strip()) in ("", self.header.cells[0]) or cell[0] in "#`" or bool(_SUMMARY.fullmatch(cell))
+        )
+
+    def _is_data(self, record: Sequence[str]) -> bool:
+        cells = _trimmed(record)
+        if not cells or _is_comment(cells, len(self.names)):
+            return False
+        label, *others = filter(None, cells)
+        is_summary = _SUMMARY.fullmatch(label) and all(map(is_number, others))
+        return not is_summary and (cells != self.header.cells or all(map(is_number, cells[1:])))
+
+    def _too_wide(self, line: int, record: Sequence[str]) -> Problem:
+        message = f"has {len(_trimmed(record)) - self.margin} cells, but line {self.header.line} has {len(self.names)}"
+        remedy = f"remove the extra ones, or quote any cell that holds {self.delimiter!r}"
+        return Problem(message, remedy, place=f"{self.path}:{line}")
 
     def column(self, *names: str) -> int | None:
         """The index of the first of `names` that the header has, whatever its case and punctuation, or None."""
@@ -62,41 +126,49 @@ class Table:
         key = "" if column is None else f"column {self.header.cells[column][:40] or column + 1}"
         return Problem(message, remedy, key, f"{self.path}:{row.line}")
 
-    @cached_property
-    def decimal_mark(self) -> str | None:
-        """The decimal mark that the cells use, or None if a cell such as 1,234 could be read either way."""
-        cells = (cell for row in (self.header, *self.rows) for cell in row.cells)
-        for cell in cells:
-            if "," in cell or "." in cell:
-                marks = [mark for mark in ".," if _number(cell, mark) is not None]
-                if len(marks) == 1:
-                    return marks[0]
-        return None if self.delimiter == ";" else "."
+    def decimal_mark(self, mark: str, columns: tuple[int, ...], counts: bool = False) -> str | None:
+        """The decimal mark of a cell in `columns` that has only `mark`, before three digits. None if it is ambiguous.
+
+        Other columns are no guide: an id such as 1.2 says nothing about how a time was written.
+        """
+        if (style := self._styles.get(columns)) is None:
+            style = self._styles[columns] = NumberStyle()
+            for block in self.blocks():
+                style.observe(set().union(*(block.columns[column] for column in columns)))
+                if style.decimal_marks or style.thousands_marks:
+                    break
+        return style.decimal_mark(mark, self.delimiter, counts)
+
+    def value(self, cell: str, columns: tuple[int, ...], counts: bool = False) -> float:
+        """The finite number in a cell of `columns`, which hold `counts` or else measurements.
+
+        Raises an InputError, without a place, if the cell holds anything else or could be read in two ways.
+        """
+        if cell.isascii() and cell.isdigit() and len(cell) < 300:
+            return float(cell)
+        found = readings(cell)
+        if not found:
+            shown = repr(cell[:40]) if cell else "an empty cell"
+            raise InputError(Problem(f"{shown} is not a number", "write it like 1250.5"))
+        if len(set(found.values())) == 1:
+            return found.popitem()[1]
+        if mark := self.decimal_mark("," if found["."] > found[","] else ".", columns, counts):
+            return found[mark]
+        small, large = sorted(found.values())
+        message = f"{cell[:40]!r} is ambiguous: it could have a decimal mark or a thousands mark"
+        raise InputError(Problem(message, f"write {small:.4f} or {large:.0f}"))
 
     def number(self, row: Row, column: int) -> float:
         """The finite number in a cell. Raises an InputError that names the cell if it holds anything else."""
-        cell = row.cells[column]
-        if cell.isascii() and cell.isdigit() and len(cell) < 300:
-            return float(cell)
-        readings = {_number(cell, mark) for mark in self.decimal_mark or ".,"}
-        value = readings.pop()
-        if readings:
-            message, remedy = f"{cell[:40]!r} could have a decimal mark or a thousands mark", "save plain numbers"
-        elif value is None:
-            message, remedy = f"{repr(cell[:40]) if cell else 'an empty cell'} is not a number", "write it like 1250.5"
-        else:
-            return value
-        raise InputError(self.problem(row, message, remedy, column))
+        try:
+            return self.value(row.cells[column], (column,))
+        except InputError as error:
+            raise InputError(*(self.problem(row, p.message, p.remedy, column) for p in error.problems)) from None
 
 
 def column_name(title: str) -> str:
     """A column's title without case or punctuation, so that `Duration (us)` and `duration_us` are the same."""
     return re.sub(r"[\W_]+", "_", title.lower()).strip("_")
-
-
-def is_number(cell: str) -> bool:
-    """Whether a cell holds a number, with either decimal mark."""
-    return any(_number(cell, mark) is not None for mark in ".,")
 
 
 def refuse(problems: Sequence[Problem]) -> None:
@@ -108,61 +180,106 @@ def refuse(problems: Sequence[Problem]) -> None:
 
 
 def parse_table(text: str, path: str) -> Table:
-    """The table in `text`, which was read from `path`. The delimiter is found from the first lines."""
-    delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate))
-    rows = list(_rows(text, delimiter, path))
+    """The table in `text`, which was read from `path`. The delimiter and the header are found from the first lines."""
+    lines = list(islice(filter(str.strip, _lines(text[: 2**20])), _SNIFFED_ROWS))
+    delimiter = max(_DELIMITERS, key=lambda candidate: _fit(lines, candidate))
+    rows = _without_comments(text, delimiter, path)
     if not rows:
         raise InputError(Problem("has no rows", "give a CSV table", place=path))
-    header, *body = _without_margin(_without_title(rows))
-    width = len(header.cells)
-    body = [row for row in body if row.cells != header.cells or all(map(is_number, row.cells[1:]))]
-    refuse(
-        [
-            Problem(
-                f"has {len(row.cells)} cells, but line {header.line} has {width}",
-                f"remove the extra ones, or quote any cell that holds {delimiter!r}",
-                place=f"{path}:{row.line}",
-            )
-            for row in body
-            if len(row.cells) > width
-        ]
-    )
-    padded = (Row(row.line, row.cells + ("",) * (width - len(row.cells))) for row in body)
-    return Table(path, header, tuple(padded), delimiter)
+    rows = _without_title(rows)
+    margin = min(next(column for column, cell in enumerate(row.cells) if cell) for row in rows)
+    header = Row(rows[0].line, rows[0].cells[margin:])
+    return Table(path, header, delimiter, text, header.line + 1, margin)
 
 
-def _number(cell: str, mark: str) -> float | None:
-    cell = unicodedata.normalize("NFKC", cell)  # full-width digits, narrow spaces
-    if _GROUPED[mark].fullmatch(cell):
-        cell = re.sub(rf"[^\d{mark}+-]", "", cell)
-    elif mark == "," and "." in cell:
-        return None
-    cell = cell.replace(mark, ".")
-    return float(cell) if _PLAIN.fullmatch(cell) and math.isfinite(float(cell)) else None
+def _clean(cell: str) -> str:
+    cell = cell.strip()
+    return cell if cell.isprintable() else visible(cell)
 
 
-def _rows(text: str, delimiter: str, path: str) -> Iterator[Row]:
-    """Rows without their empty last cells. Blank rows, comments and Excel's `sep=` line are left out."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for record in reader:
-            cells = [cell.strip() for cell in record]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells and not cells[0].startswith(("# ", "sep=", "```")):
-                yield Row(line, tuple(cells))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        remedy = "check the quotation marks, or save it again as CSV"
-        raise InputError(Problem(str(error), remedy, place=f"{path}:{line}")) from None
+def _trimmed(record: Sequence[str]) -> tuple[str, ...]:
+    cells = list(map(_clean, record))
+    while cells and not cells[-1]:
+        cells.pop()
+    return tuple(cells)
 
 
-def _fit(text: str, delimiter: str) -> float:
-    """How many of the first lines `delimiter` splits into the same number of cells."""
-    lines = islice(filter(str.strip, text[: 2**20].split("\n")), _SNIFFED_ROWS)
-    try:
-        widths = Counter(map(len, csv.reader(lines, delimiter=delimiter, skipinitialspace=True)))
+def _lines(text: str) -> Iterator[str]:
+    """The lines with their ends. A piece is copied at a time, because StringIO takes four bytes for a character."""
+
+    def pieces() -> Iterator[str]:
+        start = 0
+        while start < len(text):
+            end = text.find("\n", start + 2**18) + 1 or len(text)
+            yield text[start:end].removesuffix("\n") + "\n"
+            start = end
+
+    return chain.from_iterable(map(io.StringIO, pieces()))
+
+
+def _records(text: str, delimiter: str, path: str, count: int) -> Iterator[tuple[Sequence[int], list[list[str]]]]:
+    """The records of the CSV text, `count` at a time, with the line that each starts at."""
+    reader = csv.reader(chain(_lines(text), [_END]), delimiter=delimiter, skipinitialspace=True)
+    while True:
+        first, records, failure = reader.line_num + 1, list[list[str]](), None
+        try:
+            records.extend(islice(reader, count))
+        except csv.Error as error:
+            failure = error
+        lines: Sequence[int] = range(first, reader.line_num + 2)
+        if failure or len(lines) > len(records) + 1:
+            lines = list(accumulate((1 + "".join(record).count("\n") for record in records), initial=first))
+            for line, record in zip(lines, records, strict=False):
+                _refuse_open_quote(record, delimiter, f"{path}:{line}")
+        if failure:
+            remedy = "close any open quotation mark in this row, or save the file again as CSV"
+            raise InputError(Problem(str(failure), remedy, place=f"{path}:{lines[-1]}"))
+        if records[-1:] == [[_END]]:
+            records.pop()
+        if not records:
+            return
+        yield lines[: len(records)], records
+
+
+def _refuse_open_quote(record: Sequence[str], delimiter: str, place: str) -> None:
+    """A cell may span lines, but not to the end of the file, and not over lines that look like rows."""
+    for column, cell in enumerate(record):
+        later = (line.split(delimiter) for line in cell.split("\n")[1:])
+        rows = (cells for cells in later if len(cells) >= max(column, 2) and any(map(is_number, map(_clean, cells))))
+        if cell.endswith(f"\n{_END}") or any(rows):
+            message = "a quotation mark opens in this row and does not close, so the next rows would be part of it"
+            raise InputError(Problem(message, "close the quote, or remove it", place=place))
+
+
+def _is_comment(cells: Sequence[str], width: int) -> bool:
+    """A row that starts with # is data if it has numbers in other cells, as a row with the id `# 1` has."""
+    has_numbers = len(cells) >= min(width, 3) and any(cell[:1].isdigit() for cell in cells[1:])
+    return cells[0].startswith(("sep=", "```")) or (cells[0].startswith("#") and not has_numbers)
+
+
+def _without_comments(text: str, delimiter: str, path: str) -> list[Row]:
+    """The first rows. A comment stays if it is the header, as `numpy.savetxt` writes one."""
+    records = (Row(lines[0], _trimmed(record)) for lines, (record,) in _records(text, delimiter, path, 1))
+    rows: list[Row] = []
+    comment = None
+    for row in filter(lambda row: row.cells, records):
+        if _is_comment(row.cells, len(rows[-1].cells) if rows else 3) or (not rows and row.cells[0][:1] == "#"):
+            comment = row if row.cells[0].startswith("#") else comment
+            continue
+        if comment and not rows and any(map(is_number, row.cells)) and any(row.cells[:1]):
+            titles = comment.cells[1:] if delimiter == " " and comment.cells[0] == "#" else comment.cells
+            if len(titles) >= len(row.cells) > 1 and not any(" " in title.strip("# ") for title in titles):
+                rows.append(Row(comment.line, titles))
+        rows.append(row)
+        if len(rows) >= _SNIFFED_ROWS:
+            break
+    return rows
+
+
+def _fit(lines: Sequence[str], delimiter: str) -> float:
+    """How many of `lines` the delimiter splits into the same number of cells."""
+    try:  # each line alone, so that an open quote hides no others
+        widths = Counter(len(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))) for line in lines)
     except csv.Error:
         return 0.0
     agreeing = max((count for width, count in widths.items() if width > 1), default=0)
@@ -171,18 +288,11 @@ def _fit(text: str, delimiter: str) -> float:
 
 def _without_title(rows: list[Row]) -> list[Row]:
     """A title has text in it, and fills few of the columns that the rows below it fill."""
-    filled = [sum(map(bool, row.cells)) for row in rows[:_SNIFFED_ROWS]]
+    filled = [sum(map(bool, row.cells)) for row in rows]
     usual = sorted(filled)[len(filled) * 3 // 4]
-    for start, (row, count) in enumerate(zip(rows, filled, strict=False)):
+    for start, (row, count) in enumerate(zip(rows, filled, strict=True)):
         if count >= usual or count > max(usual / 2, 2) or all(map(is_number, row.cells)):
             return rows[start:]
         if count == usual - 1 and not row.cells[0] and len(row.cells) == len(rows[start + 1].cells):
             return rows[start:]  # a header with an empty corner
     return rows
-
-
-def _without_margin(rows: list[Row]) -> list[Row]:
-    margin = 0
-    while not any(row.cells[margin] for row in rows):
-        margin += 1
-    return [Row(row.line, row.cells[margin:]) for row in rows] if margin else rows

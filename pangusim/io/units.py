@@ -48,6 +48,21 @@ def _scaled(value: object, units: Mapping[str, float], example: str) -> float:
     return number * units[unit.lower()]
 
 
+def has_thousands_mark(text: str) -> bool:
+    """Whether digits such as 6,144 or 1,024 are one size, and not a list such as 256,512 or 32,256.
+
+    They are if a later group starts with 0, or if they are a multiple of 256 and not a list of powers of two.
+    """
+    _, *groups = parts = re.findall(r"\d+", text)
+    is_round = int("".join(parts)) % 256 == 0 and any(int(group).bit_count() != 1 for group in groups)
+    return is_round or any(group.startswith("0") for group in groups)
+
+
+def may_be_list(value: object) -> bool:
+    """Whether `value` is text such as 256,512, which `parse_size` would read as one number."""
+    return isinstance(value, str) and bool(_THOUSANDS.fullmatch(value[:40])) and not has_thousands_mark(value[:40])
+
+
 def parse_number(value: object) -> float:
     """A plain number, a percentage or a ratio: `1.5`, `70%`, `2x`, `3:1`."""
     return _scaled(value, {"": 1.0, "%": 0.01, "x": 1.0, ":1": 1.0}, "1.5")

@@ -1,5 +1,7 @@
 """Measured runs: JSON lines as in the shipped `runs.jsonl`, or a CSV of scenario files and step times."""
 
+import difflib
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -8,17 +10,19 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from pangusim.errors import InputError, Problem, suggest
+from pangusim.errors import InputError, Problem
+from pangusim.io.controls import visible
 from pangusim.io.documents import Document
 from pangusim.io.files import is_file
 from pangusim.io.json_text import parse_json
-from pangusim.io.tables import Row, Table, refuse
+from pangusim.io.tables import Row, Table, is_number, refuse
 from pangusim.io.units import parse_number, parse_seconds
 from pangusim.spec.fields import Count, Factor, Spec, validate
 from pangusim.spec.loading import load_scenario
 from pangusim.spec.measurements import MeasuredRun, set_of
 
 MAX_RUNS = 10_000
+_LOG = logging.getLogger("pangusim")
 _JSON_REMEDY = "write one whole run on each line"
 _SKIPPED = re.compile(r"\s*(#|//|```|$)")
 _STEP_TIME_COLUMNS = {
@@ -28,6 +32,7 @@ _STEP_TIME_COLUMNS = {
     "seconds": 1.0,
     "step_time_ms": 1e-3,
 }
+_PROSE_COLUMN = re.compile(r"(note|remark|comment|description|source|备注)s?")
 _COLUMNS = {
     "scenario": ("scenario", "scenario_file", "file", "path"),
     "step_time_s": tuple(_STEP_TIME_COLUMNS),
@@ -40,7 +45,7 @@ def _seconds(value: object) -> float:
     return parse_seconds(value) if str(value).strip()[-1:].isalpha() else parse_number(value)
 
 
-Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else str(value))]
+Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else visible(str(value)))]
 
 
 class _Measured(Spec):
@@ -163,35 +168,56 @@ def is_run_table(table: Table) -> bool:
     return any(name in _COLUMNS["scenario"] or name in _STEP_TIME_COLUMNS for name in table.names)
 
 
-def _table_columns(table: Table) -> dict[str, int]:
+def _table_columns(table: Table, notify: Callable[[str], None]) -> dict[str, int]:
     found = {key: index for key, names in _COLUMNS.items() if (index := table.column(*names)) is not None}
-    header, known = table.header, [name for names in _COLUMNS.values() for name in names]
-    refuse(
-        [
-            table.problem(header, f"has no column {key}", "add it")
-            for key in ("scenario", "step_time_s")
-            if key not in found
-        ]
-        + [
-            table.problem(header, f"unknown column {name!r}", suggest(name, _COLUMNS))
-            for name in table.names
-            if name and name not in known
-        ]
-    )
+    others = [name for index, name in enumerate(table.names) if name and index not in found.values()]
+
+    def remedy(key: str) -> str:
+        near = difflib.get_close_matches(key, others, n=1)
+        return f"rename {near[0]!r} if that is meant" if near else "add it"
+
+    missing = [key for key in ("scenario", "step_time_s") if key not in found]
+    refuse([table.problem(table.header, f"has no column {key}", remedy(key)) for key in missing])
+    for name in others:
+        near = difflib.get_close_matches(name, _COLUMNS.keys() - found.keys(), n=1, cutoff=0.75)
+        hint = f"did you mean {near[0]!r}?" if near else ""
+        notify(table.problem(table.header, f"the column {name!r} is ignored", hint))
     return found
 
 
-def read_run_table(table: Table, changes: Mapping[str, Any]) -> list[MeasuredRun]:
-    """The runs in a table of scenario files and step times. The files are looked for beside the table."""
-    columns, path = _table_columns(table), Path(table.path)
+def _measured(table: Table, row: Row, column: int) -> float:
+    """The number in a cell. An unquoted decimal comma leaves its decimals in the next column, which is caught if that
+    column is for text."""
+    whole, decimals = (*row.cells, "")[column : column + 2]
+    if table.delimiter == "," and whole.isdecimal() and decimals.isdecimal():
+        name = table.names[column + 1]
+        texts = (other.cells[column + 1] for other in table.rows[:100])
+        if _PROSE_COLUMN.fullmatch(name) or (name != "id" and not all(not text or is_number(text) for text in texts)):
+            message = f"{whole},{decimals} could have a decimal comma, or be {whole} and the {name} {decimals}"
+            raise InputError(table.problem(row, message, f"write {whole}.{decimals} or {whole}.0", column))
+    return table.number(row, column)
+
+
+def read_run_table(
+    table: Table, changes: Mapping[str, Any], notify: Callable[[str], None] = _LOG.warning
+) -> list[MeasuredRun]:
+    """The runs in a table of scenario files and step times. The files are looked for beside the table.
+
+    `notify` is told of each column that is ignored.
+    """
+    columns, path = _table_columns(table, notify), Path(table.path)
     unit_s = _STEP_TIME_COLUMNS[table.names[columns["step_time_s"]]]
 
     def read(row: Row) -> MeasuredRun:
         run: dict[str, Any] = {key: row.cells[index] for key, index in columns.items() if row.cells[index]}
         time = run.pop("step_time_s", "")
-        measured = {"step_time_s": time if time[-1:].isalpha() else table.number(row, columns["step_time_s"]) * unit_s}
+        column = columns["step_time_s"]
+        if time[-1:].isalpha() and (unit := re.fullmatch(r"(.*\d)\s*(\D+)", time)) and is_number(unit[1]):
+            number = table.number(Row(row.line, (unit[1],) * len(row.cells)), column)
+            time = f"{number} {unit[2]}"
+        measured = {"step_time_s": time if time[-1:].isalpha() else _measured(table, row, column) * unit_s}
         if run.pop("peak_memory_gib", None):
-            measured["peak_memory_gib"] = table.number(row, columns["peak_memory_gib"])
+            measured["peak_memory_gib"] = _measured(table, row, columns["peak_memory_gib"])
         if "scenario" in run:
             run["scenario"] = run["scenario"].replace("\\", "/")
         return _build_run(run | {"measured": measured}, path, row.line, changes)

@@ -1,6 +1,7 @@
 """A search space: a base scenario, the keys that vary over it, and the limits on the result."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pangusim.errors import InputError, Problem, suggest
 from pangusim.io.documents import Document, KeyPath, read_document
 from pangusim.io.files import is_file, shipped
-from pangusim.io.units import parse_number, parse_size
+from pangusim.io.units import may_be_list, parse_number, parse_size
 from pangusim.spec.fields import (
     MAX_DEVICES,
     MAX_DIMENSION,
@@ -65,7 +66,12 @@ def _values(least: int = 1, most: int = MAX_DIMENSION) -> BeforeValidator:
         if isinstance(given, Mapping):
             values = list(_stepped(given))
         else:
-            values = [parse_size(item) for item in (given if isinstance(given, list | tuple) else [given])]
+            items = given if isinstance(given, list | tuple) else [given]
+            if text := next(filter(may_be_list, items), None):
+                parts = re.findall(r"\d+", text)
+                remedy = f"write [{', '.join(parts)}] for a list, or {''.join(parts)} for one value"
+                raise _invalid(f"{text} could be a list, or one number with a thousands separator", remedy)
+            values = [parse_size(item) for item in items]
         if not 1 <= len(values) <= MAX_VALUES:
             raise _invalid(f"needs from 1 to {MAX_VALUES:,} values", "use a list, or a range with a wider step")
         if min(values) < least or max(values) > most:

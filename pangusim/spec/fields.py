@@ -5,8 +5,11 @@ import inspect
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise
+from operator import getitem
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import (
@@ -27,6 +30,7 @@ from pangusim.io.documents import Document, KeyPath
 
 MAX_DIMENSION = 2**24
 MAX_DEVICES = 2**22
+_NO_VALUE = ("has no value", "give it one, or leave the key out")
 
 
 def _field_docstrings(spec: type) -> dict[str, str]:
@@ -177,7 +181,7 @@ def _explain(spec: type[BaseModel], error: Mapping[str, Any]) -> tuple[str, str]
         examples = getattr(field_at(spec, path), "examples", None)
         return "is missing", f"add it, such as {path[-1]}: {examples[0]}" if examples else "add it"
     if error["input"] is None:
-        return "has no value", "give it one, or leave the key out"
+        return _NO_VALUE
     if kind == "value_error":
         return str(limits["error"]), ""
     if kind == "greater_than_equal":
@@ -216,9 +220,29 @@ def field_at(spec: type[BaseModel], path: KeyPath) -> object:
     return field_at(nested, path[1:]) if nested and path[1:] else found
 
 
+def _blank_keys(spec: type[BaseModel], data: Any, document: Document, at: KeyPath) -> list[Problem]:
+    """A problem for each key of `spec` with nothing after it, which an optional field would take as left out."""
+    problems = []
+    for path in sorted(document.blanks, key=lambda path: document.lines.get(path, 0)):
+        below = path[len(at) :]
+        if path[: len(at)] != at or not below:
+            continue
+        field = field_at(spec, tuple(part for part in below if isinstance(part, str)) or ("",))
+        with suppress(LookupError, TypeError):  # a later change has removed the key
+            is_section = _nested(getattr(field, "annotation", None))
+            if field and not is_section and reduce(getitem, below, data) is None:
+                problems.append(document.problem(path, *_NO_VALUE))
+    return problems
+
+
 def validate(spec: type[S], data: object, document: Document | None = None, at: KeyPath = ()) -> S:
     """Build `spec` from `data`, which sits at the key `at` of `document`. Raises InputError with every problem."""
+    document = document or Document(data)
+    blank = _blank_keys(spec, data, document, at)
     try:
-        return spec.model_validate(data)
+        built = spec.model_validate(data)
     except ValidationError as failure:
-        raise _input_error(spec, failure, document or Document(data), at) from None
+        raise InputError(*dict.fromkeys([*_input_error(spec, failure, document, at).problems, *blank])) from None
+    if blank:
+        raise InputError(*blank)
+    return built

@@ -106,7 +106,7 @@ def resolve_scenario(document: Document, check: Callable[[Scenario], list[Proble
     name = data["cluster"].get("hardware") if isinstance(data.get("cluster"), Mapping) else None
     profile = attempt(lambda: load_profile(name, document, ("cluster", "hardware"))) if isinstance(name, str) else None
     if problems or job is None or model is None or profile is None:
-        raise InputError(*problems)
+        raise InputError(*dict.fromkeys(problems))
 
     shipped = str(name).strip().lower() in profile_names()
     cluster = job.cluster.model_copy(update={"hardware": profile.path.stem if shipped else str(profile.path)})

@@ -26,6 +26,7 @@ DENSE = {
     "hidden_size": 256,
     "intermediate_size": 512,
     "num_attention_heads": 8,
+    "num_key_value_heads": 8,
     "vocab_size": 1000,
 }
 MOE = DENSE | {"num_experts": 8, "num_experts_per_tok": 2}
@@ -46,8 +47,11 @@ def initials(names):
     [
         ({"model_type": "qwen3_moe", "decoder_sparse_step": 2}, "dmdmdm"),
         ({"model_type": "qwen3_moe", "mlp_only_layers": [1, 5]}, "mdmmmd"),
-        ({"model_type": "deepseek", "moe_layer_freq": 2, "first_k_dense_replace": 1}, "ddmdmd"),
-        ({"model_type": "deepseek", "moe_layer_freq": [0, 1, 1, 0, 1, 1]}, "dmmdmm"),
+        (
+            {"model_type": "deepseek", "moe_intermediate_size": 64, "moe_layer_freq": 2, "first_k_dense_replace": 1},
+            "ddmdmd",
+        ),
+        ({"model_type": "deepseek", "moe_intermediate_size": 64, "moe_layer_freq": [0, 1, 1, 0, 1, 1]}, "dmmdmm"),
         ({"model_type": "ernie4_5_moe", "moe_layer_start_index": 2, "moe_layer_end_index": 4}, "ddmmmd"),
         (
             {"model_type": "llama4_text", "interleave_moe_layer_step": 3, "intermediate_size_mlp": 64},

@@ -1,12 +1,14 @@
 """How model families differ: what they call each key, and what no key announces.
 
 The facts are those of the model classes in transformers 5.27 (github.com/huggingface/transformers), and of
-github.com/vllm-project/vllm-ascend for Pangu. A new family is one row of `FAMILIES`.
+github.com/vllm-project/vllm-ascend for Pangu. A new family is one row here and one in class_sizes.py.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from pangusim.spec.huggingface.class_sizes import CLASS_SIZES, REQUIRED
 
 OWN_TYPE = "pangusim"
 """The `model_type` of a config in our own keys, for a model that no published class can build."""
@@ -39,12 +41,16 @@ SYNONYMS: Mapping[str, str] = {
     "moe_intermediate_size": "ffn_config.ffn_hidden_size expert_ffn_hidden_size intermediate_size",
     "n_shared_experts": "num_shared_experts moe_num_shared_experts num_shared_expert",
     "shared_expert_intermediate_size": (
-        "moe_shared_expert_intermediate_size shared_intermediate_size share_expert_dim"
+        "moe_shared_expert_intermediate_size shared_intermediate_size share_expert_dim share_expert_dims"
     ),
     "first_k_dense_replace": "num_dense_layers moe_layer_start_index moe_layer_num_skipped",
     "n_group": "num_expert_group",
     "num_nextn_predict_layers": "num_mtp_layers mtp_num_hidden_layers num_mtp_modules",
     "layer_types": "layers_block_type",
+    "moe_layers": "moe_layers_enum",
+    "swa_num_attention_heads": "num_sliding_attention_heads attention_other_setting.num_attention_heads",
+    "swa_num_key_value_heads": "attention_other_setting.num_attention_groups",
+    "attention_head_gate": "use_head_wise_attn_gate",
     "kda_layers": "linear_attn_config.kda_layers",
     "sliding_window_pattern": "_sliding_window_pattern global_attn_every_n_layers",
     "decoder_sparse_step": "interleave_moe_layer_step moe_layer_interval",
@@ -60,6 +66,8 @@ class Family:
     """Values for the keys that a config leaves out."""
     names: Mapping[str, str] = field(default_factory=dict)
     """Where this family keeps a value, in place of our own name and its synonyms. Empty: it has no key."""
+    required: tuple[str, ...] = ()
+    """Keys that are optional for other families, and that this family's configs must have."""
 
     def but(self, names: Mapping[str, str] | None = None, **defaults: Any) -> "Family":
         """A family like this one, with these other names for keys and these other defaults."""
@@ -67,7 +75,10 @@ class Family:
 
     def spellings(self, key: str) -> list[str]:
         """The names that this family's configs may give one of `Model`'s keys, in order of preference."""
-        return self.names.get(key, f"{key} {SYNONYMS.get(key, '')}").split()
+        names = self.names.get(key, f"{key} {SYNONYMS.get(key, '')}").split()
+        if key == "moe_intermediate_size" and (key in self.defaults or key in self.required):
+            names.remove("intermediate_size")  # in this family that is the width of the dense layers
+        return names
 
 
 PLAIN = Family()
@@ -143,8 +154,9 @@ _ROWS: Mapping[str, Family] = {
     "mimo_v2_flash": PLAIN.but(_NO_OUT_BIAS, attention_sinks="sliding", swa_key_value_factor=2),
     "minimax minimax_m1 minimax_text_01": _MIXTRAL.but(linear="lightning"),
     "minimax_m2": _OLMO.but(head_dim=128),
+    "step3p5": PLAIN.but(qk_norm=True, attention_head_gate=True, head_dim=128, first_k_dense_replace=3),
     "apertus": PLAIN.but(gated_mlp=False, qk_norm=True),
-    "starcoder2": _TIED.but(gated_mlp=False, norm_bias=True),
+    "starcoder2": _TIED.but(gated_mlp=False, norm_bias=True, mlp_bias=True, qkv_bias=True, attention_out_bias=True),
     "arcee": PLAIN.but(gated_mlp=False),
     "nemotron": PLAIN.but(gated_mlp=False, norm_bias=True),
     "nemotron_h": PLAIN.but(gated_mlp=False, head_dim=128, linear="mamba", one_block_layers=True),
@@ -168,7 +180,11 @@ _ROWS: Mapping[str, Family] = {
     "exaone_moe": _EXAONE.but(n_shared_experts=1, first_k_dense_replace=1),
     "afmoe": _EXAONE.but(head_dim=128, sandwich_norm=True, attention_output_gate=True, router_bias=True),
 }
-FAMILIES: Mapping[str, Family] = {name: row for names, row in _ROWS.items() for name in names.split()}
+FAMILIES: Mapping[str, Family] = {
+    name: Family({**row.defaults, **CLASS_SIZES.get(name, {})}, row.names, REQUIRED.get(name, ()))
+    for names, row in _ROWS.items()
+    for name in names.split()
+}
 
 UNSUPPORTED: Mapping[str, str] = {
     "jamba": "Mamba-1 layers",

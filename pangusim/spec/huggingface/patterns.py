@@ -1,9 +1,10 @@
 """Which block each layer has, from the many ways in which configs say so."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from pangusim.errors import InputError, Problem, suggest
 from pangusim.spec.fields import Count, Size, Spec
@@ -18,10 +19,15 @@ class PatternError(InputError):
     """A fault in a config's layer pattern. Its problems have a key, and the reader adds their place in the file."""
 
 
+def _from_text(layers: object) -> object:
+    return re.findall(r"[^\s,]+", layers) if isinstance(layers, str) else layers
+
+
 class Pattern(Spec):
     """The keys that place blocks in layers, or switch them off."""
 
     num_hidden_layers: Annotated[Size, Field(le=MAX_LAYERS)] = Field(examples=[61])
+    num_nextn_predict_layers: Count = 0
 
     layer_types: Names | None = None
     hybrid_override_pattern: str | None = None
@@ -47,7 +53,7 @@ class Pattern(Spec):
 
     n_routed_experts: Count = 0
     mlp_layer_types: Names | None = None
-    moe_layers: Numbers | None = None
+    moe_layers: Annotated[Numbers, BeforeValidator(_from_text)] | None = None
     moe_layer_freq: Numbers | Size = 1
     first_k_dense_replace: Count = 0
     moe_layer_end_index: Annotated[int, Field(ge=-1)] = -1
@@ -78,11 +84,14 @@ class Pattern(Spec):
         return "chunked" if self.attention_chunk_size else "full"
 
     def listed(self, key: str, meanings: Mapping[Any, T], spare: int = 0) -> list[T]:
-        """The meaning of each entry of `key`, which has one entry for each layer and up to `spare` more."""
+        """The meaning of each entry of `key`, which has one entry for each layer and up to `spare` more.
+
+        It may also end with an entry for each MTP layer.
+        """
         entries, count = getattr(self, key), self.num_hidden_layers
         if len(set(entries)) == 1:  # a uniform list holds at any depth
             entries = entries[:1] * count
-        if not count <= len(entries) <= count + spare:
+        if not count <= len(entries) <= count + spare and len(entries) != count + self.num_nextn_predict_layers:
             raise PatternError(Problem(f"has {len(entries)} entries", f"give one for each of the {count} layers", key))
         known = {str(name).lower(): meaning for name, meaning in meanings.items()}
         names = [str(entry).strip().lower() for entry in entries[:count]]

@@ -133,7 +133,7 @@ def _unused(values: Mapping[str, Any], pattern: Pattern, layers: list[Layer]) ->
     else:
         unused |= {"qk_nope_head_dim", "qk_rope_head_dim"}
     if "sliding" not in mixers:
-        unused.add("swa_num_key_value_heads")
+        unused |= {"swa_num_key_value_heads", "swa_num_attention_heads"}
     # A top-k without any count of experts is a fault, which Model reports.
     count_is_missing = "num_experts_per_tok" in values and "n_routed_experts" not in values
     if not count_is_missing and all(layer.feed_forward != "moe" for layer in layers):
@@ -178,7 +178,11 @@ def _open(data: Mapping[str, Any], document: Document, at: KeyPath) -> tuple[_Co
         remedy = "describe the nearest model in pangusim's own keys (docs/models.md)"
         raise InputError(document.problem(type_key, message, remedy))
     family = next((FAMILIES[name] for name in types if name in FAMILIES), PLAIN)
-    return _Config(values, source=document, at=at, paths=paths, family=family), types
+    config = _Config(values, source=document, at=at, paths=paths, family=family)
+    if missing := [key for key in family.required if not config.spelling(key)]:
+        remedy = f"add it, because the default of {types[0]} is not known"
+        raise InputError(*(config.problem((key,), "is missing", remedy) for key in missing))
+    return config, types
 
 
 def from_config(data: Mapping[str, Any], document: Document | None = None, at: KeyPath = ()) -> Model:

@@ -1,0 +1,103 @@
+"""No output replaces an input, and a scenario from someone else reads no local file."""
+
+from pathlib import Path
+
+import pytest
+
+import pangusim
+from pangusim import InputError, load_scenario
+from pangusim.io.access import no_local_files, separate_inputs
+from pangusim.io.files import read_text, shipped, write_file
+from pangusim.report.content.document import Report, Section, Table
+from pangusim.report.output import write_report
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "validate march-runs.csv --report march.html",
+        "estimate uses-config.yaml --trace config.json",
+        "estimate uses-config.yaml --trace link",
+        "estimate llama-8b.yaml --set cluster.hardware=ours.yaml --trace hw-cp1252.yaml",
+        "estimate llama-8b.yaml --set routing.loads=loads-total-row.csv --trace loads-total-row.csv",
+        "calibrate march-runs.csv --hardware ascend-910b2 --out llama-8b.yaml",
+        "search space.yaml --out .",
+    ],
+)
+def test_a_command_never_replaces_what_it_read(command, folder, cli):
+    Path("link").symlink_to("config.json")
+    Path("ours.yaml").write_text("extends: hw-cp1252.yaml")
+    Path("space.yaml").write_text(Path("uses-config.yaml").read_text() + "vary: {num_hidden_layers: [4, 8]}")
+    before = contents(folder)
+    run = cli(*command.split())
+    assert (run.status, contents(folder)) == (2, before)
+    assert "would overwrite an input" in run.err
+
+
+def test_a_function_never_replaces_what_was_read_for_it(folder):
+    scenario = load_scenario("uses-config.yaml")
+    with pytest.raises(InputError, match="would overwrite an input"):
+        pangusim.write_trace(scenario, folder / "config.json")
+
+
+def test_what_an_earlier_command_read_can_be_replaced(folder):
+    read_text("config.json")
+    with separate_inputs():
+        write_file("config.json", "new")
+    assert Path("config.json").read_text() == "new"
+
+
+def test_a_shipped_file_is_never_replaced():
+    profile = shipped("hardware") / "h100.yaml"
+    with separate_inputs(), pytest.raises(InputError, match="a shipped file"):
+        write_file(profile, profile.read_bytes())
+
+
+def report_of(number):
+    import pandas as pd
+
+    return Report(title="T", answer=["A"], sections=[Section("S", [Table("rows", "R", pd.DataFrame({"x": [number]}))])])
+
+
+@pytest.mark.parametrize("first", ["plan.html", "plan.md"])
+@pytest.mark.parametrize("second", ["plan.html", "plan.md"])
+def test_a_side_file_is_replaced_only_as_a_report_left_it(first, second, folder):
+    write_report(report_of(1), first)
+    write_report(report_of(2), second)
+    assert Path("plan-rows.csv").read_text() == "x\n2\n"
+
+    Path("plan-rows.csv").write_text("x,mine\n2,yes\n")
+    before = contents(folder)
+    with pytest.raises(InputError, match=r"plan-rows\.csv: .* no report here wrote it"):
+        write_report(report_of(3), second)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("key", "file"),
+    [("model", "config.json"), ("cluster.hardware", "hw-escape.yaml"), ("routing.loads", "loads-total-row.csv")],
+)
+def test_local_files_can_be_shut_out_without_telling_which_exist(key, file, folder):
+    scenario = load_scenario("capacity-half.yaml").to_dict()
+
+    def refusal():
+        with no_local_files(), pytest.raises(InputError) as caught:
+            load_scenario(scenario, {key: str(folder / file)})
+        return str(caught.value)
+
+    with no_local_files():
+        assert load_scenario(scenario).cluster.devices == 32
+    while_it_exists = refusal()
+    Path(file).unlink()
+    assert refusal() == while_it_exists
+
+
+def test_a_permitted_profile_cannot_extend_a_local_one(folder):
+    scenario = load_scenario("llama-8b.yaml").to_dict()
+    write_file("uploads/ours.yaml", "extends: ../hw-escape.yaml")
+    with no_local_files("uploads"), pytest.raises(InputError, match="extends"):
+        load_scenario(scenario, {"cluster.hardware": "uploads/ours.yaml"})
