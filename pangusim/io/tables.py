@@ -268,7 +268,8 @@ def _without_comments(text: str, delimiter: str, path: str) -> list[Row]:
             continue
         if comment and not rows and any(map(is_number, row.cells)) and any(row.cells[:1]):
             titles = comment.cells[1:] if delimiter == " " and comment.cells[0] == "#" else comment.cells
-            if len(titles) >= len(row.cells) > 1 and not any(" " in title.strip("# ") for title in titles):
+            fits = len(titles) == len(row.cells) or (len(titles) > len(row.cells) and delimiter != " ")
+            if fits and len(row.cells) > 1 and not any(" " in title.strip("# ") for title in titles):
                 rows.append(Row(comment.line, titles))
         rows.append(row)
         if len(rows) >= _SNIFFED_ROWS:

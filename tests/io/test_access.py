@@ -23,12 +23,13 @@ def contents(folder):
         "estimate uses-config.yaml --trace config.json",
         "estimate uses-config.yaml --trace link",
         "estimate llama-8b.yaml --set cluster.hardware=ours.yaml --trace hw-cp1252.yaml",
-        "estimate llama-8b.yaml --set routing.loads=loads-total-row.csv --trace loads-total-row.csv",
+        "estimate uses-config.yaml --set routing.loads=loads.csv --trace loads.csv",
         "calibrate march-runs.csv --hardware ascend-910b2 --out llama-8b.yaml",
         "search space.yaml --out .",
     ],
 )
 def test_a_command_never_replaces_what_it_read(command, folder, cli):
+    Path("loads.csv").write_text(",".join(["5"] * 16))
     Path("link").symlink_to("config.json")
     Path("ours.yaml").write_text("extends: hw-cp1252.yaml")
     Path("space.yaml").write_text(Path("uses-config.yaml").read_text() + "vary: {num_hidden_layers: [4, 8]}")

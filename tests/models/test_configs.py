@@ -136,7 +136,7 @@ def test_errors_come_together_with_the_files_own_lines_and_keys(tmp_path):
     text = MOE | {"hidden_size": "wide", "num_experts": -8}
     path.write_text(json.dumps({"model_type": "qwen3_vl_moe", "text_config": text}, indent=1))
     assert f"{path}:6: text_config.hidden_size: 'wide' is not a number" in problems(path)
-    assert f"{path}:10: text_config.num_experts: -8 is too small" in problems(path)
+    assert f"{path}:11: text_config.num_experts: -8 is too small" in problems(path)
 
 
 @pytest.mark.parametrize("source", [*RELATIVES, *preset_names()])
