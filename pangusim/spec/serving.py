@@ -33,6 +33,10 @@ class NumberFormat:
             return chip.int8_speedup
         return chip.fp8_speedup if self.bits == 8 else max(chip.fp4_speedup, chip.fp8_speedup)
 
+    def is_widened_on(self, chip: Chip) -> bool:
+        """Whether the chip must convert these values to 8 bits before it can multiply them."""
+        return self.bits == 4 and (self.is_integer or chip.fp4_speedup <= 1)
+
     def runs_on(self, chip: Chip) -> bool:
         """Whether the chip can compute with it. A chip with FP8 but no FP4 widens FP4 weights as it reads them."""
         return self.bits == 16 or self.is_integer or not {"fp8", "mxfp8"}.isdisjoint(chip.precisions)
