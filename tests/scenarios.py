@@ -31,12 +31,13 @@ MODULES = [
     "mla_kv",
     "layernorm",
     "mlp",
+    "mlp_act",
     "moe",
     "moe_act",
     "permute",
     "shared_experts",
 ]
-SWAPS = ["attention", "probs", "expert_input", "optimizer"]
+SWAPS = ["attention", "attention_output", "probs", "expert_input", "optimizer"]
 
 
 def scenario(model=MOE, hardware="ascend-910b2", devices=64, changes=None, **plan):
@@ -138,6 +139,9 @@ def scenarios(draw):
         "training.global_batch": micro_batches * dp * plan["micro_batch"],
         "training.precision": draw(st.sampled_from(profile.chip.precisions)),
         "software.host": draw(st.sampled_from(["eager", "tuned", "graph"])),
+        "training.optimizer": draw(st.sampled_from(["adam", "adam", "muon"])),
+        "software.master_bytes": draw(st.sampled_from([4, 2, 0])),
+        "software.narrow_activations": draw(st.booleans()),
         "software.grad_bytes": draw(st.sampled_from([4, 2])),
         "cluster.network.oversubscription": draw(st.sampled_from([1, 4])),
     } | {f"software.{key}": False for key in draw(subsets(["flash_attention", "grouped_gemm", "fused_permute"]))}
@@ -155,8 +159,10 @@ def scenarios(draw):
     options = {
         "plan.recompute": "full" if draw(st.integers(0, 4)) == 4 else usable(MODULES),
         "plan.recompute_layers": draw(layers),
+        "plan.recompute_rest": usable(["layernorm", "mlp_act", "moe_act"]),
+        "plan.layers_counted_in": draw(st.sampled_from(["chunk", "rank"])),
         "plan.swap_layers": draw(layers),
         "plan.swap": usable(SWAPS),
-        "plan.overlap": usable([*(["ep"] if overlaps_ep else []), "tp", "cp", "dp", "pp"]),
+        "plan.overlap": usable([*(["ep"] if overlaps_ep else []), "tp", "cp", "dp", "pp", "moe"]),
     }
     return pangusim.load_scenario(base, options)

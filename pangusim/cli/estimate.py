@@ -18,7 +18,6 @@ from pangusim.cli.common import (
     say,
     warn,
 )
-from pangusim.errors import InputError, Problem
 from pangusim.formats.chrome_trace import write_trace
 from pangusim.report.content import summaries
 from pangusim.step.estimate import estimate
@@ -102,8 +101,6 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Predict the step time, throughput and memory of one plan."""
-    if trace and trace.resolve() == scenario.resolve():
-        raise InputError(Problem(f"{trace} would overwrite the scenario", "choose another name", "trace"))
     result = estimate(read_scenario(scenario, settings, default_plan=True))
     if trace:
         write_trace(result.scenario, trace)

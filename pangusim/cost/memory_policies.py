@@ -13,12 +13,14 @@ from pangusim.cost.host import with_host_s
 from pangusim.cost.moe_overlap import hidden_in_layer_s
 from pangusim.cost.ops import Collective, Column, Link, Segment, TokenDispatch
 from pangusim.cost.pricing import PricedBlock
-from pangusim.spec.memory_targets import FULL_RECOMPUTE, RECOMPUTE_TARGETS
+from pangusim.spec.memory_targets import FULL_RECOMPUTE, RECOMPUTE_TARGETS, SWAP_TARGETS
 from pangusim.spec.model import Layer
 from pangusim.spec.scenario import Scenario
 
 Options = tuple[str, ...]
 """One recomputation or swap policy, as the names of its targets."""
+NARROWED_SHARES = {"dense_mlp_fc1": 8 / 16, "shared_experts_fc1": 8 / 16, "experts_fc1": 8 / 16, "o_proj": 12 / 16}
+"""By operator id, the share of its saved BF16 tensor that is left under `software.narrow_activations`."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,25 @@ def recompute_mask(block: PricedBlock, recomputes: Sequence[Options]) -> Floats:
                 covered[name] = [op.name in covers or not covers.isdisjoint(op.modules) for op in block.ops]
             row[covered[name]] = 1
     return mask
+
+
+def swap_mask(block: PricedBlock, swaps: Sequence[Options]) -> Floats:
+    """[swap, op] 1 where an operator's saved tensors wait on the host under that policy, and 0 elsewhere."""
+    mask = np.zeros((len(swaps), len(block.ops)))
+    covered: dict[str, list[bool]] = {}
+    for row, names in zip(mask, swaps, strict=True):
+        for name in names:
+            if name not in covered:
+                covered[name] = [op.swapped_by == name or op.name in SWAP_TARGETS[name].covers for op in block.ops]
+            row[covered[name]] = 1
+    return mask
+
+
+def stored_bytes(block: PricedBlock, scenario: Scenario) -> Floats:
+    """[op, sharding] The size of each operator's saved tensors as they are kept between the two passes."""
+    if not (scenario.software.narrow_activations and scenario.training.eight_bit):
+        return block.saved_bytes
+    return block.saved_bytes * np.array([[NARROWED_SHARES.get(op.name, 1.0)] for op in block.ops])
 
 
 def node_durations_s(block: PricedBlock, recomputed: Floats) -> dict[Node, Column]:
@@ -167,19 +188,21 @@ def policy_costs(
     launched_s = with_host_s(device_s, block, summed, scenario)[:, :, None]
 
     # `to_host` is [swap, op], and `kept` is [recompute, 1, op].
-    to_host = np.array([[op.swapped_by in options for op in block.ops] for options in swaps])
-    kept = (1 - recomputed)[:, None]
+    to_host, kept, stored = swap_mask(block, swaps), (1 - recomputed)[:, None], stored_bytes(block, scenario)
+    on_device = kept * (1 - to_host)
     checkpoint = np.multiply.outer(recomputed.all(axis=1), block.input_bytes)[:, None]
-    swapped = (kept * to_host) @ block.saved_bytes
-    saved = (kept * ~to_host) @ block.saved_bytes + checkpoint
-    routed = (kept * ~to_host * [op.routed for op in block.ops]) @ block.saved_bytes
+    # The input that full recomputation keeps is the tensor that a residual would save, so the same swap moves it.
+    input_to_host = to_host[:, [op.name.endswith("_residual") for op in block.ops]].any(axis=1, keepdims=True)
+    swapped = (kept * to_host) @ stored + checkpoint * input_to_host
+    saved = on_device @ stored + checkpoint * ~input_to_host
+    routed = (on_device * [op.routed for op in block.ops]) @ stored
     swap_s = swapped / scenario.hardware.host.bandwidth
     time_s = _with_swap_s(launched_s, swap_s, contention)
     moe_saving_s = np.zeros_like(time_s)
     if is_moe and moe_overlap:
         faster_s = with_host_s(_with_moe_overlap_s(device_s, block, recomputed, contention), block, summed, scenario)
         moe_saving_s = time_s - _with_swap_s(faster_s[:, :, None], swap_s, contention)
-    restored = (1 - kept * ~to_host) @ block.saved_bytes - checkpoint
+    restored = stored.sum(axis=0) - saved
     return PolicyCosts(
         device_s=device_s[:, :, None],
         with_host_s=launched_s,

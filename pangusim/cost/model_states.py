@@ -20,6 +20,9 @@ from pangusim.spec.software import Software
 
 OPTIMIZER_SWAP_PIECES = 16  # MindSpeed's default
 GRADIENT_PASSES = 3  # over the whole gradient buffer: zero it, then read and write it to scale
+FIXED_SHAPE_SHARE = 0.5
+"""The share of `stack.fragmentation` that is lost when every micro-batch allocates the same sizes. It is assumed: dense
+runs of arXiv 2401.10241 allocated 73 GiB of an A100's 79, which leaves room for at most 0.7."""
 MASTER_UPDATE_BYTES = 10  # of `Optimizer.update_bytes`: what updating a master weight and casting it adds
 
 
@@ -52,6 +55,18 @@ class StateCosts:
     """The time of the weight gather that ZeRO 3 adds to every forward."""
     backward_traffic_s: Floats
     """The time of the weight gather and gradient reduction that ZeRO 2 and 3 add to every backward."""
+    unpack_s: Floats
+    """The time to copy gathered weights out of ZeRO 3's flat buffer, in every forward and again in every backward."""
+    pack_s: Floats
+    """The time to copy gradients into the flat buffer that ZeRO 2 and 3 reduce, in every backward."""
+    tied_s: Floats
+    """The time to sum the gradients of the embedding and of its copy on another pipeline rank, once a step."""
+    mirror_s: Floats
+    """What a step takes longer under a schedule that keeps a second copy of every block on another pipeline rank."""
+    mirror_unfragmented_bytes: Floats
+    """What that second copy adds to `unfragmented_bytes`."""
+    mirror_share: Floats
+    """The share of the optimizer's state, on the device and on the host, that such a second copy takes over."""
 
     @property
     def static_bytes(self) -> Floats:
@@ -62,6 +77,12 @@ class StateCosts:
 def master_bytes(software: Software) -> int:
     """The bytes that each master weight adds to its 16-bit weight. Under `reuse_fp32_param` it shares its top half."""
     return min(software.master_bytes, BF16_BYTES if software.reuse_fp32_param else FP32_BYTES)
+
+
+def fragmentation(scenario: Scenario) -> float:
+    """The memory lost for each byte of activations. Under dropless routing their sizes vary, so blocks reuse badly."""
+    dropless = scenario.model.is_moe and scenario.routing.capacity_factor is None
+    return scenario.hardware.stack.fragmentation * (1 if dropless else FIXED_SHAPE_SHARE)
 
 
 def checkpoint_bytes(scenario: Scenario) -> float:
@@ -125,17 +146,22 @@ class ModelStates:
         self._moment_bytes = moments * scenario.software.moment_bytes
         """[param_kind, block, plan] The optimizer's moments for `params`, before ZeRO shards them."""
         self._links = [Links(hardware, devices, group) for group in groups]
+        self._pipeline_links = Links(hardware, devices, Group(pp, devices / pp))
         self.weights_s = self._gather_s(BF16_BYTES)
+        self._sharded_params = (self.params * (self._replicas > 1)).sum(axis=0)
+        """[block, plan] The parameters that have replicas, and so travel under ZeRO 2 and 3."""
+        self._is_copy = np.array([[block.block == "embedding_copy"] for block in blocks])
         self.gradients_s = self._gather_s(scenario.software.grad_bytes)
 
         communicators = 1 + sum(size > 1 for size in (tp, shard.cp[rows], ep, etp, groups[DENSE_PARAMS].size))
         communicators += 2 * (pp > 1) + (groups[ROUTED_PARAMS].size > 1) * (ep * etp != tp)
         stack = hardware.stack
         free_bytes = hardware.chip.memory_bytes - stack.runtime_bytes - communicators * stack.communicator_bytes
-        self.limit_bytes = free_bytes / (1 + stack.fragmentation)
+        lost = fragmentation(scenario)
+        self.limit_bytes = free_bytes / (1 + lost)
         """[plan] The device memory that tensors may take, if every one of them adds fragmentation."""
         copies = np.array(list(block_copies(scenario.model).values()))
-        self._unfragmented_share = copies[:, None] / pp * stack.fragmentation / (1 + stack.fragmentation)
+        self._unfragmented_share = copies[:, None] / pp * lost / (1 + lost)
 
         self.placement_s = np.zeros_like(self.all_params)
         if np.any(dynamic := shard.placement[rows] == "dynamic"):
@@ -153,6 +179,10 @@ class ModelStates:
     def _gather_s(self, element_bytes: int) -> Column:
         """[block, plan] The time to all-gather one value of `element_bytes` for each parameter."""
         return sum(links.all_gather_s(p * element_bytes) for p, links in zip(self.params, self._links, strict=True))
+
+    def _exchange_s(self, size_bytes: Floats) -> Floats:
+        """[block, plan] The time for two pipeline ranks to send each other `size_bytes`, which may be nothing."""
+        return np.asarray((size_bytes > 0) * (self._pp > 1) * self._pipeline_links.send_s(size_bytes))
 
     def _orthogonalise_s(self, sharded: bool) -> Column:
         """[block, plan] The time of Newton-Schulz steps, with the traffic that makes each matrix whole on one rank.
@@ -191,6 +221,8 @@ class ModelStates:
         )
         moment_bytes = (self._moment_bytes / self._replicas if zero else self._moment_bytes).sum(axis=0)
         state_bytes = updated * master_bytes(software) + moment_bytes
+        # An FP16 job unscales its 16-bit gradients into an FP32 copy, which stays beside each master weight.
+        unscaled = self.scenario.training.precision == "fp16" and software.grad_bytes < master_bytes(software)
         host_bytes = state_bytes * swap_optimizer
         update_bytes = self.scenario.optimizer.update_bytes - (0 if master_bytes(software) else MASTER_UPDATE_BYTES)
         moved_bytes = updated * update_bytes + 2 * moment_bytes
@@ -199,19 +231,36 @@ class ModelStates:
         # Sharded gradients and weights are whole for one block at a time, and the next weights are fetched.
         whole_bytes = software.grad_bytes * (zero >= 2) + 2 * BF16_BYTES * (zero >= 3)
         weight_bytes, gradient_bytes = with_weights * BF16_BYTES, with_gradients * software.grad_bytes
+        if unscaled:
+            gradient_bytes = gradient_bytes + updated * FP32_BYTES
         optimizer_bytes = state_bytes / (OPTIMIZER_SWAP_PIECES if swap_optimizer else 1)
         update_s = memory_time_s(hardware, moved_bytes) + 2 * host_bytes / hardware.host.bandwidth
+        update_s = update_s + self._orthogonalise_s(sharded=zero > 0)
+        # Two copies are replicas. With ZeRO each updates half of what they share: it receives those gradients and
+        # sends those weights. Without ZeRO they exchange all their gradients. A step never gains from the second copy.
+        exchanged_bytes = (software.grad_bytes + BF16_BYTES) / 2 if zero else software.grad_bytes
+        mirror_share = np.full_like(update_s, 0.5 if zero else 0.0)
+        mirror_s = np.maximum(self._exchange_s(updated * exchanged_bytes) - update_s * mirror_share, 0)
+        static_bytes = weight_bytes + gradient_bytes + optimizer_bytes
         return StateCosts(
             weight_bytes=weight_bytes,
             gradient_bytes=gradient_bytes,
             optimizer_bytes=optimizer_bytes,
-            unfragmented_bytes=(weight_bytes + gradient_bytes + optimizer_bytes) * self._unfragmented_share,
+            unfragmented_bytes=static_bytes * self._unfragmented_share,
             buffer_bytes=self.matrix_bytes * hardware.stack.dummy_weight_gradients + self.all_params * whole_bytes,
             host_bytes=host_bytes,
-            update_s=update_s + self._orthogonalise_s(sharded=zero > 0),
+            update_s=update_s,
             placement_s=self.placement_s,
             reduce_s=self.gradients_s * (2, 1, 0, 0)[zero],  # an all-reduce, or a reduce-scatter
             gather_s=self.weights_s * (zero in (1, 2)),
             forward_traffic_s=self.weights_s * (zero == 3),
             backward_traffic_s=self.weights_s * (zero == 3) + self.gradients_s * (zero >= 2),
+            unpack_s=memory_time_s(hardware, self._sharded_params * (2 * BF16_BYTES if zero == 3 else 0)),
+            pack_s=memory_time_s(
+                hardware, self._sharded_params * (BF16_BYTES + software.grad_bytes if zero >= 2 else 0)
+            ),
+            tied_s=self._exchange_s(self._is_copy * with_gradients * software.grad_bytes),
+            mirror_s=mirror_s,
+            mirror_unfragmented_bytes=(static_bytes - 2 * mirror_share * optimizer_bytes) * self._unfragmented_share,
+            mirror_share=mirror_share,
         )

@@ -72,10 +72,20 @@ class SwapTarget:
     """The part that a model must have for this target to apply."""
     levels: Collection[int] = ()
     """As `RecomputeTarget.levels`: which of the planner's first swap policies include it."""
+    covers: tuple[str, ...] = ()
+    """The ids of further operators whose saved tensors it swaps."""
+    inside: str | None = None
+    """A target that covers all of this one. The planner never names both."""
 
 
 SWAP_TARGETS = {
-    "attention": SwapTarget("what attention saves for the backward pass", levels=(2, 4)),
+    # These are the modules that MindSpeed swaps by default. A residual holds the input of its sublayer's norm.
+    "attention": SwapTarget(
+        "what attention and the norms on either side of it save",
+        levels=(2, 4),
+        covers=("attention_norm", "attention_residual", "mlp_residual"),
+    ),
+    "attention_output": SwapTarget("attention's output, before its projection", covers=("o_proj",), inside="attention"),
     "probs": SwapTarget("what the gradient of the routing weights needs", EXPERTS, levels=(1, 3, 4)),
     "expert_input": SwapTarget("the tokens that the routed experts received", EXPERTS, levels=(3, 4)),
     OPTIMIZER_SWAP: SwapTarget("the master weights and the optimizer's moments"),

@@ -1,5 +1,6 @@
 """A parallel plan: how one training step is spread over the cluster."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -48,6 +49,11 @@ LayerCount = Annotated[Literal["all"] | int | tuple[int, ...], BeforeValidator(_
 LAYER_COUNT_KEYS = ("recompute_layers", "swap_layers")
 EXPERT_OVERLAPS = ("ep", "moe")
 """The entries of `plan.overlap` that hide dispatches and combines."""
+
+
+def overlaps_inside_layer(overlap: Collection[str]) -> bool:
+    """Whether this `plan.overlap` has MoE overlap. EP overlap includes it, for the layers that it leaves unpaired."""
+    return any(name in overlap for name in EXPERT_OVERLAPS)
 
 
 class Plan(Spec):
@@ -99,7 +105,8 @@ class Plan(Spec):
     takes the first layer of each of its chunks in turn, then the second of each, and so on."""
     overlap: Annotated[tuple[Overlap, ...], choices(Overlap)] = ()
     """The traffic that may hide behind compute. With ep, one micro-batch's forward pass runs beside another's
-    backward pass. With moe, a dispatch or combine runs beside other work of the same layer and micro-batch."""
+    backward pass. With moe, which ep includes, a dispatch or combine runs beside other work of the same layer and
+    micro-batch."""
     placement: Annotated[Placement, choice(Placement)] = "static"
     """Whether experts stay where they are (static), or move between ranks to even out the load (dynamic)."""
 
@@ -135,7 +142,7 @@ class Plan(Spec):
             parts.append(self.dispatcher)
         if "ep" in self.effective_overlap:
             parts.append("EP overlap")
-        if "moe" in self.effective_overlap:
+        elif "moe" in self.effective_overlap:
             parts.append("MoE overlap")
         if self.zero != 1:
             parts.append(f"ZeRO {self.zero}")

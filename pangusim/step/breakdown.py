@@ -131,6 +131,9 @@ def break_down(sim: Simulation) -> Breakdown:
 
     dp_traffic_s = held.mean(axis=0) @ (state.reduce_s + state.gather_s)
     dp_traffic_s += block_runs(sim).sum(axis=0) @ (state.forward_traffic_s + state.backward_traffic_s)
+    # These count under DP too, and are never hidden.
+    dp_traffic_s += block_runs(sim).sum(axis=0) @ (2 * state.unpack_s + state.pack_s)
+    dp_traffic_s += slowest @ (costs.update_s[:blocks] - state.update_s - state.placement_s)
     sends_s = schedule.type_counts.mean(axis=0) @ schedule.type_sends * costs.send_s
     hidden_s["dp"] = max(float(dp_traffic_s) - causes_s["dp"], 0.0)
     hidden_s["pp"] = max(float(sends_s) - causes_s["pp"], 0.0)

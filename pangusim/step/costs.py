@@ -50,7 +50,7 @@ class Costs:
     memory_bytes: Floats
     """[category, block, plan]"""
     update_s: Floats
-    """[block, plan] the optimizer step, with any moving of experts. It runs once a step."""
+    """[block, plan] the optimizer step, with any moving of experts and exchange between copies. It runs once a step."""
     reduce_s: Floats
     """[block, plan] the gradient reduction after the last micro-batch."""
     gather_s: Floats
@@ -118,6 +118,16 @@ def transient_load_share(shard: Shard) -> Floats:
     return np.broadcast_to(1 - shard.load.persistent / shard.load.device, shard.tp.shape)
 
 
+def with_zero_copies_s(time_s: Floats, state: StateCosts) -> Floats:
+    """Add the copies into and out of the buffers of ZeRO 2 and 3 to [pass_kind, block, plan] times.
+
+    They run on the compute stream, so nothing hides them.
+    """
+    if not state.pack_s.any():
+        return time_s
+    return time_s + np.array([state.unpack_s, state.unpack_s, state.pack_s, 2 * state.unpack_s + state.pack_s])
+
+
 def with_zero_traffic_s(
     time_s: Floats, forward_s: Floats, backward_s: Floats, contention: float, port_s: Column = 0.0
 ) -> Floats:
@@ -144,35 +154,42 @@ def combine(
     dp_overlap: bool,
     contention: float,
     moe_overlap: bool = False,
+    bidirectional: bool = False,
 ) -> Costs:
     """Put together the costs of many plans, from the memory policy that each picks and from its model states.
 
     `policies` comes from `stack_blocks`. `transient_load_share`, `send_s` and `limit_bytes` are [plan].
+    `bidirectional` is the schedule's trait: every block is then held twice, and the two copies share its state.
     """
     index = (..., *pick)
     recompute, _, sharding = pick
     imbalance_bytes = policies.routed_bytes[index] * transient_load_share
+    static_bytes, host_bytes, update_s = state.static_bytes, state.host_bytes, state.update_s + state.placement_s
+    if bidirectional:
+        limit_bytes = limit_bytes + state.mirror_unfragmented_bytes.sum(axis=0)
+        static_bytes = static_bytes - state.optimizer_bytes * state.mirror_share
+        host_bytes, update_s = host_bytes * (1 - state.mirror_share), update_s + state.mirror_s
     categories = {
-        STATIC: state.static_bytes,
+        STATIC: static_bytes,
         BUFFERS: state.buffer_bytes,
         SAVED: policies.saved_bytes[index] - imbalance_bytes,
         SAVED_BY_IMBALANCE: imbalance_bytes,
         RESTORED: policies.restored_bytes[index] * (1 - transient_load_share),
         WORKING: policies.working_bytes[index],
-        HOST_STATIC: state.host_bytes,
+        HOST_STATIC: host_bytes,
         HOST_SAVED: policies.swapped_bytes[index],
     }
-    time_s = policies.time_s[index]
+    time_s = policies.time_s[index] - policies.moe_saving_s[index] if moe_overlap else policies.time_s[index]
     return Costs(
         time_s=with_zero_traffic_s(
-            time_s - policies.moe_saving_s[index] if moe_overlap else time_s,
+            with_zero_copies_s(time_s, state),
             state.forward_traffic_s,
             state.backward_traffic_s,
             contention if dp_overlap else 1.0,
             policies.port_s[..., recompute, NO_POLICY, sharding],  # swapping does not use the port
         ),
         memory_bytes=np.stack(list(categories.values())),
-        update_s=state.update_s + state.placement_s,
+        update_s=update_s + state.tied_s,
         reduce_s=state.reduce_s,
         gather_s=state.gather_s,
         send_s=send_s,

@@ -28,7 +28,8 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
     on_device = bytes_at_peak_candidates(sim.assignment, sim.costs, ON_DEVICE)
     on_host = rank_bytes(sim.assignment, sim.costs, ON_HOST)
     state = sim.state
-    state_bytes = np.tile([state.weight_bytes, state.gradient_bytes, state.optimizer_bytes], len(POLICY_VARIANTS))
+    optimizer_bytes = state.optimizer_bytes * (1 - state.mirror_share if sim.bidirectional else 1)
+    state_bytes = np.tile([state.weight_bytes, state.gradient_bytes, optimizer_bytes], len(POLICY_VARIANTS))
     covered = counts_by_chunk([sim.recompute_layers], sim.schedule.chunks, sim.plan.layers_counted_in)
     covered = covered.reshape(sim.plan.pp, -1)
     stages = []

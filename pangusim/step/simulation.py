@@ -9,12 +9,13 @@ import numpy as np
 from pangusim.arrays import Floats, Indices
 from pangusim.cost.axes import PASS_KINDS
 from pangusim.cost.memory_policies import Options, PolicyCosts, policy_costs
-from pangusim.cost.model_states import ModelStates, StateCosts, send_time_s
+from pangusim.cost.model_states import ModelStates, StateCosts, fragmentation, send_time_s
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import Shard, shard_for
+from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.spec.layout import parse_layout
 from pangusim.spec.memory_targets import OPTIMIZER_SWAP
-from pangusim.spec.plan import CountedIn
+from pangusim.spec.plan import CountedIn, overlaps_inside_layer
 from pangusim.spec.rules import PlanView
 from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import (
@@ -59,6 +60,7 @@ class Simulation:
         self.micro_batches = int(PlanView.of(scenario).micro_batches)
         self.overlap = plan.effective_overlap
         self.schedule = schedule_for(plan.schedule, plan.pp, plan.vpp, self.micro_batches, self.overlap)
+        self.bidirectional = SCHEDULES[plan.schedule].bidirectional
         self.pattern = layer_pattern(scenario.model)
         self.stages = parse_layout(plan.layout or "")
         self.recompute_layers, self.swap_layers = layer_counts(plan, plan.pp)
@@ -79,7 +81,8 @@ class Simulation:
 
         The plan's `recompute_rest` and the empty swap are added at the ends, for layers that a policy does not cover.
         """
-        recomputes, swaps, moe_overlap = [*recomputes, self.plan.recompute_rest], [*swaps, ()], "moe" in self.overlap
+        recomputes, swaps = [*recomputes, self.plan.recompute_rest], [*swaps, ()]
+        moe_overlap = overlaps_inside_layer(self.overlap)
         return stack_blocks(
             [policy_costs(block, self.scenario, recomputes, swaps, moe_overlap=moe_overlap) for block in self.blocks]
         )
@@ -103,7 +106,8 @@ class Simulation:
                     send_s=self._send_s[rows],
                     limit_bytes=self._limit_bytes[rows],
                     dp_overlap="dp" in self.overlap,
-                    moe_overlap="moe" in self.overlap,
+                    moe_overlap=overlaps_inside_layer(self.overlap),
+                    bidirectional=self.bidirectional,
                     contention=self.scenario.hardware.stack.contention,
                 )
                 for pick in variant_picks(recompute, swap, rows, rest)
@@ -151,7 +155,7 @@ class Simulation:
     def memory_limit_bytes(self) -> float:
         """How much of the device's memory tensors may take."""
         # Model states that overflow the device by themselves would raise their own limit past the free memory.
-        free_bytes = self._limit_bytes[ONLY_SHARDING] * (1 + self.scenario.hardware.stack.fragmentation)
+        free_bytes = self._limit_bytes[ONLY_SHARDING] * (1 + fragmentation(self.scenario))
         return max(min(float(self.costs.limit_bytes), float(free_bytes)), 0.0)
 
     @cached_property

@@ -47,7 +47,10 @@ def test_each_recomputation_frees_its_own_tensors(option, freed_mib):
     assert saved_mib() - saved_mib(recompute=option) == pytest.approx(freed_mib, abs=0.5)
 
 
-@pytest.mark.parametrize(("option", "moved_mib"), [("attention", 512 + 128), ("expert_input", 448), ("probs", 448)])
+@pytest.mark.parametrize(
+    ("option", "moved_mib"),
+    [("attention", 512 + 128 + 3 * 56), ("attention_output", 128), ("expert_input", 448), ("probs", 448)],
+)
 def test_each_swap_moves_its_own_tensors_to_the_host(option, moved_mib):
     """MindSpeed applies the routing weights after the experts, so `probs` has their output to move."""
     kept, swapped = costs(hardware="ascend-910b2"), costs(hardware="ascend-910b2", swap=[option])

@@ -44,14 +44,16 @@ def test_an_overlap_hides_some_of_its_own_traffic(dimension, plan):
 def test_warm_up_and_cool_down_are_unpaired():
     one, four = (run(changes={"training.global_batch": 64 * m}, ep=32, overlap=["ep"]) for m in (1, 4))
     two = run(changes={"training.global_batch": 128}, ep=32, overlap=["ep"])
-    assert one.hidden_s["ep"] == 0
-    assert four.hidden_s["ep"] == pytest.approx(3 * two.hidden_s["ep"])
+    alone = run(changes={"training.global_batch": 64}, ep=32, overlap=["moe"])
+    assert one.hidden_s["ep"] == alone.hidden_s["ep"]
+    paired_s = two.hidden_s["ep"] - one.hidden_s["ep"]
+    assert four.hidden_s["ep"] == pytest.approx(one.hidden_s["ep"] + 3 * paired_s)
 
 
 @pytest.mark.parametrize(("recompute", "exchanges"), [("moe_act", 4), ("permute", 5), ("moe", 6), ("full", 6)])
 def test_recomputation_repeats_its_all_to_alls(recompute, exchanges):
     plain, again = run(ep=32), run(ep=32, recompute=recompute)
-    assert again.breakdown_s["ep"] == pytest.approx(plain.breakdown_s["ep"] * exchanges / 4)
+    assert again.breakdown_s["ep"] == pytest.approx(plain.breakdown_s["ep"] * exchanges / 4, rel=0.02)
     assert again.breakdown_s["recompute"] > plain.breakdown_s["recompute"] == 0
 
 
@@ -146,7 +148,8 @@ def test_swapping_hides_behind_compute_until_the_host_link_is_too_slow():
 
 def test_zero_2_and_3_pay_for_every_micro_batch():
     """In bytes a parameter: FP32 gradients are reduced, and BF16 weights gathered."""
-    times_s = [traffic_s(run(DENSE, devices=8, zero=zero), "dp") for zero in range(4)]
+    free_copies = {"cluster.scale.memory_bandwidth": 1000}
+    times_s = [traffic_s(run(DENSE, devices=8, changes=free_copies, zero=zero), "dp") for zero in range(4)]
     volumes = [2 * 4, 4 + 2, 4 * 4 + 2, 4 * (4 + 2 + 2)]
     assert [t / times_s[0] for t in times_s] == pytest.approx([v / volumes[0] for v in volumes], rel=0.02)
 

@@ -87,7 +87,7 @@ def test_faster_hardware_never_slows_a_plan(scenario, factor):
 @some
 @given(scenarios())
 def test_turning_an_overlap_on_never_slows_a_plan(scenario):
-    for dimension in ("tp", "cp", "dp", "pp"):
+    for dimension in ("tp", "cp", "dp", "pp", *(["moe"] if scenario.model.is_moe else [])):
         off = [name for name in scenario.plan.overlap if name != dimension]
         off_s, on_s = (step_time_s(scenario, {"plan.overlap": names}) for names in (off, [*off, dimension]))
         assert on_s <= off_s * ROUNDING, dimension
