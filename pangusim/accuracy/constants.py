@@ -31,6 +31,8 @@ PRIORS = {
     # One profile has 1.44 times the essential vector time in a layer; one fused permutation took 127 us for 804.
     "kernels.unfused_vector_factor": Prior(1.45, 0.15, 0.15, 5, "eager vector time over compiled"),
     "kernels.unfused_permute_factor": Prior(5, 0.3, 0.3, 20, "unfused permute time over fused"),
+    "kernels.plain_attention_efficiency": Prior(0.55, 0.25, 0.25, 1, "plain PyTorch's attention rate over the vendor's"),
+    "kernels.plain_vector_factor": Prior(2.5, 0.3, 0.3, 8, "plain PyTorch's vector time over the vendor's"),
     "kernels.stream_mix_factor": Prior(10, 0.7, 0.7, 50, "hyper-connections' time over one fused kernel's"),
     "kernels.key_gather_efficiency": Prior(0.4, 0.8, 0.8, 1, "memory bandwidth at which chosen keys are fetched"),
     "kernels.scan_efficiency": Prior(0.3, 0.4, 0.4, 1, "a scan's memory rate over an elementwise kernel's"),

@@ -93,6 +93,10 @@ class Kernels(Spec):
     """The efficiency of the experts' grouped GEMM over that of a dense one."""
     unfused_vector_factor: Factor = 1.0
     """The time of vector work with the casts and copies of eager code, over its time under `software.fused_vector`."""
+    plain_attention_efficiency: Efficiency = 1.0
+    """The rate of the attention that plain PyTorch calls over that of the vendor's; see `software.vendor_kernels`."""
+    plain_vector_factor: Factor = 1.0
+    """The time of the norms, activations and loss of eager PyTorch modules, over that of the vendor's kernels."""
     stream_mix_factor: Factor = 1.0
     """The time that hyper-connections take to mix the residual streams, over that of one fused kernel."""
 

@@ -21,6 +21,9 @@ class Software(Spec):
     host: Annotated[HostMode, choice(HostMode)] = "eager"
     """How the host launches kernels: one by one (eager), queued and with few synchronisations (tuned), or as one
     captured step (graph)."""
+    vendor_kernels: bool | None = None
+    """Layers use the chip vendor's library, such as Transformer Engine, and not plain PyTorch modules. If it is left
+    out, it is on except for a dense model under ZeRO 3, which is nearly always a PyTorch FSDP job."""
     flash_attention: bool = True
     """Attention is one fused kernel. Otherwise the score matrix goes through memory and is saved."""
     grouped_gemm: bool = True

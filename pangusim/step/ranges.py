@@ -14,6 +14,8 @@ from pangusim.step.calibrated_range import calibrated_half_width
 EXTRAPOLATION_WIDENING = 1.6  # assumed: no run measures the error on such hardware
 CLOSE_SHARE = 0.25
 """Two estimates for one cluster share most of their error. This share of a range's half-width is assumed to differ."""
+UNSHARED_ERROR = 0.3
+"""The share of an unchecked mechanism's time or saving that is assumed to be in doubt when two estimates are ranked."""
 
 
 @cache
@@ -34,11 +36,6 @@ def log_half_width(scenario: Scenario) -> float:
     return width * (EXTRAPOLATION_WIDENING if scenario.hardware.extrapolated else 1)
 
 
-def _unchecked_log_half_width(share: float) -> float:
-    """The half-width that comes from resting this share of a step on unchecked mechanisms."""
-    return float(fit_record()["unchecked_log_half_width"] * share)
-
-
 def step_time_range_s(
     scenario: Scenario, step_time_s: float, unchecked: Mapping[str, float] | None = None
 ) -> tuple[float, float]:
@@ -47,7 +44,8 @@ def step_time_range_s(
     `unchecked` has the share of the step that rests on each unchecked mechanism. Their error is independent of the
     rest, so the two add as deviations do.
     """
-    width = math.hypot(log_half_width(scenario), _unchecked_log_half_width(unchecked_share(unchecked or {})))
+    widening = fit_record()["unchecked_log_half_width"] * unchecked_share(unchecked or {})
+    width = math.hypot(log_half_width(scenario), widening)
     factor = math.exp(calibrated_half_width(scenario, width))
     return step_time_s / factor, step_time_s * factor
 
@@ -63,5 +61,5 @@ def too_close(scenario: Scenario, one: float, other: float, unshared_share: floa
     `unshared_share` is the share of the faster one's step that rests on unchecked mechanisms which the other does not
     use. The error of those does not cancel.
     """
-    resolution = math.hypot(CLOSE_SHARE * log_half_width(scenario), _unchecked_log_half_width(unshared_share))
+    resolution = math.hypot(CLOSE_SHARE * log_half_width(scenario), UNSHARED_ERROR * unshared_share)
     return abs(math.log(one / other)) < resolution
