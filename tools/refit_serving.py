@@ -31,7 +31,7 @@ PRIORS = {
     "widening_factor": Prior(1.3, 0.2, 1.8),
     "ascend.gqa_cache_factor": Prior(1.2, 0.4),
     "decode_attention_efficiency": Prior(0.55, 0.3, 0.9),
-    "vector_factor": Prior(2, 0.5),
+    "vector_factor": Prior(1.8, 0.4),
     "ascend.operator_s": Prior(6e-6, 0.6),
     "gpu.operator_s": Prior(3e-6, 0.6),
     "ascend.all_reduce_s": Prior(30e-6, 0.6),

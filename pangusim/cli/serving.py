@@ -11,7 +11,7 @@ from pangusim.serving.result import PhaseEstimate, ServingEstimate
 from pangusim.serving.scenario import load_serving
 
 if TYPE_CHECKING:
-    from pangusim.serving.validation import ServingValidation
+    from pangusim.serving.validation import ServingComparison, ServingValidation
 
 
 def _cells(phase: PhaseEstimate) -> dict[str, object]:
@@ -38,15 +38,17 @@ def _show(result: ServingEstimate) -> None:
     print_table(["", *result.phases], ([name, *(column[name] for column in columns)] for name in columns[0]))
 
 
+def _comparison_cells(row: "ServingComparison") -> list[str]:
+    remarks = ", ".join(text for text, holds in (("not scored", row.scored), ("does not fit", row.fits)) if not holds)
+    rates = (f"{rate:,.1f}" for rate in (row.measured, row.predicted))
+    return [row.id, *rates, f"{row.error:+.1%}", f"{row.left_out_error:+.1%}", remarks]
+
+
 def show_validation(result: "ServingValidation") -> None:
     """Print serving's tables of `pangusim validate`."""
     print_table(
         ["serving, tokens/s a device", "measured", "predicted", "fitted", "left out", ""],
-        (
-            [row.id, f"{row.measured:,.1f}", f"{row.predicted:,.1f}", f"{row.error:+.1%}", f"{row.left_out_error:+.1%}"]
-            + [", ".join(text for text, holds in (("not scored", row.scored), ("does not fit", row.fits)) if not holds)]
-            for row in result.comparisons
-        ),
+        map(_comparison_cells, result.comparisons),
         text_columns=(0, 5),
     )
     print()

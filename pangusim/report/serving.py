@@ -42,7 +42,8 @@ _DEPLOYMENT = {
 
 def _points(name: str, rows: pd.DataFrame, style: Literal["dot", "front"], colour: str | None = None) -> Points:
     hover = [
-        f"batch {row.batch:,}, tp {row.tp}, ep {row.ep}\n{row.mtp_tokens} drafts, overlap {'on' if row.overlap else 'off'}"
+        f"batch {row.batch:,}, tp {row.tp}, ep {row.ep}\n"
+        f"{row.mtp_tokens} drafts, overlap {'on' if row.overlap else 'off'}"
         for row in rows.itertuples()
     ]
     x, y = rows["latency_ms"].tolist(), rows["tokens_per_s_per_device"].tolist()

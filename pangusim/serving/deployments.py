@@ -76,6 +76,17 @@ class Deployments:
         return np.maximum(np.ceil((scenario.model.n_routed_experts + copies) / self.ep), 1)
 
     @cached_property
+    def shared_experts_apart(self) -> Bools:
+        """Whether ranks that are left without a routed expert run the shared experts, beside the routed ones.
+
+        They do if there are enough of them for each to have at most twice the work of a routed expert's rank.
+        """
+        model = self.scenario.model
+        copies = model.n_routed_experts + self.scenario.serving.redundant_experts
+        routed_width = model.num_experts_per_tok * (model.moe_intermediate_size or 0)
+        return 2 * (self.ep - copies) * routed_width > copies * model.shared_width
+
+    @cached_property
     def tokens_per_sequence(self) -> Floats:
         """The tokens that a step completes for each sequence: its prompt, or one token and the accepted drafts."""
         if not self.workload.reads_cache:

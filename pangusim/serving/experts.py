@@ -49,7 +49,7 @@ def _slot_loads(source: LoadSource | None, experts: int, copies: int) -> Floats:
 
 
 def _peak(count: Floats) -> Floats:
-    """Nearly the mean of the largest of `count` standard normal draws: Blom's position, in Tukey's quantile function."""
+    """The mean of the largest of `count` standard normal draws, by Blom's and Tukey's approximations."""
     position = (count - 0.375) / (count + 0.25)
     return 4.91 * (position**0.14 - (1 - position) ** 0.14)
 

@@ -13,7 +13,7 @@ from pangusim.spec.fields import MAX_DIMENSION
 
 MOST_DECODE_SEQUENCES = 4096  # in one attention group; no published run has more than 1408
 MOST_PREFILL_TOKENS = 16384  # in one step, for each rank: the most in any published run
-ROWS_AT_ONCE = 512  # timing this many deployments takes little longer than timing one
+ROWS_AT_ONCE = 1024  # timing this many deployments takes about twice as long as timing one
 
 
 class Choice(NamedTuple):
@@ -48,7 +48,7 @@ def sweep(layouts: Deployments, low: Floats, high: Floats, points: int) -> Steps
     """Time each layout at `points` batches, from `low` to `high` sequences a group. Rows are [layout x point]."""
     if layouts.scenario.serving.batch:
         return time_steps(layouts)
-    sequences = np.round(low[:, None] * (high / low)[:, None] ** np.linspace(1, 0, points)[::-1])
+    sequences = np.round(low[:, None] * (high / low)[:, None] ** np.linspace(0, 1, points))
     return time_steps(layouts.take(np.repeat(np.arange(len(low)), points)).with_sequences(sequences.ravel()))
 
 

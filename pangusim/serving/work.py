@@ -89,8 +89,9 @@ class _Pricer:
     def _gemm(self, op: Op, work: Gemm) -> _Cost:
         chip, number = self.hardware.chip, weight_format(op, self.serving)
         compute_s = kernels.matmul_time_s(self.hardware, work.rows, work.outputs, work.inputs, work.groups)
-        if number.bits < 16:
-            compute_s = compute_s / (number.speedup(chip) * self.hardware.kernels.fp8_efficiency)
+        # INT8 GEMMs reach 77 to 83% of their peak on an A3, as BF16 ones do (arXiv 2506.12708).
+        scaled = number.bits < 16 and not number.is_integer
+        compute_s = compute_s / (number.speedup(chip) * (self.hardware.kernels.fp8_efficiency if scaled else 1))
         weight_bytes = work.groups * work.inputs * work.outputs * number.value_bytes * work.has_weights
         memory_s = (weight_bytes + activation_bytes(work)) / chip.memory_bandwidth
         kernel_s = compute_s + memory_s * self.scenario.hardware.kernels.gemm_memory_share
@@ -176,9 +177,11 @@ def work_of(deployments: Deployments, typical_skew: float) -> Work:
     labels, rows = [], []
     for pricer, in_draft, (block, shard, runs) in passes:
         in_moe_layer = not in_draft and isinstance(block, Layer) and block.feed_forward == "moe"
-        for cost in (cost for op in operators(block, shard) for cost in pricer.costs(op)):
-            labels.append((cost.kind, cost.reads, in_draft, in_moe_layer))
-            rows.append((cost.kernel_s, cost.peak_s, cost.memory_s, cost.latencies, runs))
+        for op in operators(block, shard):
+            count = runs * ~deployments.shared_experts_apart if op.segment == Segment.SHARED else runs
+            for cost in pricer.costs(op):
+                labels.append((cost.kind, cost.reads, in_draft, in_moe_layer))
+                rows.append((cost.kernel_s, cost.peak_s, cost.memory_s, cost.latencies, count))
     columns = np.empty((len(rows[0]), len(rows), len(halves)))
     for index, row in enumerate(rows):
         for position, value in enumerate(row):
