@@ -21,11 +21,12 @@ def cheapest_within(search: SizeSearch, days: float) -> RunEstimate | None:
         best = cheapest()
         return min(days, best.paid_device_hours / (24 * devices)) if best else days
 
-    search.plan_round_sizes(
-        min(search.own_devices, search.max_devices),
-        is_large_enough=lambda run: run.days <= days and _is_past_cheapest(search, run),
-        wants_smaller=lambda run: run.days <= days,
-    )
+    def is_large_enough(run: RunEstimate) -> bool:
+        best = cheapest()
+        return best is not None and _larger_take_more(search, run, best.paid_device_hours)
+
+    start_devices = min(search.own_devices, search.max_devices)
+    search.plan_round_sizes(start_devices, is_large_enough, wants_smaller=lambda run: run.days <= days)
     _try_sizes_between(search, days_to_beat, largest_first=False)
     return cheapest()
 
@@ -41,26 +42,24 @@ def fastest_within(search: SizeSearch, paid_device_hours: float) -> RunEstimate 
         best, affordable_days = fastest(), paid_device_hours / (24 * devices)
         return min(best.days, affordable_days) if best else affordable_days
 
-    search.plan_round_sizes(
-        min(search.own_devices, search.max_devices),
-        is_large_enough=lambda run: run.paid_device_hours > paid_device_hours and _is_past_cheapest(search, run),
-        wants_smaller=lambda run: (
-            fastest() is None and run.paid_device_hours <= NEIGHBOUR_MARGIN * _fewest_hours(search)
-        ),
-    )
+    def wants_smaller(run: RunEstimate) -> bool:
+        fewest_hours = min(other.paid_device_hours for other in search.runs())
+        return fastest() is None and run.device_hours <= NEIGHBOUR_MARGIN * fewest_hours
+
+    start_devices = min(search.own_devices, search.max_devices)
+    search.plan_round_sizes(start_devices, lambda run: _larger_take_more(search, run, paid_device_hours), wants_smaller)
     _try_sizes_between(search, days_to_beat, largest_first=True)
     return fastest()
 
 
-def _fewest_hours(search: SizeSearch) -> float:
-    return min(run.paid_device_hours for run in search.runs())
+def _larger_take_more(search: SizeSearch, run: RunEstimate, device_hours: float) -> bool:
+    """Whether every size above that of `run` is expected to take more than these device-hours.
 
-
-def _is_past_cheapest(search: SizeSearch, run: RunEstimate) -> bool:
-    """Whether a smaller size costs less. Until then more devices can save money, since they need less recomputation."""
-    return any(
-        other.paid_device_hours < run.paid_device_hours for other in search.runs() if other.devices < run.devices
-    )
+    More devices can save hours at first, since they need less recomputation, so the hours must have begun to rise.
+    Spares are left out, because their share falls as the cluster grows.
+    """
+    smaller = (other for other in search.runs() if other.devices < run.devices)
+    return run.device_hours >= device_hours and any(other.device_hours < run.device_hours for other in smaller)
 
 
 def _try_sizes_between(search: SizeSearch, days_to_beat: Callable[[int], float], *, largest_first: bool) -> None:

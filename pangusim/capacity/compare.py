@@ -67,9 +67,10 @@ def compare_clusters(
         if (best := result.best) is None or best.run is None:
             reasons = " ".join(f"{row.name}: {row.reason}" for row in result.rows)
             raise NoSuitableSize(result, f"No scenario has an answer. {reasons}")
+        runner_up = next((row.run for row in result.ranked[1:]), None)
         rows = (
-            row if row is best else _against(row, search, best.run, objective)
-            for row, search in zip(result.rows, searches, strict=True)
+            replace(row, flip_price=_flip_price(search, runner_up if row.run is best.run else best.run, objective))
+            for row, search in zip(_with_close_calls(result, best.run), searches, strict=True)
         )
         return replace(result, rows=tuple(rows))
 
@@ -126,16 +127,23 @@ def _why_over_budget(cheapest: RunEstimate, cost: float, budget: float) -> str:
     )
 
 
-def _against(row: ComparisonRow, search: SizeSearch, best: RunEstimate, objective: Objective) -> ComparisonRow:
-    """Add to a row whether it is within the error of the best, and the price at which it would take its place."""
-    request = row.request
+def _with_close_calls(result: Comparison, best: RunEstimate) -> list[ComparisonRow]:
+    return [
+        replace(row, too_close_to_call=within_error(best, row.run, result.objective))
+        if row.run and row.run is not best
+        else row
+        for row in result.rows
+    ]
+
+
+def _flip_price(search: SizeSearch, rival: RunEstimate | None, objective: Objective) -> float | None:
+    """Return the highest price at which this scenario beats `rival`, or None if the price does not decide that."""
+    if rival is None:
+        return None
     if objective == "cost":  # the cheapest size is the same at any price
         in_time = (run for run in search.runs() if run.meets_deadline is not False)
-        rival, money = min(in_time, key=lambda run: run.paid_device_hours, default=None), best.cost
+        run, money = min(in_time, key=lambda run: run.paid_device_hours, default=None), rival.cost
     else:
-        rival, money = cheapest_within(search, best.days) if request.budget else None, request.budget
-    return replace(
-        row,
-        too_close_to_call=within_error(best, row.run, objective) if row.run else None,
-        flip_price=money / rival.paid_device_hours if rival and money else None,
-    )
+        money = search.request.budget
+        run = cheapest_within(search, rival.days) if money else None
+    return money / run.paid_device_hours if run and money else None

@@ -54,7 +54,7 @@ class ComparisonRow:
     too_close_to_call: bool | None = None
     """Whether the difference from the best row is within the error. None in the best row and in one with no run."""
     flip_price: float | None = None
-    """The price of a device-hour below which this row would be the best. None if no price would make it so."""
+    """The price of a device-hour below which this row is the best, if the others keep theirs. None if there is none."""
 
     def verdict(self) -> dict[str, Any]:
         """Return the keys that a row has besides those of its run."""

@@ -148,7 +148,7 @@ class RunEstimate:
             for warning in phase.estimate.warnings:
                 names_by_warning.setdefault(warning, []).append(phase.name)
         of_estimates = [
-            warning if len(names) == len(self.phases) else f"In {', '.join(names)}: {warning}"
+            warning if len(names) == len(self.phases) else f"In the phase {' and '.join(map(repr, names))}: {warning}"
             for warning, names in names_by_warning.items()
         ]
         return [*of_estimates, *self._hangs_on()]

@@ -36,7 +36,7 @@ def _decision(result: CapacityResult, row: RunEstimate) -> str:
 def _margin(result: CapacityResult, row: RunEstimate) -> str:
     """Say how safely `row` meets the deadline, and how the fastest of the smaller sizes does."""
     if result.safe is row:
-        text = "It meets the deadline even at the slow end of that range."
+        text = "It meets the deadline even at the slow end of its range."
     elif result.safe:
         text = f"To meet the deadline at the slow end of the range, use {result.safe.devices:,} devices."
     else:

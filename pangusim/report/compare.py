@@ -35,13 +35,20 @@ def _rival(result: Comparison, row: ComparisonRow, best: RunEstimate) -> str:
     else:
         own, lowest = score(row.run, result.objective), score(best, result.objective)
         more = f"{own / lowest - 1:.0%}" if lowest else amount(own)
-        text = f"{row.name} takes {more} longer" if result.objective == "days" else f"{row.name} costs {more} more"
+        longer = f"takes {format_days(own)} days, {more} longer"
+        text = f"{row.name} {longer if result.objective == 'days' else f'costs {amount(own)}, {more} more'}"
         text += ", which is within the error: too close to call." if row.too_close_to_call else ", beyond the error."
     if row.flip_price:
         return f"{text} It would be the choice below a price of {row.flip_price:,.3g}; it is now {row.request.price:g}."
     if row.run and result.request.budget:
-        return f"{text} No price changes that: none of its sizes is as fast."
+        return f"{text} No price of its own changes that: none of its sizes is as fast."
     return text
+
+
+def _headroom(best: ComparisonRow) -> list[str]:
+    if not best.flip_price:
+        return []
+    return [f"{best.name} stays the choice up to a price of {best.flip_price:,.3g}; it is now {best.request.price:g}."]
 
 
 def _overrun(result: Comparison, run: RunEstimate) -> list[str]:
@@ -60,6 +67,7 @@ def sentences(result: Comparison) -> list[str]:
     return [
         _decision(result, best.name, best.run),
         *(_rival(result, row, best.run) for row in others),
+        *_headroom(best),
         *_overrun(result, best.run),
         *(["Set cluster.price in every scenario to rank them by cost."] if unpriced else []),
     ]
