@@ -129,10 +129,14 @@ class Model(Spec):
     """Attention's output projection has a bias."""
     attention_output_gate: bool = False
     """Attention's output is multiplied by a learnt gate, as in Qwen3-Next."""
+    attention_head_gate: bool = False
+    """Each head's output is multiplied by one learnt gate, from a projection of hidden size x heads."""
     attention_sinks: Annotated[Sinks, choice(Sinks)] = "none"
     """The layers whose softmax has a learnt extra logit for each head."""
     sliding_window: Size | None = None
     """The keys that a query sees in a sliding-window layer. Without `layer_types`, every layer slides."""
+    swa_num_attention_heads: Size | None = None
+    """The query heads of sliding-window layers, where they differ from those of the other layers."""
     swa_num_key_value_heads: Size | None = None
     """The KV heads of sliding-window layers, where they differ from those of the other layers."""
     attention_chunk_size: Size | None = None

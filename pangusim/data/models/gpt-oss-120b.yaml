@@ -16,7 +16,7 @@ num_experts_per_tok: 4
 moe_intermediate_size: 2880
 expert_bias: true
 router_bias: true
-hidden_act: silu
+hidden_act: swigluoai
 swiglu_limit: 7
 rms_norm_eps: 1.0e-5
 max_position_embeddings: 131072

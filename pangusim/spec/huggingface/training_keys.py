@@ -98,6 +98,8 @@ def with_training_keys(model: Model, config: Mapping[str, Any], model_types: Seq
     if isinstance(unknown := config.get(UNKNOWN), list):
         values = {key: value for key, value in values.items() if key not in unknown}
     values |= _stated(config, model)
+    if "gpt_oss" in model_types:  # Its config says silu, but its experts have an activation of their own.
+        values["hidden_act"] = "swigluoai"
     usable = {
         key: value
         for key, value in values.items()
