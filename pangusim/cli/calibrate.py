@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, Settings, parse_settings, print_json, print_table, progress, warn
+from pangusim.cli.common import AsJson, Settings, parse_settings, print_json, print_table, progress, say, warn
 
 Files = Annotated[
     list[Path],
-    typer.Argument(metavar="FILE...", help="Runs, Megatron logs, hccl_test or nccl-tests output, kernel_details.csv."),
+    typer.Argument(metavar="FILE...", help="Runs, Megatron logs, hccl_test or nccl-tests output, Ascend profiles."),
 ]
 Base = Annotated[str, typer.Option("--hardware", metavar="NAME", help="The profile to start from.")]
 Out = Annotated[Path, typer.Option(metavar="PROFILE", help="Where to write the fitted profile.")]
@@ -52,4 +52,6 @@ def command(
                 for key, value in result.changed.items()
             ),
         )
-    print(f"\nWrote {out}; name it as cluster.hardware. The error after is on the measurements that were fitted.")
+    print()
+    say(*result.explanation())
+    say(f"Wrote {out}; name it as cluster.hardware. The error after is on the measurements that were fitted.")

@@ -32,7 +32,7 @@ _HCCL_ROW = re.compile(
     rf"{_PREFIX}(?P<size>\d{{1,15}})\s*\|\s*(?P<time>{_N})\s*\|\s*(?P<algbw>{_N})\s*(?:\|\s*(?P<check>\w*)|$)",
     re.IGNORECASE | re.ASCII,
 )
-_RANK = re.compile(r"#\s*Rank\s+(\d+)\s.*?\bon\s+(\S+)", re.IGNORECASE)
+_RANK = re.compile(r"#\s*Rank\s+(?P<rank>\d+)\s+(?:Group\s+(?P<group>\d+)\s)?.*?\bon\s+(?P<host>\S+)", re.IGNORECASE)
 _PROGRAM = re.compile(r"\b([a-z_]{5,20})_(?:perf|test)(?:_mpi)?(?=\s+-|\s*$)", re.IGNORECASE)
 _NEW_TEST = re.compile(r"nThread|Using devices|test starting|minbytes|data_size|mpirun", re.IGNORECASE)
 _HEADER = re.compile(r"algbw\s+busbw|data_size.*alg_bandwidth", re.IGNORECASE)
@@ -52,10 +52,16 @@ class _Test:
     """One run of a benchmark. A file may hold several."""
 
     rows: list[_Row] = field(default_factory=list)
-    hosts: dict[str, str] = field(default_factory=dict)
+    groups: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The host of each rank, by group. NCCL_TESTS_SPLIT runs one collective in each group at the same time."""
     program: str = ""
     command: str = ""
     dropped: int = 0
+
+    @property
+    def hosts(self) -> dict[str, str]:
+        """The host of each rank of the first group, which is the one whose sizes the table has."""
+        return next(iter(self.groups.values()), {})
 
 
 def is_collective_log(text: str) -> bool:
@@ -92,7 +98,7 @@ def _tests(text: str) -> list[_Test]:
         if tests[-1].rows and (_NEW_TEST.search(line) or (program and "concluded" not in line)):
             tests.append(_Test())
         if rank := _RANK.search(line):
-            tests[-1].hosts[rank[1]] = rank[2]
+            tests[-1].groups.setdefault(rank["group"] or "", {})[rank["rank"]] = rank["host"]
         elif program:
             tests[-1].program = program[1]
         if "mpirun" in line:
@@ -186,6 +192,9 @@ def read_collective_log(
             raise InputError(*problems)
         if not 2 <= count <= MAX_DEVICES:
             raise _refusal(path, f"a collective of {count} ranks cannot be used", "measure 2 or more")
+        if len(test.groups) > 1:
+            nodes = len(set(test.hosts.values()))
+            notify(f"{path}: split into {len(test.groups)} groups, each taken as {count} ranks on {nodes} nodes")
         if test.dropped:
             notify(f"{path}: left out {test.dropped} rows that failed their check")
         timings += _timings(test, name, count)

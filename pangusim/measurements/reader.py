@@ -11,7 +11,7 @@ from pangusim.formats.launch.log import is_megatron_log, logged_timing, read_meg
 from pangusim.io.files import read_text, shipped
 from pangusim.io.tables import parse_table
 from pangusim.measurements.collective_logs import is_collective_log, read_collective_log
-from pangusim.measurements.kernel_details import is_kernel_details, read_kernel_details
+from pangusim.measurements.profiler.timings import is_profile, read_profile_timings
 from pangusim.measurements.runs import is_run_table, read_json_runs, read_run_table
 from pangusim.spec.measurements import MeasuredRun, Measurement, set_of
 
@@ -58,6 +58,8 @@ def read_measurements(
     not state them. `notify` is told what was inferred or left out.
     """
     path = Path(path)
+    if is_profile(path):
+        return [*read_profile_timings([path], None, notify)]
     text = read_text(path, MAX_MEASUREMENT_BYTES)
     changes = {**(changes or {}), **({"cluster.hardware": hardware} if hardware else {})}
     if _JSON.match(text) and '"' in text[:4096]:
@@ -67,13 +69,11 @@ def read_measurements(
     if is_megatron_log(text):
         return [_logged_run(text, path, changes, notify)]
     table = parse_table(text, str(path))
-    if is_kernel_details(table):
-        return [*read_kernel_details(table)]
     if is_run_table(table):
-        return [*read_run_table(table, changes)]
+        return [*read_run_table(table, changes, notify)]
     remedy = (
         "give runs as JSON lines, a CSV with the columns scenario and step_time_s, a Megatron log, "
-        "hccl_test or nccl-tests output, or kernel_details.csv"
+        "hccl_test or nccl-tests output, or the Ascend profiler's folder"
     )
     raise InputError(Problem("is not a measurement that can be read", remedy, place=str(path)))
 

@@ -12,7 +12,6 @@ from pangusim.io.access import is_readable
 from pangusim.io.files import is_file, open_input, read_text
 from pangusim.io.tables import MAX_TABLE_BYTES
 from pangusim.measurements.profiler.communication import add_metadata, read_communication
-from pangusim.measurements.profiler.kernel_table import add_kernel_table
 from pangusim.measurements.profiler.records import RankProfile
 from pangusim.measurements.profiler.summaries import read_cluster_trace, read_op_statistic, read_step_trace
 from pangusim.progress import Progress, no_progress
@@ -33,7 +32,7 @@ _CONTENTS = {
     "cluster_trace": r"\bType\W+Index\W.*Computing",
     "step_trace": r"Computing\W.*Communication",
     "op_summary": r"Task[ _]Duration\W*us",
-    "kernel_details": r"Duration[\W_]*us",
+    "kernel_details": r"[,;\t|]\W*Duration[\W_]*us\b|^\W*Duration[\W_]*us\b",
     "op_statistic": r"OP[ _]Type\W.*Total[ _]Time",
 }
 """How a file that is named directly is recognised, whatever it is called."""
@@ -152,6 +151,8 @@ def _read_rank(files: _RankFiles, notify: Callable[[str], None]) -> RankProfile:
     if "communication" in chosen:
         profile.traffic, profile.links = read_communication(chosen["communication"][0])
     if table := chosen.get("kernel_details") or chosen.get("op_summary"):
+        from pangusim.measurements.profiler.kernel_table import add_kernel_table  # it loads pandas
+
         add_kernel_table(profile, table, notify)
     elif "op_statistic" in chosen:
         if not profile.times:
