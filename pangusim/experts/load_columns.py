@@ -1,9 +1,10 @@
 """The indices and counts in the columns of a table of loads, read in memory that is proportional to the arrays."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from pangusim.arrays import Floats, Indices
 from pangusim.errors import InputError, Problem
 from pangusim.io.number_cells import EITHER_WAY, is_number
-from pangusim.io.tables import MAX_PROBLEMS, Block, Row, Table, refuse
+from pangusim.io.tables import Block, Row, Table, refuse
 
 MAX_STEP = 10**12
 LABEL = re.compile(r"(?:[a-z]+[ _-]?)?(\d{1,12})(?:[.,]0*)?", re.ASCII | re.IGNORECASE)
@@ -54,35 +55,39 @@ def _plain_counts(table: Table, cells: Sequence[str], columns: tuple[int, ...]) 
         return None
     with suppress(ValueError):
         counts = np.fromiter(map(float, cells), float)
-        if np.isfinite(counts).all() and counts.min() >= 0 and len(counts) == text.count("\n") + 1:
+        if np.isfinite(counts).all() and counts.min() >= 0:
             return counts
     return None
 
 
-def _read(
-    table: Table, block: Block, columns: tuple[int, ...], parse: Callable[[Table, str, tuple[int, ...]], float]
-) -> tuple[Floats, list[tuple[int, Problem]]]:
-    """The numbers in these columns of a block, as [rows, columns], and each faulty cell's line and problem."""
-    cells = list(chain.from_iterable(block.columns[column] for column in columns))
-    numbers = _plain_counts(table, cells, columns) if parse is _count else None
-    faults: dict[str, Problem] = {}
-    if numbers is None or len(numbers) != len(cells):
-        known = dict.fromkeys(cells, 0.0)  # each distinct cell is parsed once
-        for cell in known:
-            try:
-                known[cell] = parse(table, cell.strip(), columns)
-            except InputError as error:
-                if error.problems[0].place:  # a fault in another row
-                    raise
-                faults[cell] = error.problems[0]
-        numbers = np.fromiter(map(known.__getitem__, cells), float, len(cells))
-    problems = [
-        (line, table.problem(Row(line, ()), faults[cell].message, faults[cell].remedy, column))
-        for column in (columns if faults else ())
-        for line, cell in zip(block.lines, block.columns[column], strict=True)
-        if cell in faults
-    ]
-    return numbers.reshape(len(columns), -1).T, problems
+class _Reader:
+    """Reads the same columns of each block, and parses each distinct cell only once."""
+
+    def __init__(
+        self, table: Table, columns: tuple[int, ...], parse: Callable[[Table, str, tuple[int, ...]], float]
+    ) -> None:
+        self._table, self._columns, self._of_counts = table, columns, parse is _count
+        self._parse = lru_cache(maxsize=2**16)(lambda cell: parse(table, cell.strip(), columns))
+
+    def numbers(self, block: Block) -> Floats:
+        """The block's numbers, as [rows, columns]. Raises InputError at the first faulty cell."""
+        cells = list(chain.from_iterable(block.columns[column] for column in self._columns))
+        numbers = _plain_counts(self._table, cells, self._columns) if self._of_counts else None
+        if numbers is None or len(numbers) != len(cells):
+            numbers = np.fromiter(map(self._parse, cells), float, len(cells))
+        return numbers.reshape(len(self._columns), -1).T
+
+    def problems(self, block: Block) -> Iterator[tuple[int, Problem]]:
+        """The line and the problem of each faulty cell."""
+        for column in self._columns:
+            for line, cell in zip(block.lines, block.columns[column], strict=True):
+                try:
+                    self._parse(cell)
+                except InputError as error:
+                    fault = error.problems[0]
+                    if fault.place:  # a malformed row elsewhere
+                        raise
+                    yield line, self._table.problem(Row(line, ()), fault.message, fault.remedy, column)
 
 
 def read_columns(table: Table, labels: Sequence[int | None], counts: Sequence[int]) -> Columns:
@@ -91,20 +96,18 @@ def read_columns(table: Table, labels: Sequence[int | None], counts: Sequence[in
     most = min(table.text.count("\n"), len(table.text) // len(counts)) + 1
     lines, values = np.empty(most, np.int32), np.empty((most, len(counts)))
     indices = [np.zeros(most, np.intp) for _ in labels]
-    rows, problems = 0, list[tuple[int, Problem]]()
+    readers: list[tuple[_Reader, Floats | Indices]] = [(_Reader(table, tuple(counts), _count), values)]
+    for column, index in zip(labels, indices, strict=True):
+        if column is not None:
+            readers.append((_Reader(table, (column,), _label), index[:, None]))
+    rows = 0
     for block in table.blocks():
-        filled = slice(rows, rows + len(block.lines))
-        block_counts, faults = _read(table, block, tuple(counts), _count)
-        problems += faults
-        if not problems:
-            lines[filled], values[filled], rows = block.lines, block_counts, filled.stop
-        for column, index in zip(labels, indices, strict=True):
-            if column is not None:
-                block_labels, faults = _read(table, block, (column,), _label)
-                problems += faults
-                if not problems:
-                    index[filled] = block_labels.ravel()
-        if len(problems) > MAX_PROBLEMS:
-            break
-    refuse([problem for _, problem in sorted(problems)])
+        filled = slice(rows, rows := rows + len(block.lines))
+        try:
+            for reader, array in readers:
+                array[filled] = reader.numbers(block)
+        except InputError:
+            refuse([problem for _, problem in sorted(chain(*(reader.problems(block) for reader, _ in readers)))])
+            raise
+        lines[filled] = block.lines
     return Columns(lines[:rows], [index[:rows] for index in indices], values[:rows])

@@ -20,7 +20,7 @@ MAX_PROBLEMS = 20
 _DELIMITERS = "\t;,| "
 """A tie goes to the earlier one."""
 _SNIFFED_ROWS = 60
-_BLOCK_CELLS = 2**14
+_BLOCK_ROWS, _BLOCK_CELLS = 256, 2**14  # larger blocks leave the processor's cache, and are slower
 _END = "\0"
 """A line that is added after the text. It ends up inside a cell if a quotation mark is never closed."""
 _SUMMARY = re.compile(
@@ -78,9 +78,10 @@ class Table:
         return tuple(row for block in self.blocks() for row in block.rows())
 
     def blocks(self) -> Iterator[Block]:
-        """The rows below the header, a few thousand cells at a time. Raises InputError for malformed rows."""
+        """The rows below the header, a few hundred at a time. Raises InputError for malformed rows."""
         end = self.margin + len(self.names)
-        for lines, records in _records(self.text, self.delimiter, self.path, max(_BLOCK_CELLS // end, 1)):
+        count = min(_BLOCK_ROWS, _BLOCK_CELLS // end + 1)
+        for lines, records in _records(self.text, self.delimiter, self.path, count):
             if lines[0] < self.first_line or min(map(len, records)) <= self.margin:
                 kept = [n >= self.first_line and len(r) > self.margin for n, r in zip(lines, records, strict=True)]
                 lines, records = list(compress(lines, kept)), list(compress(records, kept))
