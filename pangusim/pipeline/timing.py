@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pangusim.arrays import Floats
+from pangusim.arrays import Floats, Indices
 from pangusim.pipeline.compiled import CompiledSchedule
 
 Actions = NDArray[np.int32]
@@ -129,16 +129,8 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def run_schedule(
-    schedule: CompiledSchedule, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
-) -> tuple[Floats, Actions]:
-    """Time a schedule. Returns [action] when each action ends, and [action] the last action that each waited for.
-
-    `durations_s` is [action_type]. An output reaches another rank `latency_s` after it is made. A chunk's first
-    forward waits until `released_s` [chunk_id], when its weights have arrived. `compiled` starts Numba, which pays off
-    over many calls.
-    """
-    arguments: list[Any] = [
+def _walk_arguments(schedule: CompiledSchedule, durations_s: Floats, latency_s: float, released_s: Floats) -> list[Any]:
+    return [
         schedule.action_types,
         schedule.rank_starts,
         schedule.forward_chunk,
@@ -155,13 +147,92 @@ def run_schedule(
         np.zeros(len(schedule.action_types), dtype=np.int32),
         np.zeros(len(schedule.action_types)),
     ]
-    # Both give the same bits, so once Numba has started there is no reason to do without.
-    compiled = compiled or len(schedule.action_types) > MAX_INTERPRETED_ACTIONS or _compiled.cache_info().currsize > 0
-    if not compiled:
-        arguments = [value.tolist() if isinstance(value, np.ndarray) else value for value in arguments]
-    if not (_compiled(_walk) if compiled else _walk)(*arguments):
+
+
+def _walked(walk: Callable[..., bool], arguments: list[Any]) -> tuple[Floats, Actions]:
+    if not walk(*arguments):
         raise RuntimeError("the schedule deadlocks")
-    return np.asarray(arguments[-1]), np.asarray(arguments[-2], dtype=np.int32)
+    *_, causes, ends_s = arguments
+    return np.asarray(ends_s), np.asarray(causes, dtype=np.int32)
+
+
+class _Dependencies(NamedTuple):
+    """What each action of a schedule waits for. Timing from this is several times quicker than interpreting `_walk`."""
+
+    inputs: Indices
+    """[input, action] The rank's previous action, the actions on other ranks that make the inputs of its forward and
+    of its backward, and the chunk whose weights it is the first to need. Each may be NO_ACTION."""
+    rows: list[list[int]]
+    """Each action, its type and its `inputs`, in an order in which an action comes after all that it waits for."""
+
+
+@lru_cache(maxsize=4)
+def _dependencies(schedule: CompiledSchedule) -> _Dependencies:
+    types, actions, batches = schedule.action_types, len(schedule.action_types), schedule.micro_batches_per_direction
+    previous = np.arange(actions) - 1
+    previous[schedule.rank_starts[:-1]] = NO_ACTION
+    producers, by_chunk = [], []
+    for chunk_ids, sources in zip((schedule.forward_chunk, schedule.dgrad_chunk), schedule.neighbours, strict=True):
+        # [chunk_id, micro-batch] the actions of this pass. Those without it sort first, and are cut off.
+        own = np.argsort(chunk_ids[types], kind="stable")[-schedule.total_chunks * batches :].reshape(-1, batches)
+        remote = (sources >= 0) & (sources // schedule.chunks != np.arange(len(sources)) // schedule.chunks)
+        producers.append(np.full(actions, NO_ACTION))
+        producers[-1][own[remote]] = own[sources[remote]]
+        by_chunk.append(own)
+    first_to_need = np.full(actions, NO_ACTION)
+    first_to_need[by_chunk[0][:, 0]] = np.arange(schedule.total_chunks)
+    inputs = np.array([previous, *producers, first_to_need])
+
+    # If every action takes one second, it ends after all that it waits for.
+    arguments = _walk_arguments(schedule, np.ones(len(schedule.type_rank)), 0.0, np.zeros(schedule.total_chunks))
+    ends_s, _ = _walked(_walk, [value.tolist() if isinstance(value, np.ndarray) else value for value in arguments])
+    rows = np.vstack([np.arange(actions), types, inputs]).T[np.argsort(ends_s, kind="stable")]
+    return _Dependencies(inputs, rows.tolist())
+
+
+def _replayed(
+    graph: _Dependencies, durations_s: Floats, latency_s: float, released_s: Floats
+) -> tuple[Floats, Actions]:
+    """What `_walk` finds, from the dependencies. In each list of times, NO_ACTION picks a last entry of zero."""
+    durations, released = durations_s.tolist(), [*released_s.tolist(), 0.0]
+    ends, arrivals = ([0.0] * (len(graph.rows) + 1) for _ in range(2))
+    for action, action_type, previous, forward, backward, chunk_id in graph.rows:
+        now = ends[previous]
+        if arrivals[forward] > now:
+            now = arrivals[forward]
+        if arrivals[backward] > now:
+            now = arrivals[backward]
+        if chunk_id >= 0 and released[chunk_id] > now:
+            now = released[chunk_id]
+        ends[action] = now = now + durations[action_type]
+        arrivals[action] = now + latency_s
+
+    ends_s = np.array(ends)
+    arrivals_s = np.append(ends_s[:-1] + latency_s, 0.0)
+    before, forwards, backwards, chunk_ids = graph.inputs
+    causes, start_s = before, ends_s[before]
+    for cause, ready_s in (
+        (forwards, arrivals_s[forwards]),
+        (NO_ACTION, np.array(released)[chunk_ids]),
+        (backwards, arrivals_s[backwards]),
+    ):
+        causes, start_s = np.where(ready_s > start_s, cause, causes), np.maximum(start_s, ready_s)
+    return ends_s[:-1], causes.astype(np.int32)
+
+
+def run_schedule(
+    schedule: CompiledSchedule, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
+) -> tuple[Floats, Actions]:
+    """Time a schedule. Returns [action] when each action ends, and [action] the last action that each waited for.
+
+    `durations_s` is [action_type]. An output reaches another rank `latency_s` after it is made. A chunk's first
+    forward waits until `released_s` [chunk_id], when its weights have arrived. `compiled` starts Numba, which pays off
+    over many calls.
+    """
+    # Both ways give the same bits, so once Numba has started there is no reason to do without.
+    if compiled or len(schedule.action_types) > MAX_INTERPRETED_ACTIONS or _compiled.cache_info().currsize > 0:
+        return _walked(_compiled(_walk), _walk_arguments(schedule, durations_s, latency_s, released_s))
+    return _replayed(_dependencies(schedule), durations_s, latency_s, released_s)
 
 
 def critical_path(schedule: CompiledSchedule, causes: Actions, action: int) -> Path:

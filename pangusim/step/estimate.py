@@ -12,6 +12,7 @@ from pangusim.spec.scenario import Scenario
 from pangusim.step import advice
 from pangusim.step.breakdown import Breakdown, break_down
 from pangusim.step.costs import BUFFERS, POLICY_VARIANTS, RESTORED, SAVED, SAVED_BY_IMBALANCE, STATIC, WORKING
+from pangusim.step.layouts import stage_sizes
 from pangusim.step.memory import ON_DEVICE, ON_HOST, bytes_at_peak_candidates, fits, host_limit_bytes, rank_bytes
 from pangusim.step.ranges import step_time_range_s
 from pangusim.step.result import Estimate, Stage
@@ -24,39 +25,46 @@ from pangusim.step.unchecked import unchecked_shares
 
 def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
     """Describe each pipeline rank at the peak of its memory."""
-    ranks, counts = sim.assignment.peak_candidates
+    pp, (ranks, counts) = sim.plan.pp, sim.assignment.peak_candidates
     on_device = bytes_at_peak_candidates(sim.assignment, sim.costs, ON_DEVICE)
-    on_host = rank_bytes(sim.assignment, sim.costs, ON_HOST)
+    # Sorted by rank and then by size, each rank's peak is its last candidate. A rank that holds no block has none.
+    order = np.lexsort((on_device, ranks))
+    fullest = order[np.diff(ranks[order], append=pp) > 0]
+    held = np.zeros((pp, *counts.shape[1:]))  # [rank, category, variant x block]
+    held[ranks[fullest]] = counts[fullest]
     state = sim.state
     optimizer_bytes = state.optimizer_bytes * (1 - state.mirror_share if sim.bidirectional else 1)
     state_bytes = np.tile([state.weight_bytes, state.gradient_bytes, optimizer_bytes], len(POLICY_VARIANTS))
+    states_gib = (held[:, STATIC] @ state_bytes.T / GIB).tolist()
+    categories_gib = ((held * sim.costs.memory_bytes).sum(axis=-1) / GIB).tolist()
+    peaks_gib, hosts_gib = (
+        (rank_bytes(sim.assignment, sim.costs, where) / GIB).tolist() for where in (ON_DEVICE, ON_HOST)
+    )
     covered = counts_by_chunk([sim.recompute_layers], sim.schedule.chunks, sim.plan.layers_counted_in)
-    covered = covered.reshape(sim.plan.pp, -1)
+    sizes = stage_sizes(sim.stages)[sim.schedule.chunk_stage]
+    layers, first_layers = (by_chunk.reshape(pp, -1).sum(axis=1) for by_chunk in (sizes, np.minimum(sizes, covered)))
+    recomputed_layers = np.zeros_like(layers)
+    if sim.plan.recomputed:
+        recomputed_layers += first_layers
+    if sim.plan.recompute_rest:
+        recomputed_layers += layers - first_layers
     stages = []
-    for rank, own_stages in enumerate(sim.schedule.chunk_stage.reshape(sim.plan.pp, -1)):
-        chunks = [sim.stages[stage] for stage in own_stages]
-        layers = [chunk.count("t") + chunk.count("m") for chunk in chunks]
-        first_layers = int(np.minimum(layers, covered[rank]).sum())
-        recomputed_layers = first_layers if sim.plan.recomputed else 0
-        recomputed_layers += sum(layers) - first_layers if sim.plan.recompute_rest else 0
-        candidates = np.flatnonzero(ranks == rank)  # a rank that holds no block has none
-        held = counts[candidates[on_device[candidates].argmax()]] if len(candidates) else np.zeros(counts.shape[1:])
-        weights_gib, gradients_gib, optimizer_gib = (state_bytes @ held[STATIC] / GIB).tolist()
-        category_gib = ((held * sim.costs.memory_bytes).sum(axis=-1) / GIB).tolist()
+    for rank, own_stages in enumerate(sim.schedule.chunk_stage.reshape(pp, -1).tolist()):
+        (weights_gib, gradients_gib, optimizer_gib), category_gib = states_gib[rank], categories_gib[rank]
         stages.append(
             Stage(
                 rank=rank,
-                layout=",".join(chunks),
-                layers=sum(layers),
-                recomputed_layers=recomputed_layers,
+                layout=",".join(sim.stages[stage] for stage in own_stages),
+                layers=int(layers[rank]),
+                recomputed_layers=int(recomputed_layers[rank]),
                 busy_s=float(breakdown.busy_s[rank]),
                 weights_gib=weights_gib,
                 gradients_gib=gradients_gib,
                 optimizer_gib=optimizer_gib,
                 activations_gib=category_gib[SAVED] + category_gib[SAVED_BY_IMBALANCE] + category_gib[RESTORED],
                 buffers_gib=category_gib[BUFFERS] + category_gib[WORKING],
-                peak_memory_gib=float(on_device[candidates].max(initial=0)) / GIB,
-                host_memory_gib=float(on_host[rank]) / GIB,
+                peak_memory_gib=peaks_gib[rank],
+                host_memory_gib=hosts_gib[rank],
             )
         )
     return tuple(stages)
@@ -78,7 +86,7 @@ def estimate(scenario: ScenarioSource) -> Estimate:
     defaults. A plan that does not fit in memory is still estimated, with `fits` false. Raises InputError if the plan
     is invalid, or if the framework that `software.framework` names would refuse it.
     """
-    sim = Simulation(as_scenario(scenario))
+    sim = Simulation(as_scenario(scenario), with_balanced=True)
     scenario, hardware = sim.scenario, sim.scenario.hardware
     refused = {name: framework.refusals(scenario) for name, framework in real_frameworks().items()}
     if problems := refused.get(scenario.software.framework):

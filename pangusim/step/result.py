@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -156,8 +156,8 @@ class Estimate(Result):
             "hidden_s": dict(self.hidden_s),
             "unchecked": dict(self.unchecked),
             "unchecked_share": self.unchecked_share,
-            "stages": [asdict(stage) for stage in self.stages],
-            "routing": self.routing and asdict(self.routing),
+            "stages": [dict(vars(stage)) for stage in self.stages],
+            "routing": self.routing and dict(vars(self.routing)),
             "plan": self.plan.model_dump(mode="json"),
         }
 

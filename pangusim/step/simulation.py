@@ -11,7 +11,7 @@ from pangusim.cost.axes import PASS_KINDS
 from pangusim.cost.memory_policies import Options, PolicyCosts, policy_costs
 from pangusim.cost.model_states import ModelStates, StateCosts, fragmentation, send_time_s
 from pangusim.cost.pricing import price_blocks
-from pangusim.cost.shard import Shard, shard_for
+from pangusim.cost.shard import SHARDING_KEYS, Load, Shard, shard_for
 from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.spec.layout import parse_layout
 from pangusim.spec.memory_targets import OPTIMIZER_SWAP
@@ -22,6 +22,7 @@ from pangusim.step.costs import (
     NO_POLICY,
     POLICY_VARIANTS,
     Costs,
+    PolicyPick,
     combine,
     join_variants,
     stack_blocks,
@@ -33,28 +34,32 @@ from pangusim.step.stage_assignment import StageAssignment, assign_stages, layer
 from pangusim.step.timer import StepTimer, Timeline, straggler_factor
 
 ONLY_SHARDING = 0
-"""The cost model prices many shardings at once, along its arrays' last axis. A simulation has this one."""
-_ONLY_ROW = np.array([ONLY_SHARDING])
+"""The cost model prices many shardings at once, along its arrays' last axis. This is the plan's own."""
+_BALANCED_SHARDING = -1  # the same again under forced balance, if that was asked for and differs
 
 
-def _evenly_loaded(shard: Shard) -> Shard:
-    even = np.ones(len(_ONLY_ROW))
-    return replace(shard, load=replace(shard.load, device=even, domain=even, persistent=even))
+def _with_balanced_twin(shard: Shard) -> Shard:
+    """Give a shard of one sharding a second, which is the same but for every device getting the mean expert load."""
+    load = {name: np.repeat(values, 2) for name, values in vars(shard.load).items()}
+    for name in ("device", "domain", "persistent"):
+        load[name][_BALANCED_SHARDING] = 1
+    return replace(shard, load=Load(**load), **{key: np.repeat(getattr(shard, key), 2) for key in SHARDING_KEYS})
 
 
 def _by_variant(values: Floats) -> Floats:
     """Reshape [..., recomputed or not, swapped or not, sharding] to [..., variant]. An axis of one is repeated."""
-    *leading, _, _, _ = values.shape
-    return np.broadcast_to(values[..., ONLY_SHARDING], (*leading, 2, 2)).reshape(*leading, len(POLICY_VARIANTS))
+    *leading, _, swaps, _ = values.shape
+    return values[..., ONLY_SHARDING].repeat(2 // swaps, axis=-1).reshape(*leading, len(POLICY_VARIANTS))
 
 
 class Simulation:
     """The costs, stage assignment and timeline of a scenario's plan. Its public arrays have no plan axis.
 
-    With `forced_balance`, every device gets the mean expert load, whatever the scenario's routing says.
+    `with_balanced` also prices the plan with every device getting the mean expert load, for `balanced_costs`. Doing
+    both in one pass takes hardly longer than doing one.
     """
 
-    def __init__(self, scenario: Scenario, *, forced_balance: bool = False) -> None:
+    def __init__(self, scenario: Scenario, *, with_balanced: bool = False) -> None:
         self.scenario = scenario = completed(scenario)
         self.plan = plan = scenario.plan
         self.micro_batches = int(PlanView.of(scenario).micro_batches)
@@ -67,10 +72,13 @@ class Simulation:
         self.recomputes = [plan.recomputed if recomputed else plan.recompute_rest for recomputed, _ in POLICY_VARIANTS]
         """[variant] the targets that a layer recomputes."""
 
-        self.shard = _evenly_loaded(shard_for(scenario)) if forced_balance else shard_for(scenario)
+        self.shard = shard_for(scenario)
+        if with_balanced and scenario.model.is_moe:
+            self.shard = _with_balanced_twin(self.shard)
+        self._rows = np.arange(len(self.shard.tp))
         self.blocks = price_blocks(scenario, self.shard, self.overlap)
-        """Unlike the other arrays, those of `shard` and `blocks` keep their sharding axis, of length one."""
-        model_states = ModelStates(scenario, self.shard, self.blocks, _ONLY_ROW, plan.pp)
+        """Unlike the other arrays, those of `shard` and `blocks` keep their sharding axis."""
+        model_states = ModelStates(scenario, self.shard, self.blocks, self._rows, plan.pp)
         self._state = model_states.costs(plan.zero, OPTIMIZER_SWAP in plan.swap)
         self._limit_bytes = model_states.limit_bytes
         self._send_s = send_time_s(scenario, plan.pp, self.shard.boundary_bytes)
@@ -94,25 +102,25 @@ class Simulation:
 
         `rest` picks another recomputation than the plan's `recompute_rest` for the layers after the first.
         """
-        rows = np.full_like(recompute, ONLY_SHARDING)
-        state = StateCosts(**{name: values[:, rows] for name, values in vars(self._state).items()})
-        return join_variants(
-            [
-                combine(
-                    policies,
-                    pick,
-                    state,
-                    transient_load_share=transient_load_share(self.shard)[rows],
-                    send_s=self._send_s[rows],
-                    limit_bytes=self._limit_bytes[rows],
-                    dp_overlap="dp" in self.overlap,
-                    moe_overlap=overlaps_inside_layer(self.overlap),
-                    bidirectional=self.bidirectional,
-                    contention=self.scenario.hardware.stack.contention,
-                )
-                for pick in variant_picks(recompute, swap, rows, rest)
-            ]
+        return self._costs(policies, variant_picks(recompute, swap, np.full_like(recompute, ONLY_SHARDING), rest))
+
+    def _costs(self, policies: PolicyCosts, picks: Sequence[PolicyPick]) -> Costs:
+        """Return the costs of the plans that `picks` gives for each variant. All variants are combined in one call."""
+        recompute, swap, rows = np.hstack([np.broadcast_arrays(*pick) for pick in picks])
+        costs = combine(
+            policies,
+            (recompute, swap, rows),
+            StateCosts(**{name: values[:, rows] for name, values in vars(self._state).items()}),
+            transient_load_share=transient_load_share(self.shard)[rows],
+            send_s=self._send_s[rows],
+            limit_bytes=self._limit_bytes[rows],
+            dp_overlap="dp" in self.overlap,
+            contention=self.scenario.hardware.stack.contention,
+            moe_overlap=overlaps_inside_layer(self.overlap),
+            bidirectional=self.bidirectional,
         )
+        plans = len(rows) // len(picks)
+        return join_variants([costs.take(slice(start, start + plans)) for start in range(0, len(rows), plans)])
 
     def assign(
         self, stages: Sequence[str], counts: Sequence[Sequence[int]], counted_in: CountedIn | None = None
@@ -146,10 +154,18 @@ class Simulation:
         return PolicyCosts(**{name: _by_variant(values) for name, values in vars(self._policies).items()})
 
     @cached_property
+    def _own_costs(self) -> Costs:
+        return self._costs(self._policies, variant_picks(0, 0, self._rows))
+
+    @cached_property
     def costs(self) -> Costs:
         """The plan's own costs. The block axis is variant x block."""
-        own_policy = np.zeros_like(_ONLY_ROW)
-        return self.costs_under(self._policies, own_policy, own_policy).take(ONLY_SHARDING)
+        return self._own_costs.take(ONLY_SHARDING)
+
+    @cached_property
+    def balanced_costs(self) -> Costs:
+        """`costs` under forced balance. The simulation must have been made `with_balanced`."""
+        return self._own_costs.take(_BALANCED_SHARDING)
 
     @property
     def memory_limit_bytes(self) -> float:

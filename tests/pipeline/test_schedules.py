@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import DATA, read_lines
 
+from pangusim.pipeline import timing
 from pangusim.pipeline.compiled import NO_CHUNK_ID, compile_orders, compiled_schedule
 from pangusim.pipeline.schedules import NO_CHUNK, SCHEDULES, Action, Pipeline
 from pangusim.pipeline.timing import run_schedule
@@ -183,3 +184,15 @@ def test_an_order_that_waits_for_itself_is_reported():
     schedule = compile_orders([orders[0][::-1], orders[1]], SCHEDULES["1f1b"].directions(2, 1))
     with pytest.raises(RuntimeError, match="deadlock"):
         run_schedule(schedule, durations(schedule, 1, 1, 1), 0, np.zeros(2))
+
+
+@pytest.mark.parametrize("name", list(SCHEDULES))
+@pytest.mark.parametrize(("pp", "vpp", "ep_overlap"), [(2, 1, False), (4, 3, False), (4, 2, True)])
+def test_timing_from_dependencies_gives_the_same_bits_as_walking(name, pp, vpp, ep_overlap):
+    takes_vpp = SCHEDULES[name].takes_vpp
+    schedule = compiled_schedule(Pipeline(name, pp, 12, vpp if takes_vpp else 1, ep_overlap and takes_vpp))
+    random = np.random.default_rng(0)
+    times = random.integers(1, 4, len(schedule.type_rank)) / 10, 0.1, random.integers(0, 9, schedule.total_chunks) / 10
+    walked = timing._walked(timing._walk, timing._walk_arguments(schedule, *times))
+    replayed = timing._replayed(timing._dependencies(schedule), *times)
+    assert np.array_equal(walked, replayed)
