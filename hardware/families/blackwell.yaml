@@ -9,7 +9,7 @@ chip:
 kernels:
   attention_efficiency: {value: 0.58, kind: fitted, source: "GPU kernel timings, then published training runs"}
   attention_backward_efficiency: {value: 0.473, kind: fitted, source: "GPU kernel timings, then published training runs"}
-  vector_efficiency: {value: 0.347, kind: fitted, source: "published training runs"}
+  vector_efficiency: {value: 0.55, kind: fitted, source: "published training runs"}
 
 scale_up:
   bandwidth: {value: 900 GB/s, kind: datasheet, source: "NVIDIA/dgxc-benchmarking 841f546"}

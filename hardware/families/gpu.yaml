@@ -10,7 +10,7 @@ kernels:
   vector_efficiency: {value: 0.69, kind: fitted, source: "GPU kernel timings, then published training runs"}
   latency_s: {value: 3 us, kind: measured, source: "the smallest GEMMs in ai-dynamo/aiconfigurator 095f58a5"}
   unfused_vector_factor: {value: 1.1, kind: assumed, source: "Transformer Engine fuses most vector work by hand"}
-  plain_vector_factor: {value: 2.5, kind: assumed, source: "published training runs"}
+  plain_vector_factor: {value: 2.5, kind: fitted, source: "published training runs"}
 
 scale_up:
   topology: {value: switch, kind: datasheet, source: "NVSwitch; NVIDIA/dgxc-benchmarking 841f546"}

@@ -14,7 +14,7 @@ kernels:
   gemm_efficiency: {value: 0.73, kind: fitted, source: "GPU kernel timings, then published training runs"}
   attention_efficiency: {value: 0.579, kind: fitted, source: "GPU kernel timings, then published training runs"}
   attention_backward_efficiency: {value: 0.672, kind: fitted, source: "GPU kernel timings, then published training runs"}
-  plain_attention_efficiency: {value: 0.5, kind: assumed, source: "published training runs"}
+  plain_attention_efficiency: {value: 0.5, kind: fitted, source: "published training runs"}
 
 scale_up:
   bandwidth: {value: 450 GB/s, kind: datasheet, source: "stas00/ml-engineering 744d01e1"}

@@ -27,11 +27,14 @@ PRIORS = {
     "kernels.attention_backward_efficiency": Prior(0.55, 0.3, 0.12, 1, "the same, backward"),
     "kernels.attention_ramp_tokens": Prior(400, 0.7, 0.4, 8192, "start-up of a tile of queries, in keys"),
     "kernels.vector_efficiency": Prior(0.75, 0.2, 0.15, 1, "memory bandwidth that vector kernels reach"),
+    "kernels.permute_efficiency": Prior(0.45, 0.35, 0.35, 1, "memory bandwidth that a fused permutation reaches"),
     "kernels.grouped_gemm_efficiency": Prior(0.9, 0.2, 0.1, 1, "grouped GEMM efficiency over a dense one's"),
     # One profile has 1.44 times the essential vector time in a layer; one fused permutation took 127 us for 804.
     "kernels.unfused_vector_factor": Prior(1.45, 0.15, 0.15, 5, "eager vector time over compiled"),
     "kernels.unfused_permute_factor": Prior(5, 0.3, 0.3, 20, "unfused permute time over fused"),
-    "kernels.plain_attention_efficiency": Prior(0.55, 0.25, 0.25, 1, "plain PyTorch's attention rate over the vendor's"),
+    "kernels.plain_attention_efficiency": Prior(
+        0.55, 0.25, 0.25, 1, "plain PyTorch's attention rate over the vendor's"
+    ),
     "kernels.plain_vector_factor": Prior(2.5, 0.3, 0.3, 8, "plain PyTorch's vector time over the vendor's"),
     "kernels.stream_mix_factor": Prior(10, 0.7, 0.7, 50, "hyper-connections' time over one fused kernel's"),
     "kernels.key_gather_efficiency": Prior(0.4, 0.8, 0.8, 1, "memory bandwidth at which chosen keys are fetched"),
@@ -47,6 +50,7 @@ PRIORS = {
     "host.launch_s": Prior(40e-6, 0.5, 0.5, 1e-3, "host time for one eager kernel launch"),
     "host.expert_launch_share": Prior(0.3, 0.7, 0.7, 1, "launches a grouped GEMM pays for each expert"),
     "host.sync_s": Prior(1e-3, 0.6, 0.6, 0.1, "stall at one device-to-host synchronisation"),
+    "host.mask_sync_factor": Prior(2, 0.5, 0.5, 10, "stall at a selection by mask over that stall"),
     "host.tuned_share": Prior(0.25, 0.4, 0.4, 1, "host cost left after tuning"),
     "stack.tp_overlap_share": Prior(0.6, 0.3, 0.3, 0.95, "share of a TP collective that its matmul hides"),
     "stack.contention": Prior(0.12, 0.5, 0.5, 0.9, "compute lost for each second of overlapped traffic"),

@@ -93,7 +93,9 @@ def left_out_constants() -> dict[str, Values]:
 
 def _time_at_peak_s(run: MeasuredRun) -> float:
     scenario, training = run.scenario, run.scenario.training
-    flops = count_model(scenario.model, training.seq_len, training.document_len).flops_per_token * training.tokens_per_step
+    flops = (
+        count_model(scenario.model, training.seq_len, training.document_len).flops_per_token * training.tokens_per_step
+    )
     return flops / (scenario.cluster.devices * scenario.hardware.chip.matmul_flops)
 
 

@@ -236,6 +236,8 @@ class Op:
     """The recurrent state that it keeps for one sequence while the model is served."""
     host_syncs: tuple[Column, Column] = (0, 0)
     """How often the host waits for the device in its forward, and in its backward."""
+    masks: Column = 0
+    """The selections by mask in each of its forward and backward. The host waits to learn the size of each."""
     segment: Segment = Segment.ATTENTION
 
     def shape_at(self, sharding: int) -> dict[str, int]:

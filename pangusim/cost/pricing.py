@@ -35,7 +35,7 @@ class PricedBlock:
     launches: Floats
     """[pass, op, sharding] The kernels that the host launches."""
     host_syncs: Floats
-    """[pass, op, sharding] How often the host waits for the device."""
+    """[pass, op, sharding] How often the host waits for the device, in units of `host.sync_s`."""
     saved_bytes: Floats
     """[op, sharding] The activations that are kept for the backward pass."""
     input_bytes: Floats
@@ -156,6 +156,7 @@ class _Pricer:
             for pass_index, (seconds, calls) in enumerate(zip(*self.cost(op), strict=True)):
                 time_s[pass_index, i], launches[pass_index, i] = seconds, calls
             host_syncs[FWD, i], host_syncs[DGRAD, i], saved_bytes[i] = *op.host_syncs, op.saved_bytes
+            host_syncs[:WGRAD, i] += op.masks * self.hardware.host.mask_sync_factor
             params[ROUTED_PARAMS if op.routed else DENSE_PARAMS] += op.params
             scratch = op.scratch_bytes
             if isinstance(work := op.work, Gemm):  # its backward holds the gradients of its output and its input

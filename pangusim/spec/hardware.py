@@ -177,6 +177,8 @@ class Host(Spec):
     """How long the device idles each time that the host reads a value from it, such as a layer's token counts."""
     tuned_share: Share
     """The share of the launch and stall times that is left under `software.host: tuned`."""
+    mask_sync_factor: Factor = 1.0
+    """The stall at a selection by mask, whose size the host must wait for, over `sync_s`."""
 
 
 class Stack(Spec):

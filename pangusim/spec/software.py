@@ -32,7 +32,7 @@ class Software(Spec):
     """Tokens are sorted by expert in one fused kernel. Otherwise separate index kernels do it."""
     fused_vector: bool | None = None
     """A compiler fuses the casts, copies and small elementwise kernels between the large operators. If it is left out,
-    it is on when the host is not eager and the permutation is fused, as in a compiled job."""
+    it is on unless the host is eager, because compiling a step is what usually relieves the host."""
     grad_bytes: StateBytes = 4
     """The bytes of each gradient value, as it is stored and sent."""
     moment_bytes: StateBytes = 4
@@ -48,4 +48,4 @@ class Software(Spec):
     @property
     def fuses_vector_work(self) -> bool:
         """`fused_vector`, or what it is taken to be when it is left out."""
-        return self.host != "eager" and self.fused_permute if self.fused_vector is None else self.fused_vector
+        return self.host != "eager" if self.fused_vector is None else self.fused_vector

@@ -101,7 +101,9 @@ def mechanism_shares(sim: Simulation, breakdown: Breakdown) -> dict[str, float]:
     return {name: min(share, 1.0) for name, share in ranked if share >= NOTABLE_SHARE}
 
 
-def only_unchecked(shares: Mapping[str, float], checked: Mapping[str, list[str]], without: str = "") -> dict[str, float]:
+def only_unchecked(
+    shares: Mapping[str, float], checked: Mapping[str, list[str]], without: str = ""
+) -> dict[str, float]:
     """The entries of `shares` that no origin but `without` checks. `checked` has the origins that check each one."""
     return {name: share for name, share in shares.items() if not set(checked.get(name, ())) - {without}}
 

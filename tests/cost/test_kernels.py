@@ -26,6 +26,7 @@ TOY = {
     "kernels.vector_efficiency": 0.5,
     "kernels.permute_efficiency": 0.2,
     "kernels.unfused_permute_factor": 3.0,
+    "kernels.unfused_vector_factor": 1.0,
     "kernels.latency_s": LATENCY,
     "host.bandwidth": 1e10,
     "stack.straggler_spread": 0.0,
@@ -152,7 +153,7 @@ def test_a_norm_runs_at_the_slower_of_memory_and_the_vector_units(vector_flops, 
     assert found == approx((2 * tensor_s + LATENCY, 3 * tensor_s + LATENCY, 0))
 
 
-@pytest.mark.parametrize(("fused", "slowdown", "kernels"), [(True, 1, 3), (False, 3, 10)])
+@pytest.mark.parametrize(("fused", "slowdown", "kernels"), [(True, 1, 3), (False, 3, 14)])
 def test_permute_reads_each_token_and_writes_it_for_both_its_experts(fused, slowdown, kernels):
     one = slowdown * (1 + 2) * 2 * X / (0.2 * BANDWIDTH) + kernels * LATENCY
     assert times(toy(MOE, {"software.fused_permute": fused}))["permute"] == approx((one, one, 0))

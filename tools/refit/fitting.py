@@ -17,15 +17,18 @@ from pangusim.accuracy.observations import Observation, run_observation
 from pangusim.io.files import read_text, shipped, update_file
 from pangusim.progress import Progress
 from pangusim.spec.measurements import MeasuredRun
-from tools.refit.ablation import ablation_steps
+from tools.refit.ablation import ablation_steps, pair_steps
 from tools.refit.breakdowns import breakdown_observations
 from tools.refit.ranges import CUT_DOWN_SET, Ranges, fit_ranges
 from tools.refit.timings import timing_observations
 
 RUN_NOISE = 0.04
 """Runs of one family share their errors, so each counts for less: this times the fourth root of their number."""
-CUT_DOWN_NOISE = 3
-"""Test jobs on cut-down models have short steps and name no machine, so their noise is this many times as large."""
+LOOSE_NOISE = 3
+"""The noise of some runs is this many times as large: test jobs on cut-down models, which have short steps and name no
+machine, and runs from OTHER_GPU_TRAINERS."""
+OTHER_GPU_TRAINERS = ("automodel", "llm-foundry", "torchtitan")
+"""The origins whose trainer is not Megatron, which is the software that the GPU profiles describe."""
 ANCHOR_NOISE = {"pangu-ultra-moe-6k": 0.015}
 """The one large Ascend run whose plan and software its authors describe in full counts for more."""
 ROUNDS = 2
@@ -62,8 +65,8 @@ def fit_timings(tables: Sequence[Observation]) -> Values:
 
 
 def _noise(run: MeasuredRun, family_size: int) -> float:
-    usual = RUN_NOISE * family_size**0.25 * (CUT_DOWN_NOISE if run.set == CUT_DOWN_SET else 1)
-    return ANCHOR_NOISE.get(run.id, usual)
+    loose = run.set == CUT_DOWN_SET or run.origin in OTHER_GPU_TRAINERS
+    return ANCHOR_NOISE.get(run.id, RUN_NOISE * family_size**0.25 * (LOOSE_NOISE if loose else 1))
 
 
 def run_problem(timings: Path, runs: Sequence[MeasuredRun], timed: Values) -> LeastSquares:
@@ -75,7 +78,8 @@ def run_problem(timings: Path, runs: Sequence[MeasuredRun], timed: Values) -> Le
     scored = [run for run in runs if run.scored]
     sizes = Counter(run.family for run in scored)
     observations = [run_observation(run, _noise(run, sizes[run.family])) for run in scored]
-    observations += [*(step.observation() for step in ablation_steps(runs)), *breakdown_observations(timings, runs)]
+    observations += [step.observation() for step in (*ablation_steps(runs), *pair_steps())]
+    observations += breakdown_observations(timings, runs)
     problem = LeastSquares(priors, observations)
     problem.point = np.log(list(shipped_constants().values()))
     return problem

@@ -19,6 +19,7 @@ from pangusim.io.units import GIB
 from pangusim.spec.measurements import Collective, CollectiveTiming
 
 TABLE_NOISE = 0.03  # a whole table weighs as much as one measurement this good
+CAST_EFFICIENCY = 0.65  # assumed, so that GEMM timings say nothing of the vector kernels
 MIN_COLLECTIVE_BYTES = 2**24  # training sends large buffers
 _PROFILES = {"a100-sxm-80g": "a100-80g", "a100-pcie": "a100-80g", "h100-sxm": "h100"}
 _COLLECTIVES: dict[str, Collective] = {
@@ -56,7 +57,7 @@ def _matmuls(
     cast_bytes = 3 * m * k * eight_bit  # these 8-bit timings include quantising the input
     return lambda hardware: (
         matmul_time_s(hardware, m, n, k, groups, eight_bit=eight_bit, result_bytes=result_bytes)
-        + memory_time_s(hardware, cast_bytes)
+        + cast_bytes / (CAST_EFFICIENCY * hardware.chip.memory_bandwidth)
     )
 
 
@@ -83,7 +84,9 @@ def _gpu_gemms(folder: Path) -> Iterator[Observation]:
 
 
 def _gpu_attention(folder: Path) -> Iterator[Observation]:
-    rows = read_table(folder, "train_attention.csv").query("head_num >= 16 or seq_len > 4096")  # the rest are launch-bound
+    rows = read_table(folder, "train_attention.csv").query(
+        "head_num >= 16 or seq_len > 4096"
+    )  # the rest are launch-bound
     for (hardware, op), t in rows.groupby(["hardware", "op"]):
         backward, queries = op == "sdp_bwd", 1.0 * t.batch * t.seq_len * t.head_num
         flops = (5 if backward else 2) * queries * t.seq_len * (t.qk_head_dim + t.v_head_dim)
@@ -128,7 +131,9 @@ def _gpu_links(folder: Path) -> Iterator[Observation]:
     rows = rows[rows.op.isin(_COLLECTIVES) & (rows.bytes >= MIN_COLLECTIVE_BYTES)]
     for (hardware, op), t in rows.groupby(["hardware", "op"]):
         yield _collectives("NCCL", hardware, op, t.num_gpus, t.bytes, t.ms / 1e3)
-    t = read_table(folder, "ep_dispatch_mcore.csv").query("dispatcher == 'alltoall' and hardware == 'h100-sxm' and ep > 16")
+    t = read_table(folder, "ep_dispatch_mcore.csv").query(
+        "dispatcher == 'alltoall' and hardware == 'h100-sxm' and ep > 16"
+    )
     yield _collectives("dispatch", "h100", "alltoall", t.ep, 4096 * 8 * 7168 * BF16_BYTES, t.us / 1e6)
 
 
@@ -158,7 +163,9 @@ def _ascend_kernels(folder: Path) -> Iterator[Observation]:
 
 
 def _ascend_links(folder: Path) -> Iterator[Observation]:
-    for op, t in read_table(folder, "collective_throughput_mindspeed.csv").query("platform == 'A2'").groupby("collective"):
+    for op, t in (
+        read_table(folder, "collective_throughput_mindspeed.csv").query("platform == 'A2'").groupby("collective")
+    ):
         yield _collectives("HCCL", "ascend-910b2", op, t.group_size, GIB, 1 / t.throughput_gib_s)
     # DeepEP states the rate of all the bytes that a rank's tokens make, and its combine sends 16 bits.
     t = read_table(folder, "deepep_a3.csv").query("kernel == 'normal'")
@@ -188,7 +195,9 @@ def _newer_ascend_kernels(folder: Path) -> Iterator[Observation]:
     t = read_table(folder, "gemm_bf16_24core.csv").query("m >= 1024")
     yield _table("BF16 GEMM", "ascend-910b2", t.time_us / 1e6, _matmuls(t.m, t.n, t.k))
     # Training gives an expert hundreds of rows. The other rows also fill a buffer for tokens of other ranks.
-    t = read_table(folder, "expert_mlp_fwd_bf16_24core.csv").query("experts == local_experts and mean_rows_per_expert > 150")
+    t = read_table(folder, "expert_mlp_fwd_bf16_24core.csv").query(
+        "experts == local_experts and mean_rows_per_expert > 150"
+    )
     yield _table("expert MLP", "ascend-910b2", t.time_us / 1e6, _expert_mlps(t))
     t = read_table(folder, "attention_fwd_causal_bf16_24core.csv").query("seq_len >= 2048")
     attention = _attention(t.seq_len * t.heads, t.seq_len, t.head_dim, t.head_dim, False)

@@ -60,7 +60,8 @@ def _router(shard: Shard) -> list[Op]:
             saved_bytes=2 * scores,
             modules=_MOE,
             # Without a capacity, the host reads how many tokens each rank and each expert gets.
-            host_syncs=(shard.dropless + masks, masks),
+            host_syncs=(shard.dropless, 0),
+            masks=masks,
         ),
     ]
 
