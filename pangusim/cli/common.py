@@ -26,7 +26,11 @@ ScenarioFile = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A scenar
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a scenario key, such as plan.tp=8. Repeatable."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a scenario key, such as plan.tp=8, or pick a phase with training.phase=NAME. Repeatable.",
+    ),
 ]
 Replan = Annotated[
     str, typer.Option(metavar="KEYS", help="Plan keys to search although they are given: all, or pp,layout.")

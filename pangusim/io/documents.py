@@ -175,6 +175,7 @@ def _refuse_json_comments(text: str, name: str) -> None:
 
 def parse_document(text: str, name: str, folder: Path = Path()) -> Document:
     """Parse YAML or JSON. Repeated keys come back in `problems`; `strict` raises on them."""
+    text = re.sub(r"(?m)^```\w* *$", "", text)  # the fence of a block that was copied from Markdown
     spaced = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(8), text).replace("\t", " ")
     # The parser is slow, so what is plainly too large is refused before it starts.
     if len(re.findall(r",|[:-] ", text)) > MAX_NODES or re.search(rf"(?:[\[{{]\s*){{{MAX_DEPTH + 1}}}", text):

@@ -16,6 +16,7 @@ from pangusim.spec.model_sources import load_model, needs_own_keys
 from pangusim.spec.profiles import load_profile, profile_names
 from pangusim.spec.rules import given_key_problems, plan_problems
 from pangusim.spec.scenario import Job, Scenario
+from pangusim.spec.training import PHASE_KEY, Training
 
 T = TypeVar("T")
 Changes = dict[str, Any]
@@ -43,8 +44,12 @@ def apply_changes(document: Document, changes: Mapping[str, Any], spec: type[Bas
     """Set dotted keys. None removes a key, and a path is taken from the working folder.
 
     A None for a key that neither the document nor `spec` has stays in, to be reported as unknown.
+    `training.phase` names the phase whose keys take the place of the `training` section.
     """
     data, lines = dict(document.data), dict(document.lines)
+    changes = dict(changes)
+    if (phase := changes.pop(PHASE_KEY, None)) is not None:  # first, so that the other changes apply to the phase
+        data["training"] = validate(Training, data.get("training"), document, ("training",)).in_phase(phase)
     for key, value in changes.items():
         *sections, name = path = tuple(key.split("."))
         if key in _PATH_KEYS and isinstance(value, str) and _is_local_path(value):

@@ -1,6 +1,7 @@
 """Where a model comes from: a preset, a file, a folder or a mapping."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from pangusim.errors import InputError, suggest
@@ -42,8 +43,6 @@ def needs_own_keys(source: object, key: str) -> bool:
 
 
 def _find(name: str, document: Document, at: KeyPath) -> Path:
-    if name.lower() in preset_names():
-        return shipped("models") / f"{name.lower()}.yaml"
     path = document.folder / name
     if not is_readable(path):
         message = f"{name[:200]!r} is not a preset, and local files are not read here"
@@ -55,6 +54,16 @@ def _find(name: str, document: Document, at: KeyPath) -> Path:
     raise InputError(document.problem(at, message, suggest(name, preset_names())))
 
 
+def _read(path: Path) -> Model:
+    file = read_document(path)
+    return _from_mapping(strict(file), file, ())
+
+
+@cache
+def _preset(name: str) -> Model:
+    return _read(shipped("models") / f"{name}.yaml")
+
+
 def load_model(source: object, document: Document | None = None, at: KeyPath = ()) -> Model:
     """The model that `source` names or holds. It sits at the key `at` of `document`, if any."""
     document = document or Document(source)
@@ -62,5 +71,5 @@ def load_model(source: object, document: Document | None = None, at: KeyPath = (
         return source
     if isinstance(source, Mapping):
         return _from_mapping(source, document, at)
-    file = read_document(_find(str(source).strip(), document, at))
-    return _from_mapping(strict(file), file, ())
+    name = str(source).strip()
+    return _preset(name.lower()) if name.lower() in preset_names() else _read(_find(name, document, at))

@@ -7,6 +7,8 @@ import sys
 import pytest
 from support import DATA, ROOT
 
+import pangusim
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a POSIX shell and /dev/full")
 
 
@@ -53,3 +55,19 @@ def test_a_damaged_numba_cache_is_compiled_again(tmp_path):
 def test_dropping_tokens_is_no_imbalance(cli):
     routing = cli("estimate", DATA / "awkward" / "capacity-half.yaml", "--json").json()["routing"]
     assert (routing["imbalance"], routing["imbalance_s"]) == (1, 0)
+
+
+def test_an_exhaustive_search_reports_progress_while_it_counts(tmp_path):
+    space = {
+        "model": "deepseek-v2-lite",
+        "vary": {"hidden_size": {"min": 1024, "max": 8192, "step": 128}, "n_routed_experts": {"min": 16, "max": 512}},
+        "cluster": {"hardware": "ascend-910b2", "devices": 32},
+        "training": {"seq_len": 4096, "global_batch": 256},
+    }
+
+    def cancel(done, total):
+        raise pangusim.Cancelled(done, total)
+
+    with pytest.raises(pangusim.Cancelled) as stop:
+        pangusim.search_architectures(space, tmp_path, sampler="exhaustive", progress=cancel)
+    assert stop.value.args == (0, 57 * 497)
