@@ -1,4 +1,4 @@
-"""Fit serving's constants to the published measurements, and write pangusim/data/serving_fit.json.
+"""Fit serving's constants to the published measurements, and write their record and the tables of docs/serving.md.
 
 Run `python -m tools.refit_serving` after any change to the cost model or the hardware profiles. It takes seconds.
 """
@@ -12,10 +12,12 @@ from scipy.optimize import brentq, least_squares
 
 from pangusim.io.files import shipped
 from pangusim.serving.candidates import candidates
-from pangusim.serving.constants import RECORD_FILE, Constants
+from pangusim.serving.constants import RECORD_FILE, Constants, fit_record
 from pangusim.serving.measurements import BALANCE_PAIRS, PAIRS, Measurement, Pair, published_measurements
 from pangusim.serving.step import time_work
+from pangusim.serving.validation import validate_serving
 from pangusim.serving.work import work_of
+from tools.reports.common import fill, markdown_table
 
 
 class Prior(NamedTuple):
@@ -43,6 +45,7 @@ SKEW_LIMITS = (0.01, 0.3)
 RATE_NOISE = 0.12  # of the logarithm of a rate: engines differ by about this much on the same deployment
 GAIN_NOISE = 0.04  # of the logarithm of a pair's gain, which one engine measured
 COVERAGE = 0.8
+PAGE = "docs/serving.md"
 
 Values = Mapping[str, float]
 
@@ -92,6 +95,24 @@ def skew_from_pairs(measurements: Sequence[Measurement], values: Values) -> floa
     return round(skew, 3)
 
 
+def write_page() -> None:
+    """Fill the page's tables from the record."""
+    result, record = validate_serving(), fit_record()
+    keys = ("fitted_error", "left_out_error", "share_in_range")
+    errors = [(name, row["runs"], *(f"{row[key]:.1%}" for key in keys)) for name, row in result.errors.items()]
+    fill(PAGE, "errors", markdown_table(["Set", "Measurements", "Fitted", "Left out", "In range"], errors))
+    gains = [(gain["feature"], f"{gain['measured']:+.0%}", f"{gain['predicted']:+.0%}") for gain in result.gains]
+    fill(PAGE, "gains", markdown_table(["Gain in throughput from", "Measured", "Predicted"], gains))
+    constants = [
+        (f"`{name}`", f"{value * 1e6:.3g} µs" if name.endswith("_s") else value)
+        for name, value in record["constants"].items()
+    ]
+    fill(PAGE, "constants", markdown_table(["Constant", "Value"], constants))
+    ascend, gpu = (np.exp(record["log_half_widths"][chips]) for chips in ("ascend", "gpu"))
+    fill(PAGE, "range", f"The 80% range is a factor of {ascend:.2f} each way on Ascend, and {gpu:.2f} on GPUs.")
+    print(result.summary())
+
+
 def main() -> None:
     """Fit the constants on every family and without each, and write the record."""
     measurements = published_measurements()
@@ -112,7 +133,7 @@ def main() -> None:
         "left_out_log_errors": left_out,
     }
     shipped(RECORD_FILE).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
-    print(json.dumps(record["constants"] | half_widths, indent=1))
+    write_page()
 
 
 if __name__ == "__main__":

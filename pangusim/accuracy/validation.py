@@ -14,6 +14,7 @@ from pangusim.errors import InputError
 from pangusim.measurements.reader import read_runs
 from pangusim.progress import Progress, no_progress
 from pangusim.result import Result
+from pangusim.serving.validation import ServingValidation, validate_serving
 from pangusim.spec.measurements import MeasuredRun, set_of
 from pangusim.step.breakdown import break_down
 from pangusim.step.estimate import estimate
@@ -176,10 +177,13 @@ class Validation(Result):
     """One for each run, in the order of the file."""
     errors: dict[str, dict[str, Any]]
     """The mean absolute errors of the scored runs, for each set and for `all`. Empty if no run is scored."""
+    serving: ServingValidation | None = None
+    """The errors on the published serving measurements. None if the runs are the user's."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Every run under `runs`, and the mean errors under `summary`."""
-        return {"runs": [row.to_dict() for row in self.comparisons], "summary": self.errors}
+        """Every run under `runs`, the mean errors under `summary`, and the same for serving under `serving`."""
+        serving = {"serving": self.serving.to_dict()} if self.serving else {}
+        return {"runs": [row.to_dict() for row in self.comparisons], "summary": self.errors, **serving}
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each run."""
@@ -205,4 +209,4 @@ def validate(runs: str | Path | None = None, *, progress: Progress = no_progress
     """
     published = read_runs()
     comparisons = compare(read_runs(runs) if runs else published, published, progress)
-    return Validation(tuple(comparisons), summarise(comparisons))
+    return Validation(tuple(comparisons), summarise(comparisons), None if runs else validate_serving())

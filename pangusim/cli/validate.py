@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pangusim.cli.common import AsJson, ReportFile, print_json, print_table, progress
+from pangusim.cli.serving import show_validation
 
 if TYPE_CHECKING:
     from pangusim.accuracy.validation import Comparison, Validation
@@ -57,6 +58,9 @@ def _show(result: "Validation") -> None:
         ([name, values["runs"], *(_percent(values[key]) for key in keys)] for name, values in result.errors.items()),
     )
     print("\nLeft out: from constants fitted without the run's source. Peer and memory: on the runs that give one.")
+    if result.serving:
+        print()
+        show_validation(result.serving)
 
 
 def command(runs: Runs = None, plot: Plot = None, report: ReportFile = None, as_json: AsJson = False) -> None:

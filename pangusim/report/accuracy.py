@@ -8,6 +8,7 @@ import pandas as pd
 from pangusim.accuracy.validation import ALL, Comparison, Validation
 from pangusim.report.content.charts import Line, Lines, Points
 from pangusim.report.content.document import Column, Headline, Report, Section, Table
+from pangusim.report.serving import validation_section
 
 _SUMMARY = {
     "set": Column("Set"),
@@ -104,6 +105,7 @@ def validation_report(result: Validation, command: str = "") -> Report:
                     )
                 ],
             ),
+            *([validation_section(result.serving)] if result.serving else []),
         ],
         assumptions=[f"{row.run.id} is not scored. {row.run.note}" for row in comparisons if not row.run.scored],
         command=command,

@@ -73,7 +73,7 @@ class ServingValidation(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """The `serving` key of `pangusim validate --json`."""
-        return {"errors": self.errors, "gains": self.gains, "runs": [asdict(row) for row in self.comparisons]}
+        return {"summary": self.errors, "gains": self.gains, "runs": [asdict(row) for row in self.comparisons]}
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each measurement."""

@@ -7,6 +7,7 @@ from pangusim.accuracy.validation import Comparison, compare, left_out_constants
 from pangusim.cost.counts import count_model
 from pangusim.report.content import estimate_sections
 from pangusim.report.content.document import Report, Section, Table
+from pangusim.serving.estimate import estimate_serving
 from pangusim.step.timeline import BACKWARD, FORWARD, INPUT_GRADIENT, OVERLAPPED, WEIGHT_GRADIENT, step_timeline
 from tools.refit.ablation import ablation_steps
 from tools.reports.common import PANGU, changed, published, save, table
@@ -24,6 +25,12 @@ CANDIDATES = {  # layers, hidden size, experts
     8: (66, 7680, 256),
 }
 CHOSEN = 7
+SHAPE_KEYS = ("num_hidden_layers", "hidden_size", "n_routed_experts")
+REQUESTS = {"phase": "decode", "input_len": 4096, "output_len": 256, "weights": "int8"}
+DECODE_SETUPS = {  # the hardware of 128 devices, and the rest of the `serving` section
+    "A3, fixed": ("cloudmatrix384", {"batch": 6144, "tp": 1, "ep": 128, "mtp_tokens": 1, "overlap": False}),
+    "910B, best": ("ascend-910b4-64g", {"tpot_ms": 100}),
+}
 DEEPSEEK_BREAKDOWN_S = {  # arXiv 2505.09343, Table 4
     "Forwards alone": 1.13,
     "Backwards alone": 1.99,
@@ -95,7 +102,7 @@ def _ablation() -> Table:
 
 def _candidates() -> dict[int, Estimate]:
     job = published()[PANGU].scenario.freed(["all"])
-    keys = ("model.num_hidden_layers", "model.hidden_size", "model.n_routed_experts")
+    keys = [f"model.{key}" for key in SHAPE_KEYS]
     return {
         number: best_plans(load_scenario(job, dict(zip(keys, shape, strict=True))), top=1)[0]
         for number, shape in CANDIDATES.items()
@@ -144,6 +151,58 @@ def _candidate_section() -> tuple[Section, str]:
     return Section("The eight candidates", blocks), disagreement
 
 
+def _decode_rates(hardware: str, serving: dict[str, object]) -> dict[int, float]:
+    model = published()[PANGU].scenario.to_dict()["model"]
+    job = {"cluster": {"hardware": hardware, "devices": 128}, "serving": REQUESTS | serving}
+    models = {number: model | dict(zip(SHAPE_KEYS, shape, strict=True)) for number, shape in CANDIDATES.items()}
+    return {number: estimate_serving(job | {"model": keys}).tokens_per_s_per_device for number, keys in models.items()}
+
+
+def _decode_section() -> tuple[Section, list[str]]:
+    setups = {name: _decode_rates(*setup) for name, setup in DECODE_SETUPS.items()}
+
+    def rank(rates: dict[int, float], number: int) -> int:
+        return 1 + sum(rate > rates[number] for rate in rates.values())
+
+    def ranks(number: int) -> str:
+        return " and ".join(str(rank(rates, number)) for rates in setups.values())
+
+    def against(one: int, other: int) -> str:
+        return " and ".join(f"{rates[one] / rates[other] - 1:+.1%}" for rates in setups.values())
+
+    columns = dict.fromkeys(("Model", "Layers", "Hidden", "Experts"), "d")
+    for name in setups:
+        columns |= {name: ",.0f", f"Rank, {name.split(',')[0]}": "d"}
+    first = next(iter(setups.values()))
+    order = sorted(CANDIDATES, key=lambda number: -first[number])
+    rows = [
+        (
+            number,
+            *CANDIDATES[number],
+            *(cell for rates in setups.values() for cell in (rates[number], rank(rates, number))),
+        )
+        for number in order
+    ]
+    blocks = [
+        "The paper also scores inference, but gives no phase, lengths, batch, precision or device count. We take "
+        "decode of 4,096-token prompts in W8A8 on 128 devices, in two ways: on A3 dies with 48 sequences each, EP 128 "
+        "and one draft; and on the training run's 910B, with each model's best deployment within 100 ms a token. We "
+        "found no published serving measurement of Pangu Ultra MoE, so these figures are unchecked.",
+        f"In those two setups model 1 ranks {ranks(1)}, and model {CHOSEN} ranks {ranks(CHOSEN)}. The paper finds that "
+        "these two, which have the fewest layers, do well.",
+        table("decode", "Output tokens a second on each device", columns, rows, highlight=[order.index(CHOSEN)]),
+    ]
+    disagreements = [
+        f"The paper finds model 6 (256 experts) 14.4% slower at inference than model 5 (240). In decode we find "
+        f"{against(6, 5)} in our two setups. A token visits as many experts in both, and 16 more experts add little to "
+        "what a rank reads, even when they are rounded up to whole slots and the batch is limited by memory.",
+        f"If the paper's penalty on narrow models is about inference, we disagree there too: in decode model 1 is "
+        f"{against(1, CHOSEN)} against model 7, and model 4 is {against(4, 5)} against model 5. A narrower model has "
+        "fewer weights to read and smaller tokens to send.",
+    ]
+    return Section("The eight candidates in decode", blocks), disagreements
+
+
 def _deepseek_section() -> Section:
     row = _compared(DEEPSEEK)
     ranks = step_timeline(row.run.scenario)
@@ -169,6 +228,7 @@ def write() -> None:
     row = _compared(PANGU)
     ours = row.estimate
     candidates, on_candidates = _candidate_section()
+    decode, on_decode = _decode_section()
     other_reading = changed(
         PANGU,
         {
@@ -186,6 +246,7 @@ def write() -> None:
         "The paper's bubbles equal (p - 1) / (p - 1 + v m), so they are formula values. Ours come from the real "
         "order, with uneven stages.",
         on_candidates,
+        *on_decode,
         f"At {ours.peak_memory_gib:.0f} GiB the plan would not need its recomputation on a 64 GB device. The real "
         "run may have had worse routing peaks, or less memory, than we assume.",
     ]
@@ -212,6 +273,7 @@ def write() -> None:
                 ],
             ),
             candidates,
+            decode,
             Section("Where we disagree with the paper", disagreements),
             _deepseek_section(),
         ],
@@ -223,7 +285,6 @@ def write() -> None:
             f"Under that reading we predict {other_reading.step_time_s:.2f} s.",
             "Routing is `typical`, placement is static, and DP traffic is overlapped. The paper does not say "
             "whether its 17.20 s includes dynamic placement.",
-            "The paper also ranks its candidates by inference throughput. pangusim models training only.",
         ],
     )
     save("pangu-ultra-moe", report)
