@@ -12,7 +12,7 @@ chip:
 
 kernels:
   gemm_efficiency: {value: 0.73, kind: fitted, source: "GPU kernel timings, then published training runs"}
-  attention_efficiency: {value: 0.579, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  attention_efficiency: {value: 0.588, kind: measured, source: "forward timings in ai-dynamo/aiconfigurator 095f58a5"}
   attention_backward_efficiency: {value: 0.672, kind: fitted, source: "GPU kernel timings, then published training runs"}
   plain_attention_efficiency: {value: 0.5, kind: fitted, source: "published training runs"}
 

@@ -42,7 +42,7 @@ def test_an_outlier_does_not_dominate_and_an_unseen_constant_stays():
 def test_leaving_a_family_out_equals_never_having_it():
     both = readings(("a", 0.5), ("a", 0.5), ("b", 0.7))
     both.solve()
-    assert both.without("a")[GEMM] == pytest.approx(readings(("b", 0.7)).solve()[GEMM], rel=1e-3)
+    assert next(both.without_each(["a"]))[GEMM] == pytest.approx(readings(("b", 0.7)).solve()[GEMM], rel=1e-3)
 
 
 def test_a_value_is_stored_in_its_own_section():
