@@ -18,11 +18,11 @@ def runs_plain_kernels(scenario: Scenario, zero: int) -> bool:
 
 
 def plain_delays_s(block: PricedBlock, scenario: Scenario) -> dict[str, Floats]:
-    """The further time of one block's `attention` and `vector` work with plain kernels, each as [pass, sharding]."""
+    """What plain kernels add to one block's `attention` and `vector` work, each as [pass, op, sharding]."""
     kernels = scenario.hardware.kernels
     vector_factor = 1.0 if scenario.software.fuses_vector_work else kernels.plain_vector_factor
     factors = {"attention": (Attention, 1 / kernels.plain_attention_efficiency), "vector": (Vector, vector_factor)}
     return {
-        cause: np.asarray(block.time_s[:, [isinstance(op.work, kind) for op in block.ops]].sum(axis=1) * (factor - 1))
+        cause: block.time_s * np.array([[factor - 1 if isinstance(op.work, kind) else 0.0] for op in block.ops])
         for cause, (kind, factor) in factors.items()
     }

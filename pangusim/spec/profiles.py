@@ -113,8 +113,9 @@ def read_profile(path: Path) -> Profile:
             elif section != "extends" and entries is not None:
                 data[section] = entries
     data["name"] = chain[0].data.get("name", path.stem)
+    blanks = frozenset[KeyPath]().union(*(document.blanks for document in chain))
     try:
-        hardware = validate(Hardware, data, _Merged(data, chain=chain))
+        hardware = validate(Hardware, data, _Merged(data, chain=chain, blanks=blanks))
     except InputError as error:
         raise InputError(*problems, *error.problems) from None
     if problems:
