@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, ScenarioFile, Settings, print_json, read_scenario, warn
+from pangusim.cli.common import AsJson, ScenarioFile, Settings, print_json, progress, read_scenario, warn
 from pangusim.errors import InputError, Problem
 from pangusim.spec.frameworks import FRAMEWORKS
 
@@ -19,8 +19,10 @@ def command(
     """Write a launch script for MindSpeed-LLM or Megatron."""
     from pangusim.formats.launch.exporting import PlanRefused, export_launch
 
+    scenario = read_scenario(scenario_file, settings)
     try:
-        launch = export_launch(read_scenario(scenario_file, settings, default_plan=True), to)
+        with progress("Searching plans") as advance:
+            launch = export_launch(scenario, to, advance)
     except PlanRefused as error:
         changes = [*(settings or []), f"software.framework={error.framework}"]
         options = [word for change in changes for word in ("--set", change)]

@@ -1,42 +1,26 @@
 """`export_launch`: a scenario as a launch script, with warnings about what the script cannot say."""
 
-import math
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from pangusim.errors import InputError, Problem, suggest
-from pangusim.formats.launch.draft import Draft
-from pangusim.formats.launch.flag_sets import FlagSet, flags_of
-from pangusim.formats.launch.flags import Flags
-from pangusim.formats.launch.read_model_flags import read_model_flags
-from pangusim.formats.launch.script import HARDWARE_COMMENT
+from pangusim.errors import Infeasible, InputError, Problem, suggest
+from pangusim.formats.launch.flag_sets import flags_of
+from pangusim.formats.launch.write_flags import FlagWriter
+from pangusim.formats.launch.write_script import script_text
+from pangusim.planner.frameworks import with_framework
+from pangusim.planner.ranking import rank_plans
+from pangusim.progress import Progress, no_progress
 from pangusim.result import Result
 from pangusim.spec.frameworks import real_frameworks
-from pangusim.spec.frameworks.framework import Framework
 from pangusim.spec.loading import ScenarioSource, as_scenario
-from pangusim.spec.model import Model
-from pangusim.spec.profiles import profile_names
-from pangusim.spec.rules import plan_problems
+from pangusim.spec.rules import broken_rules, given_key_problems, plan_problems
 from pangusim.spec.scenario import Scenario
 from pangusim.step.estimate import estimate
+from pangusim.step.result import Estimate
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# Model keys that can differ between two descriptions of one architecture.
-_SPELT_SEVERAL_WAYS = {
-    "name",
-    "caveats",
-    "num_key_value_heads",
-    "head_dim",
-    "n_shared_experts",
-    "shared_expert_intermediate_size",
-    "first_k_dense_replace",
-    "layer_types",
-    "feed_forward_types",
-}
 
 
 class PlanRefused(InputError):
@@ -60,15 +44,27 @@ class Launch(Result):
     """A bash script that starts the training with those flags, and passes on its own arguments."""
     warnings: list[str]
     """Where the launched job will differ from the scenario, and what else it may need."""
+    environment: dict[str, str]
+    """The environment variables that the script sets, and that the flags need."""
+    estimate: Estimate
+    """The prediction for the job that the script starts. Its plan is complete."""
 
     @property
     def args(self) -> list[str]:
         """The flags and their values, as the words of a command line."""
-        return _command_words(self.flags)
+        return [word for flags in self.flags.values() for words in flags for word in words]
 
     def to_dict(self) -> dict[str, Any]:
-        """The command line's words and the warnings."""
-        return {"args": self.args, "warnings": self.warnings}
+        """The command line's words, the environment, the plan with its estimated step, and the warnings."""
+        return {
+            "args": self.args,
+            "environment": self.environment,
+            "plan": self.estimate.plan.model_dump(mode="json"),
+            "step_time_s": self.estimate.step_time_s,
+            "peak_memory_gib": self.estimate.peak_memory_gib,
+            "fits": self.estimate.fits,
+            "warnings": self.warnings,
+        }
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each flag, with its topic and its value. A switch has an empty value."""
@@ -84,74 +80,6 @@ class Launch(Result):
         return f"{sum(map(len, self.flags.values()))} flags for {self.framework}; warnings: {len(self.warnings)}"
 
 
-def _command_words(groups: dict[str, list[list[str]]]) -> list[str]:
-    return [word for flags in groups.values() for words in flags for word in words]
-
-
-def _shape(model: Model) -> dict[str, Any]:
-    return model.model_dump(exclude=_SPELT_SEVERAL_WAYS) | {"layer kinds": model.layers}
-
-
-def _lost_model_keys(model: Model, args: list[str]) -> list[str]:
-    """The model's keys that the flags do not carry, found by reading the flags back."""
-    draft = Draft("the exported flags", {})
-    read_model_flags(Flags.parse(args), draft)
-    built, blank = _shape(draft.model()), Model.model_fields
-    return [
-        key
-        for key, value in _shape(model).items()
-        if value != built[key] and (key not in blank or value != blank[key].default)
-    ]
-
-
-def _warnings(scenario: Scenario, framework: Framework, args: list[str]) -> Iterator[str]:
-    """The warnings that can apply to any framework."""
-    plan, title, host = scenario.plan, framework.title, scenario.software.host
-    if lost := ", ".join(_lost_model_keys(scenario.model, args)):
-        yield f"these flags build a different model, as no {title} flag is known for: {lost}"
-    if scenario.model.is_moe and scenario.routing.skew == "none":
-        yield "routing.skew is none, so the router is forced into balance: for benchmarks only, never for real training"
-    usable = framework.usable_overlap(scenario, plan.schedule, plan.vpp, False)
-    if "pp" in plan.overlap and plan.pp > 1 and "pp" not in usable:
-        yield f"{title} overlaps pipeline traffic only with virtual stages: expect the time without pp overlap"
-    if host != "eager" and "--cuda-graph-impl" not in args:
-        yield f"no flag gives software.host {host} here: tune the host by other means"
-
-
-def _script(scenario: Scenario, flag_set: FlagSet, groups: dict[str, list[list[str]]], warnings: list[str]) -> str:
-    devices, hardware = scenario.cluster.devices, scenario.cluster.hardware
-    per_node = math.gcd(devices, scenario.hardware.scale_up.devices_per_node)
-    per_node_name = flag_set.devices_per_node_variable
-    # Megatron needs one connection to order its tp collectives; a second stream of traffic needs more.
-    connections = 32 if "ep" in scenario.plan.overlap or scenario.plan.zero > 1 else 1
-    arrays = {f"{title}_ARGS": flags for title, flags in groups.items() if flags}
-    lines = [
-        "#!/bin/bash",
-        f"# Written by pangusim for {flag_set.repository}.",
-        f"# Plan: {scenario.plan.summary()}.",
-        "# Run it in that repository on every node, with NODE_RANK and MASTER_ADDR set. Add the data,",
-        "# tokenizer, learning-rate and checkpoint flags as its arguments.",
-        *([f"{HARDWARE_COMMENT}{hardware}"] if hardware in profile_names() else []),
-        *(f"# Warning: {warning}." for warning in warnings),
-        "set -euo pipefail",
-        "",
-        f"export CUDA_DEVICE_MAX_CONNECTIONS={connections}",
-        f"{per_node_name}={per_node}",
-        f"NNODES={devices // per_node}",
-        "",
-    ]
-    for name, flags in arrays.items():
-        lines += [f"{name}=(", *(f"    {shlex.join(words)}" for words in flags), ")", ""]
-    command = [
-        f'torchrun --nproc_per_node "${per_node_name}" --nnodes "$NNODES" --node_rank "${{NODE_RANK:-0}}"',
-        '--master_addr "${MASTER_ADDR:-localhost}" --master_port "${MASTER_PORT:-6000}"',
-        "pretrain_gpt.py",
-        *(f'"${{{name}[@]}}"' for name in arrays),
-        '"$@"',
-    ]
-    return "\n".join([*lines, " \\\n    ".join(command), ""])
-
-
 def _framework_name(to: str) -> str:
     """The name of the framework that `to` means. Its repository's name serves too, and case does not matter."""
     frameworks, name = real_frameworks(), to.strip().lower()
@@ -163,28 +91,74 @@ def _framework_name(to: str) -> str:
     raise InputError(Problem(f"{to!r} is not a framework", suggest(name, frameworks), "to"))
 
 
-def _with_layout(scenario: Scenario) -> Scenario:
-    """The scenario, with the layout that `estimate` chooses if its plan has none."""
-    if scenario.plan.layout is not None:
-        return scenario
-    return scenario.with_plan(scenario.plan.model_copy(update={"layout": estimate(scenario).plan.layout}))
+def _shortfall(result: Estimate) -> str:
+    """What a plan that does not fit needs, and what there is."""
+    if result.peak_memory_gib > result.memory_limit_gib:
+        return f"{result.peak_memory_gib:,.1f} GiB a device, and the limit is {result.memory_limit_gib:,.1f} GiB"
+    return f"more than the {result.host_memory_limit_gib:,.0f} GiB of host memory that a device has"
 
 
-def export_launch(scenario: ScenarioSource, to: str) -> Launch:
+def _with_defaults(scenario: Scenario) -> Estimate | InputError:
+    """The estimate with defaults for the plan keys that are left out, or why they make no plan that starts."""
+    if problems := plan_problems(scenario):
+        return InputError(*problems)
+    try:
+        return estimate(scenario)
+    except InputError as error:
+        return PlanRefused(*error.problems, framework=scenario.software.framework)
+
+
+def _complete(scenario: Scenario, progress: Progress) -> tuple[Estimate, list[str]]:
+    """The estimate of the plan to write, with a warning if it was searched or does not fit.
+
+    The scenario names its framework.
+    """
+    defaults, given = _with_defaults(scenario), set(scenario.plan.given())
+    if isinstance(defaults, Estimate) and defaults.fits:
+        return defaults, []
+    if isinstance(defaults, InputError) and (fixed := broken_rules(scenario.framework.rules, scenario, given)):
+        reasons = defaults.problems if isinstance(defaults, PlanRefused) else fixed
+        raise PlanRefused(*reasons, framework=scenario.software.framework)
+    try:
+        (best,) = rank_plans(scenario, top=1, progress=progress).plans
+    except Infeasible:
+        if isinstance(defaults, InputError):
+            raise defaults from None
+        if not given:
+            raise
+        return defaults, [f"this plan does not fit in memory: it needs {_shortfall(defaults)}"]
+    why = f"need {_shortfall(defaults)}" if isinstance(defaults, Estimate) else "make no plan that starts"
+    return best, [f"the defaults of the plan keys that are left out {why}; they were searched: {best.plan.summary()}"]
+
+
+def _warnings(writer: FlagWriter) -> Iterator[str]:
+    scenario, framework = writer.scenario, writer.scenario.framework
+    yield from framework.warnings(scenario)
+    if differences := ", ".join(writer.model_flags.differences()):
+        yield f"no {framework.title} flag gives these settings, so it takes the values in brackets: {differences}"
+    if scenario.model.is_moe and scenario.routing.skew == "none":
+        yield "routing.skew is none, so the router is forced into balance: for benchmarks only, never for real training"
+    if scenario.training.phases:
+        yield "training.phases is not written: the script has the keys of training itself, so export each phase"
+
+
+def export_launch(scenario: ScenarioSource, to: str, progress: Progress = no_progress) -> Launch:
     """Write a scenario as a launch script for the framework `to`, such as `megatron` or `mindspeed`.
 
-    Plan keys that are left out take the defaults of `estimate`. Raises `InputError`, with every reason, if the plan
-    is not valid or the framework cannot launch it.
+    Plan keys that are left out take the defaults of `estimate`. If those do not fit in memory or do not start, the
+    keys are searched, and `progress` follows that search. A plan that cannot be made to fit is written with a warning.
+
+    Raises `InputError`, with every reason, if the plan is not valid or the framework cannot launch it, and
+    `Infeasible` if the scenario gives no plan and none fits.
     """
     name = _framework_name(to)
-    framework, scenario = real_frameworks()[name], as_scenario(scenario)
-    if problems := plan_problems(scenario):
+    job = with_framework(as_scenario(scenario), name)
+    if problems := given_key_problems(job):
         raise InputError(*problems)
-    scenario = _with_layout(scenario)
-    if refusals := framework.refusals(scenario):
-        raise PlanRefused(*refusals, framework=name)
-    flag_set = flags_of(framework)
-    writer = flag_set.writer(scenario)
-    groups = writer.groups()
-    warnings = [*_warnings(scenario, framework, _command_words(groups)), *writer.warnings()]
-    return Launch(name, groups, _script(scenario, flag_set, groups, warnings), warnings)
+    result, warnings = _complete(job, progress)
+    flag_set = flags_of(job.framework)
+    writer = flag_set.writer(job.with_plan(result.plan))
+    warnings += _warnings(writer)
+    return Launch(
+        name, writer.groups(), script_text(writer, flag_set, warnings), warnings, writer.environment(), result
+    )

@@ -1,143 +1,129 @@
 """What is particular to writing MindSpeed-LLM's flags."""
 
-from collections.abc import Iterator
-from itertools import islice
-
-from pangusim.formats.launch.read_flags import (
-    MINDSPEED_MODULES,
-    MINDSPEED_SWAPS,
-)
-from pangusim.formats.launch.read_layout_flags import PER_CHUNK
-from pangusim.formats.launch.read_model_flags import INDEXER_FLAGS
+from pangusim.formats.launch.read_flags import SHARDING
+from pangusim.formats.launch.read_layout_flags import LAYOUT, PER_CHUNK
 from pangusim.formats.launch.write_flags import FlagWriter
-from pangusim.formats.launch.write_model_flags import Arguments, ModelWriter, PaddedLayers
-from pangusim.spec.model import Layer
+from pangusim.formats.launch.write_mindspeed_model import MindSpeedModelWriter
+from pangusim.formats.launch.write_model_flags import Arguments, PaddedLayers
+from pangusim.spec.frameworks.core import COMPRESSED_TYPES, SPARSE_TYPES, halves_master_weights, has_attention
+from pangusim.spec.frameworks.framework import common_swap_layers, counts_in_ranks
+from pangusim.spec.frameworks.mindspeed import takes_torch_fsdp
+from pangusim.spec.frameworks.mindspeed_layers import layer_positions
+from pangusim.spec.layout import format_layout
 from pangusim.spec.scenario import Scenario
 
-
-class _ModelWriter(ModelWriter):
-    def dimensions(self) -> Arguments:
-        return super().dimensions() | {
-            "post-norm": self.model.sandwich_norm,
-            "add-dense-bias": self.model.attention_out_bias and not self.biased,
-        }
-
-    def latent_attention(self) -> Arguments:
-        return super().latent_attention() | {"mla-fa-without-pad": True}
-
-    def sliding_window(self) -> Arguments:
-        marks = self.layers_with("sliding")
-        even_layers = all(mark == (i % 2 == 0) for i, mark in enumerate(marks) if self.layers[i])
-        alternates = even_layers and not self.window_in_every_layer
-        return {"interleave-sliding-window" if alternates else "sliding-window": self.model.sliding_window}
-
-    def linear_layers(self) -> Arguments:
-        return {"full-attention-interval": [*self.layers_with("gated_delta"), False].index(False) + 1}
-
-    def sparse_attention(self) -> Arguments:
-        sizes = {flag.replace("dsa-indexer", "index"): size for flag, size in self.from_table(INDEXER_FLAGS).items()}
-        return {"enable-dsa-indexer": True, **sizes}
-
-    def expert_flags(self) -> Arguments:
-        return super().expert_flags() | {
-            "moe-shared-expert-gate": None,
-            "shared-expert-gate": self.model.shared_expert_gate,
-            "moe-latent-size": None,
-        }
-
-    def moe_layers(self) -> Arguments:
-        kinds = [layer.feed_forward if layer else None for layer in self.layers]
-        leading = max((i + 1 for i, kind in enumerate(kinds) if kind not in (None, "moe")), default=0)
-        in_first_stage = self.pp == 1 or leading < len(kinds) // self.pp
-        if leading and in_first_stage and "moe" not in kinds[:leading]:
-            return {"moe-layer-freq": 1, "first-k-dense-replace": leading}
-        return super().moe_layers()
+_SWAP_FLAGS = {
+    "attention": "swap-attention",
+    "attention_output": "mla-swap-core-attn-out",
+    "probs": "moe-unperm2-mem-optim-swap",
+    "optimizer": "swap-optimizer",
+}
 
 
 class MindSpeedWriter(FlagWriter):
     """Writes a scenario as MindSpeed-LLM's flags."""
 
-    model_writer = _ModelWriter
+    model_writer = MindSpeedModelWriter
     forced_balance_flag = "fix-router"
     bf16_gradients_flag = "o2-gradient"
 
     def __init__(self, scenario: Scenario) -> None:
+        self.positions = layer_positions(scenario.plan, scenario.model)
         super().__init__(scenario)
         self.dualpipe_v = self.plan.schedule == "dualpipe_v"
-        self.hierarchical = self.model.is_moe and self.plan.dispatcher == "hierarchical"
-        # DualPipeV excludes the layout string, and the release with hierarchical all-to-all is older than it.
-        self.padded = self.dualpipe_v or (self.hierarchical and self.mtp_with_head)
+        self.grouped = self.model.is_moe and self.software.grouped_gemm
+        self.gathers_keys = self.plan.ulysses == 1 and has_attention(self.model, (*SPARSE_TYPES, *COMPRESSED_TYPES))
+
+    def program(self) -> str:
+        return "pretrain_deepseek4.py" if has_attention(self.model, COMPRESSED_TYPES) else super().program()
+
+    def environment(self) -> dict[str, str]:
+        return {
+            "CUDA_DEVICE_MAX_CONNECTIONS": "32" if self.plan.zero > 1 else "1",
+            # As in the vendor's recipes, whose times the estimate rests on.
+            "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",
+            "TASK_QUEUE_ENABLE": "2",
+            "CPU_AFFINITY_CONF": "1" if self.software.host == "eager" else "2",
+        }
 
     def padded_layers(self) -> PaddedLayers:
-        if not self.padded:
+        if not self.positions.padded:
             return self.model.layers
-        layers, width, padded = iter(self.model.layers), max(self.counts), list[Layer | None]()
-        for count in self.counts:
-            padded += [*islice(layers, count), *[None] * (width - count)]
-        return padded
+        layer_at = dict(zip(self.positions.of_layers, self.model.layers, strict=True))
+        return [layer_at.get(position) for position in range(self.positions.total)]
+
+    def training(self) -> Arguments:
+        # Only Transformer Engine's layers have 8-bit formats, and only the local ones have CoC.
+        layers = "transformer_engine" if self.scenario.training.eight_bit else "local"
+        return super().training() | {
+            "transformer-impl": layers,
+            "ckpt-format": not takes_torch_fsdp(self.scenario) and "torch",
+        }
+
+    def documents(self) -> Arguments:
+        general = self.plan.cp > 1 and not self.gathers_keys
+        return {"reset-attention-mask": True, "attention-mask-type": general and "general"}
 
     def pipeline(self) -> Arguments:
-        if self.padded:
-            return {
-                "noop-layers": ",".join(str(i) for i, layer in enumerate(self.padded_layers()) if layer is None)
-                or None,
-                PER_CHUNK: self.plan.vpp > 1 and not self.dualpipe_v and max(self.counts),
-                "schedules-method": self.dualpipe_v and "dualpipev",
-                "dualpipev-dw-detach": self.dualpipe_v,
-            }
-        if self.plan.vpp == 1 and self.mtp_with_head and not self.even and min(self.counts) > 0:
-            return {"num-layer-list": ",".join(map(str, self.counts))}
-        return super().pipeline()
+        if not self.positions.padded:
+            return {LAYOUT: format_layout(self.stages)}
+        empty = [str(position) for position, layer in enumerate(self.padded_layers()) if layer is None]
+        return {
+            "noop-layers": ",".join(empty) or None,
+            PER_CHUNK: self.plan.vpp > 1 and not self.dualpipe_v and self.positions.total // len(self.stages),
+            "schedules-method": self.dualpipe_v and "dualpipev",
+            "dualpipev-dw-detach": self.dualpipe_v,
+        }
 
     def context(self) -> Arguments:
         plan = self.plan
         mixed = 1 < plan.ulysses < plan.cp
-        algorithm = "hybrid" if mixed else "megatron" if plan.ulysses == 1 else "ulysses"
+        without_ulysses = "kvallgather" if self.gathers_keys else "megatron"
+        algorithm = "hybrid" if mixed else without_ulysses if plan.ulysses == 1 else "ulysses"
+        repeats = plan.ulysses > 1 and self.model.kv_heads % (plan.tp * plan.ulysses) != 0
         return {
             "context-parallel-algo": plan.cp > 1 and f"{algorithm}_cp_algo",
             "ulysses-degree-in-cp": mixed and plan.ulysses,
-            "kv-head-repeat-before-uly-alltoall": self.model.kv_heads % (plan.tp * plan.ulysses) != 0,
+            "kv-head-repeat-before-uly-alltoall": repeats,
         }
 
-    def experts(self) -> Arguments:
-        plan, rebalance = self.plan, self.scenario.routing.rebalance
-        flags = super().experts()
-        # --moe-zero-memory needs either this overlap or forward-backward overlap.
-        flags["moe-alltoall-overlap-comm"] = self.hierarchical or ("permute" in self.recomputed and not self.ep_overlap)
-        if self.hierarchical:
-            flags |= {
-                "expert-model-parallel-size": plan.ep // plan.tp,
-                "expert-tensor-parallel-size": None,
-                "moe-token-dispatcher-type": "alltoall_seq",
-                "moe-tp-extend-ep": True,
-                "moe-permutation-async-comm": True,
-                "moe-hierarchical-alltoallv": True,
-            }
-        if plan.placement == "dynamic":
-            flags |= {
-                "enable-expert-placement": True,
-                "expert-placement-freq": rebalance.interval_steps,
-                "enable-fine-grained-expert-placement": rebalance.threshold > 0,
-                "fine-grained-expert-placement-thre": rebalance.threshold or None,
-                "balanced-moe-experts": rebalance.spare_slots > 0,
-                "balanced-moe-hot-expert-num": rebalance.spare_slots or None,
-            }
-        return flags
-
     def recompute(self) -> Arguments:
-        recomputed, swaps_attention = self.recomputed, "attention" in self.plan.swap
-        flags = self.checkpointing(() if swaps_attention else ("core_attn", "mlp", "moe"))
-        if swaps_attention and {"mlp", "moe"} & set(recomputed):  # here the count means feed-forward blocks
-            flags["recompute-num-layers"] = self.recompute_count or max(len(s.strip("EL")) for s in self.stages)
+        recomputed = {*self.recomputed, *self.recomputed_later}
+        flags = (
+            self.swapped_blocks() if "attention" in self.plan.swap else self.checkpointing(("core_attn", "mlp", "moe"))
+        )
+        # This flag recomputes the experts' activation as well.
         flags["moe-zero-memory"] = "permute" in recomputed and "level0"
-        for module, flag in MINDSPEED_MODULES.items():
-            if module in recomputed and not (module == "moe_act" and "permute" in recomputed):
-                flags |= {flag: True, f"{flag}-num-layers": self.recompute_count}
-        return flags | {flag: option in self.plan.swap for option, flag in MINDSPEED_SWAPS.items()}
+        activations = {"mlp_act"} if "permute" in recomputed else {"mlp_act", "moe_act"}
+        for modules, flag in ((activations, "recompute-activation-function"), ({"layernorm"}, "recompute-norm")):
+            if modules & recomputed:
+                every_layer = not modules.isdisjoint(self.recomputed_later)
+                flags |= {flag: True, f"{flag}-num-layers": None if every_layer else self.recompute_count}
+        if "mla_up_proj" in recomputed:
+            under_tp = self.plan.tp > 1
+            flags |= {"recompute-mla-up-proj": True, "mla-up-proj-tp-overlap": under_tp, "mla-mm-split": under_tp}
+        flags["enable-recompute-layers-per-pp-rank"] = bool(self.recompute_count) and counts_in_ranks(self.plan)
+        return flags | {flag: option in self.plan.swap for option, flag in _SWAP_FLAGS.items()}
+
+    def swapped_blocks(self) -> Arguments:
+        """The flags that, while attention is swapped, count the layers whose feed-forward block is recomputed."""
+        if {"mlp", "moe"}.isdisjoint(self.recomputed):
+            return {}
+        return {
+            "recompute-method": common_swap_layers(self.scenario) != "all" and "block",  # It limits the swap too.
+            "recompute-num-layers": self.recompute_count or self.positions.total // len(self.stages),
+        }
 
     def optimizer(self) -> Arguments:
+        zero, torch_fsdp = self.plan.zero, takes_torch_fsdp(self.scenario)
+        core_fsdp = zero > 1 and not torch_fsdp
         return super().optimizer() | {
-            "reuse-fp32-param": self.software.reuse_fp32_param,
+            "use-distributed-optimizer": zero > 0 and not torch_fsdp,
+            "use-torch-fsdp2": torch_fsdp,
+            "use-custom-fsdp": core_fsdp,
+            "data-parallel-sharding-strategy": core_fsdp and SHARDING[zero],
+            "no-gradient-accumulation-fusion": zero > 1,
+            "reuse-fp32-param": halves_master_weights(self.scenario),
             "o2-optimizer": self.software.moment_bytes == 2,
         }
 
@@ -145,32 +131,23 @@ class MindSpeedWriter(FlagWriter):
         return super().overlaps_dp() and not (self.ep_overlap or self.dualpipe_v)
 
     def overlap(self) -> Arguments:
-        grouped = self.model.is_moe and self.software.grouped_gemm  # which MC2 excludes
-        return super().overlap() | {
-            "use-ascend-coc" if grouped else "use-ascend-mc2": self.tp_overlap,
+        gathers_tokens = self.plan.dispatcher == "allgather"
+        flags = super().overlap() | {
+            "use-ascend-coc" if self.grouped else "use-ascend-mc2": self.tp_overlap,  # MC2 excludes grouped GEMM.
             "use-cp-send-recv-overlap": "cp" in self.plan.overlap and self.plan.cp > 1,
             "moe-fb-overlap": self.ep_overlap,
+            "moe-allgather-overlap-comm" if gathers_tokens else "moe-alltoall-overlap-comm": self.moe_overlap,
+            "moe-permutation-async-comm": self.ep_overlap or self.moe_overlap,
         }
+        return flags | ({"overlap-param-gather": False} if takes_torch_fsdp(self.scenario) else {})
 
     def kernels(self) -> Arguments:
+        model_flags = self.model_flags.model_flags()
         return {
-            "use-mcore-models": True,
             "use-flash-attn": self.software.flash_attention,
             "use-fused-rmsnorm": not self.model.norm_bias,
-            "use-fused-swiglu": self.model.gated_mlp,
-            "use-fused-rotary-pos-emb": True,
+            "use-fused-swiglu": model_flags.get("swiglu"),
+            "use-fused-rotary-pos-emb": model_flags["position-embedding-type"] == "rope",
+            "manual-gc": self.software.host == "tuned",
+            "manual-gc-interval": self.software.host == "tuned" and 50,
         }
-
-    def warnings(self) -> Iterator[str]:
-        if self.hierarchical:
-            yield (
-                "--moe-hierarchical-alltoallv exists only on MindSpeed's branch 2.1.0_core_r0.8.0, where newer "
-                "flags may be missing or spelt otherwise"
-            )
-        if self.overlap().get("use-ascend-coc"):
-            yield (
-                "MC2 excludes experts with grouped GEMM, so tp overlap is asked of CoC, which is not known to work "
-                "with them"
-            )
-        if self.model.is_mla or self.model.sandwich_norm:
-            yield "MLA, MTP and sandwich norms may also need MindSpeed-LLM's --spec for the model"

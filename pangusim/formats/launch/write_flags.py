@@ -1,14 +1,13 @@
 """A complete plan as launch flags: the part that Megatron and MindSpeed-LLM spell alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
-from pangusim.formats.launch.read_flags import (
-    SIZE_FLAGS,
-)
+from pangusim.formats.launch.read_flags import SIZE_FLAGS
 from pangusim.formats.launch.read_layout_flags import LAYOUT, PER_CHUNK
 from pangusim.formats.launch.write_model_flags import Arguments, ModelWriter, PaddedLayers
+from pangusim.spec.frameworks.core import packs_documents, uses_muon
 from pangusim.spec.frameworks.framework import common_recompute_layers
 from pangusim.spec.layout import format_layout, parse_layout
 from pangusim.spec.scenario import Scenario
@@ -28,21 +27,22 @@ class FlagWriter(ABC):
         self.model, self.plan, self.software = scenario.model, scenario.plan, scenario.software
         self.stages = parse_layout(self.plan.layout or "")
         self.counts = [stage.count("t") for stage in self.stages]
-        self.mtp_with_head = "m" not in "".join(self.stages[:-1])
-        self.even = self.mtp_with_head and len(set(self.counts)) == 1
         layers = common_recompute_layers(scenario)
         self.recomputed = () if layers == 0 else self.plan.recomputed
+        self.recomputed_later = () if layers == "all" else self.plan.recompute_rest
         self.recompute_count = layers if isinstance(layers, int) else None
-        self.ep_overlap = "ep" in self.plan.overlap and self.plan.ep > 1
-        self.tp_overlap = "tp" in self.plan.overlap and self.plan.tp > 1 and self.plan.sequence_parallel
+        self.ep_overlap = "ep" in self.plan.effective_overlap
+        self.moe_overlap = "moe" in self.plan.effective_overlap and not self.ep_overlap
+        self.tp_overlap = "tp" in self.plan.overlap and self.plan.tp > 1
+        self.model_flags = self.model_writer(scenario, self.padded_layers())
 
     def groups(self) -> dict[str, list[list[str]]]:
         """Under a title for each topic, each flag followed by its values."""
-        model = self.model_writer(self.model, self.padded_layers(), self.plan.pp)
+        model = self.model_flags
         topics = {
             "MODEL": model.model_flags(),
             "MOE": model.expert_flags() | self.experts() if self.model.is_moe else {},
-            "TRAINING": self.training(),
+            "TRAINING": self.training() | (self.documents() if packs_documents(self.scenario) else {}),
             "PARALLEL": self.parallel() | self.pipeline() | self.context(),
             "MEMORY": self.recompute() | self.optimizer(),
             "SPEED": self.overlap() | self.kernels(),
@@ -52,9 +52,9 @@ class FlagWriter(ABC):
             for title, flags in topics.items()
         }
 
-    def warnings(self) -> Iterator[str]:
-        """What the user should know about these flags before launching."""
-        yield from ()
+    def program(self) -> str:
+        """The Python file that takes these flags."""
+        return "pretrain_gpt.py"
 
     def padded_layers(self) -> PaddedLayers:
         """The layers that the framework is told to build, with any no-op layers."""
@@ -65,7 +65,6 @@ class FlagWriter(ABC):
         training = self.scenario.training
         return {
             "seq-length": training.seq_len,
-            "max-position-embeddings": training.seq_len,
             "micro-batch-size": self.plan.micro_batch,
             "global-batch-size": training.global_batch,
             "fp16" if training.precision == "fp16" else "bf16": True,
@@ -81,7 +80,7 @@ class FlagWriter(ABC):
 
     def pipeline(self) -> Arguments:
         """How the layers are divided among the pipeline stages."""
-        if self.even:
+        if "m" not in "".join(self.stages[:-1]) and len(set(self.counts)) == 1:
             return {PER_CHUNK: self.plan.vpp > 1 and self.counts[0]}
         return {LAYOUT: format_layout(self.stages)}
 
@@ -114,6 +113,7 @@ class FlagWriter(ABC):
         """How the optimizer is sharded, and the precision of its state and of the gradients."""
         fp16, narrow = self.scenario.training.precision == "fp16", self.software.grad_bytes == 2
         return {
+            "optimizer": uses_muon(self.scenario) and "muon",
             "use-distributed-optimizer": self.plan.zero > 0,
             "accumulate-allreduce-grads-in-fp32": fp16 and not narrow,
             self.bf16_gradients_flag: narrow and not fp16,
@@ -130,6 +130,14 @@ class FlagWriter(ABC):
             "overlap-param-gather": self.overlaps_dp() and self.plan.zero > 0,
             "no-overlap-p2p-communication": len(self.stages) > self.plan.pp and "pp" not in self.plan.overlap,
         }
+
+    @abstractmethod
+    def environment(self) -> dict[str, str]:
+        """The environment variables that these flags need."""
+
+    @abstractmethod
+    def documents(self) -> Arguments:
+        """How attention is kept inside each of the documents that are packed into a sequence."""
 
     @abstractmethod
     def context(self) -> Arguments:

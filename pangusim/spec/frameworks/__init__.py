@@ -1,7 +1,8 @@
 """The training frameworks that a plan can be kept to. A new one is a file here and an entry in FRAMEWORKS.
 
-The rules come from the argument checks of NVIDIA/Megatron-LM d98e8a64, Ascend/MindSpeed 028de58c and
-Ascend/MindSpeed-LLM c77308a1; neither was run. Rules marked "recalled" were not checked against that source.
+Every rule was read in the source of NVIDIA/Megatron-LM d98e8a64 with NVIDIA/TransformerEngine d0067d0d, or of
+Ascend/MindSpeed-LLM c77308a1 with Ascend/MindSpeed 028de58c and Megatron core_v0.12.1. A rule stands for a check that
+stops the job, or for an option that the estimate counts and that no flag would turn on.
 """
 
 from pangusim.spec.frameworks.framework import Framework
