@@ -130,6 +130,7 @@ def main() -> None:
     record = {
         "constants": values | {"typical_skew": errors.typical_skew},
         "log_half_widths": half_widths,
+        "hardware": sorted({row.scenario.hardware.name for row in measurements if row.scored}),
         "left_out_log_errors": left_out,
     }
     shipped(RECORD_FILE).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 
-from pangusim.cost.blocks import block_counts, operators
+from pangusim.cost.blocks import Block, block_counts, blocks_of, operators
 from pangusim.cost.ops import Attention, Gemm, Op
 from pangusim.cost.shard import Shard
 from pangusim.cost.workload import Workload
@@ -49,14 +49,20 @@ def _flops(op: Op, tokens: int) -> float:
     return float(op.work.flops if isinstance(op.work, Gemm | Attention) else 2 * op.params * tokens)
 
 
+@lru_cache(maxsize=16)
+def whole_operators(model: Model, seq_len: int, document_len: int | None) -> dict[Block, list[Op]]:
+    """The operators of each block when one device trains the whole model on one sequence."""
+    whole = Shard(model, Workload.training(seq_len, document_len))
+    return {block: operators(block, whole) for block in blocks_of(model)}
+
+
 @lru_cache(maxsize=256)
 def count_model(model: Model, seq_len: int = 4096, document_len: int | None = None) -> ModelCounts:
     """Count a model's parameters, and its FLOPs for each token of a training sequence of `seq_len` tokens.
 
     If `document_len` is given, attention stays inside packed documents of that length.
     """
-    whole, passes = Shard(model, Workload.training(seq_len, document_len)), block_counts(model)
-    ops = {block: operators(block, whole) for block in passes}
+    ops, passes = whole_operators(model, seq_len, document_len), block_counts(model)
     flops: dict[str, float] = defaultdict(float)
     masked = 0.0
     for block, count in passes.items():

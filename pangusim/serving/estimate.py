@@ -7,6 +7,7 @@ import numpy as np
 from pangusim.errors import Infeasible
 from pangusim.io.units import GIB
 from pangusim.serving.candidates import candidates
+from pangusim.serving.constants import fit_record
 from pangusim.serving.memory import Memory, memory_of
 from pangusim.serving.refusals import out_of_memory, too_slow
 from pangusim.serving.result import PhaseEstimate, ServingEstimate
@@ -77,6 +78,8 @@ def _warnings(scenario: ServingScenario, phases: dict[str, PhaseEstimate]) -> It
         yield "four bits apply to routed experts, and this model has none, so its weights are taken to be in 8 bits"
     if serving.mtp_tokens and not model.num_nextn_predict_layers and "decode" in phases:
         yield "the model has no MTP layer, so its drafter is taken to be one layer like its last, with its head"
+    if (name := scenario.hardware.name) not in fit_record()["hardware"]:
+        yield f"no scored serving measurement is on {name}, so the error may be larger than the range says"
     yield from model.caveats
 
 

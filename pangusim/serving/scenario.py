@@ -67,7 +67,7 @@ ServingSource = str | Path | Mapping[str, Any] | Scenario | ServingScenario
 
 def tp_sizes(model: Model, devices: int) -> list[int]:
     """The sizes of a tensor-parallel group that divide the devices and every kind of head in the model."""
-    counts = (model.num_attention_heads, model.linear_num_value_heads, model.o_groups)
+    counts = (model.num_attention_heads, model.swa_num_attention_heads, model.linear_num_value_heads, model.o_groups)
     return divisors(gcd(devices, *(count for count in counts if count)))
 
 

@@ -43,7 +43,7 @@ ATTENTION_TYPES = {
         "sliding-window attention",
         f"{_BLOCKS}.softmax:sliding",
         {"sliding_window": 4096},
-        optional_keys=("swa_num_key_value_heads",),
+        optional_keys=("swa_num_key_value_heads", "swa_num_attention_heads"),
     ),
     "chunked": AttentionType("chunked attention", f"{_BLOCKS}.softmax:chunked", {"attention_chunk_size": 8192}),
     "sparse": AttentionType(

@@ -81,3 +81,10 @@ def test_sparse_attention_loses_to_dense_on_short_sequences_and_wins_on_long_one
         return sparse.step_time_s / dense.step_time_s
 
     assert ratio(4096) > 1 > ratio(4 * LONG)
+
+
+def test_sliding_layers_can_have_more_heads_and_each_head_a_gate():
+    plain = DENSE | {"sliding_window": 256, "layer_types": ["full", "sliding"] * 4}
+    wider = plain | {"swa_num_attention_heads": 48, "attention_head_gate": True}
+    added = count_model(Model(**wider)).total_params - count_model(Model(**plain)).total_params
+    assert added == 4096 * (4 * 2 * 16 * 128 + 4 * (32 + 48))

@@ -186,8 +186,9 @@ def _decode_section() -> tuple[Section, list[str]]:
     blocks = [
         "The paper also scores inference, but gives no phase, lengths, batch, precision or device count. We take "
         "decode of 4,096-token prompts in W8A8 on 128 devices, in two ways: on A3 dies with 48 sequences each, EP 128 "
-        "and one draft; and on the training run's 910B, with each model's best deployment within 100 ms a token. We "
-        "found no published serving measurement of Pangu Ultra MoE, so these figures are unchecked.",
+        "and one draft; and on the training run's 910B, with each model's best deployment within 100 ms a token. "
+        "Routing is `typical`, with no redundant experts. "
+        "We found no published serving measurement of Pangu Ultra MoE, so these figures are unchecked.",
         f"In those two setups model 1 ranks {ranks(1)}, and model {CHOSEN} ranks {ranks(CHOSEN)}. The paper finds that "
         "these two, which have the fewest layers, do well.",
         table("decode", "Output tokens a second on each device", columns, rows, highlight=[order.index(CHOSEN)]),

@@ -14,7 +14,8 @@ def gqa(shard: Shard, mask: Mask) -> list[Op]:
     model, tokens = shard.model, shard.tokens
     dim, heads = model.head_size, model.num_attention_heads / shard.tp
     kv_heads, v_dim = np.maximum(model.kv_heads / shard.tp, 1), model.v_head_dim or dim
-    gate_width = heads * v_dim if model.attention_output_gate else 0
+    gate_width = heads * (v_dim if model.attention_output_gate else model.attention_head_gate)
+    gated = model.attention_output_gate or model.attention_head_gate
     qk_elements = tokens * (heads + kv_heads) * dim
     qkv_elements = tokens * (heads * dim + repeated_kv_heads(shard, model.kv_heads) * (dim + v_dim))
     qk_norm = Op(
@@ -26,8 +27,8 @@ def gqa(shard: Shard, mask: Mask) -> list[Op]:
     )
     gate = Op(
         "output_gate",
-        elementwise(tokens * gate_width, 3, 5),
-        saved_bytes=2 * tokens * gate_width * BF16_BYTES,
+        elementwise(tokens * heads * v_dim, 3, 5),
+        saved_bytes=tokens * (heads * v_dim + gate_width) * BF16_BYTES,
         swapped_by="attention",
     )
     return [
@@ -49,6 +50,6 @@ def gqa(shard: Shard, mask: Mask) -> list[Op]:
             swapped_by="attention",
         ),
         *attention_core(shard, model.kv_heads, dim, v_dim, mask),
-        *([gate] if model.attention_output_gate else []),
+        *([gate] if gated else []),
         *output_projection(shard, heads * v_dim),
     ]

@@ -27,9 +27,15 @@ def full(shard: Shard) -> list[Op]:
 
 
 def sliding(shard: Shard) -> list[Op]:
-    """Attention in which a token sees the last `sliding_window` tokens. It may have its own number of KV heads."""
-    if kv_heads := shard.model.swa_num_key_value_heads:
-        shard = replace(shard, model=shard.model.model_copy(update={"num_key_value_heads": kv_heads}))
+    """Attention in which a token sees the last `sliding_window` tokens. It may have its own numbers of heads."""
+    model = shard.model
+    if model.swa_num_key_value_heads or model.swa_num_attention_heads:
+        heads = {
+            "num_attention_heads": model.swa_num_attention_heads or model.num_attention_heads,
+            "num_key_value_heads": model.swa_num_key_value_heads or model.num_key_value_heads,
+            "head_dim": model.head_size,
+        }
+        shard = replace(shard, model=model.model_copy(update=heads))
     return _attention(shard, Mask(window=shard.model.sliding_window))
 
 
