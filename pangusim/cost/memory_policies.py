@@ -12,6 +12,7 @@ from pangusim.cost.ep_overlap import ORDERS, RECOMPUTE, Node, overlapped_time_s,
 from pangusim.cost.host import with_host_s
 from pangusim.cost.moe_overlap import hidden_in_layer_s
 from pangusim.cost.ops import Collective, Column, Link, Segment, TokenDispatch
+from pangusim.cost.plain_kernels import plain_delays_s, runs_plain_kernels
 from pangusim.cost.pricing import PricedBlock
 from pangusim.spec.memory_targets import FULL_RECOMPUTE, RECOMPUTE_TARGETS, SWAP_TARGETS
 from pangusim.spec.model import Layer
@@ -39,6 +40,8 @@ class PolicyCosts:
     """`with_host_s` with the delay from swapping. This is the block's whole time without MoE overlap."""
     moe_saving_s: Floats
     """What MoE overlap takes off `time_s`, if `policy_costs` was asked to price it."""
+    plain_s: Floats
+    """What plain PyTorch kernels add to `time_s`, under the ZeRO stages that `StateCosts.plain_share` marks."""
     port_s: Floats
     """How long the block's dispatches and combines occupy the scale-out port."""
     saved_bytes: Floats
@@ -202,12 +205,16 @@ def policy_costs(
     if is_moe and moe_overlap:
         faster_s = with_host_s(_with_moe_overlap_s(device_s, block, recomputed, contention), block, summed, scenario)
         moe_saving_s = time_s - _with_swap_s(faster_s[:, :, None], swap_s, contention)
+    plain_s = np.zeros_like(device_s)
+    if any(runs_plain_kernels(scenario, zero) for zero in range(4)):
+        plain_s = summed(np.sum(list(plain_delays_s(block, scenario).values()), axis=0))
     restored = stored.sum(axis=0) - saved
     return PolicyCosts(
         device_s=device_s[:, :, None],
         with_host_s=launched_s,
         time_s=time_s,
         moe_saving_s=moe_saving_s,
+        plain_s=plain_s[:, :, None],
         port_s=port_s[:, :, None],
         saved_bytes=saved,
         routed_bytes=routed,

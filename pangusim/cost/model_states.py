@@ -12,6 +12,7 @@ from pangusim.cost.collectives import Links
 from pangusim.cost.counts import count_model
 from pangusim.cost.kernels import CAST_BYTES, memory_time_s
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Group
+from pangusim.cost.plain_kernels import runs_plain_kernels
 from pangusim.cost.pricing import PricedBlock
 from pangusim.cost.shard import Shard, replica_groups
 from pangusim.cost.weight_matrices import hidden_matrices, is_hidden_matrix, newton_schulz_step_s
@@ -59,6 +60,8 @@ class StateCosts:
     """The time to copy gathered weights out of ZeRO 3's flat buffer, in every forward and again in every backward."""
     pack_s: Floats
     """The time to copy gradients into the flat buffer that ZeRO 2 and 3 reduce, in every backward."""
+    plain_share: Floats
+    """1 if the ZeRO stage runs plain PyTorch kernels, and so pays `PolicyCosts.plain_s`, and otherwise 0."""
     tied_s: Floats
     """The time to sum the gradients of the embedding and of its copy on another pipeline rank, once a step."""
     mirror_s: Floats
@@ -259,6 +262,7 @@ class ModelStates:
             pack_s=memory_time_s(
                 hardware, self._sharded_params * (BF16_BYTES + software.grad_bytes if zero >= 2 else 0)
             ),
+            plain_share=np.full_like(update_s, runs_plain_kernels(self.scenario, zero)),
             tied_s=self._exchange_s(self._is_copy * with_gradients * software.grad_bytes),
             mirror_s=mirror_s,
             mirror_unfragmented_bytes=(static_bytes - 2 * mirror_share * optimizer_bytes) * self._unfragmented_share,

@@ -9,6 +9,7 @@ from pangusim.arrays import Floats
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP
 from pangusim.cost.memory_policies import recompute_mask
 from pangusim.cost.ops import Attention, Collective, Gemm, Op, TokenDispatch
+from pangusim.cost.plain_kernels import plain_delays_s, runs_plain_kernels
 from pangusim.step.simulation import ONLY_SHARDING, Simulation
 
 CAUSES = {
@@ -100,12 +101,26 @@ def _add_block_effects(sim: Simulation, causes_s: dict[str, float], hidden_s: di
     causes_s["dp"] = float(counts.ravel() @ sim.costs.time_s.ravel()) - (in_step_s(policies.time_s) - moe_saving_s)
 
 
+def _add_plain_kernels(sim: Simulation, causes_s: dict[str, float]) -> None:
+    """Move the delay of plain PyTorch kernels from `dp`, which has all that the ZeRO stage adds, to its own causes."""
+    for block, runs in zip(sim.blocks, block_runs(sim).T, strict=True):
+        repeats = runs @ recompute_mask(block, sim.recomputes)
+        for cause, delay_s in plain_delays_s(block, sim.scenario).items():
+            once_s = float(runs.sum() * delay_s[..., ONLY_SHARDING].sum())
+            again_s = float(repeats @ delay_s[FWD, :, ONLY_SHARDING])
+            causes_s[cause] += once_s
+            causes_s["recompute"] += again_s
+            causes_s["dp"] -= once_s + again_s
+
+
 def break_down(sim: Simulation) -> Breakdown:
     """Split the time of a simulated step by cause."""
     schedule, timeline, timer, state, costs = sim.schedule, sim.timeline, sim.timer, sim.state, sim.costs
     causes_s, hidden_s = dict.fromkeys(CAUSES, 0.0), dict.fromkeys(DIMENSIONS, 0.0)
     _add_operators(sim, causes_s, hidden_s)
     _add_block_effects(sim, causes_s, hidden_s)
+    if runs_plain_kernels(sim.scenario, sim.plan.zero):
+        _add_plain_kernels(sim, causes_s)
 
     # Timing the pipeline again, with free sends and every weight in place, leaves the bubble as its only waiting.
     start_s, end_s = float(timeline.released_s[0]), float(timeline.ends_s.max())

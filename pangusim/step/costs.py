@@ -180,6 +180,8 @@ def combine(
         HOST_SAVED: policies.swapped_bytes[index],
     }
     time_s = policies.time_s[index] - policies.moe_saving_s[index] if moe_overlap else policies.time_s[index]
+    if state.plain_share.any():
+        time_s = time_s + state.plain_share * policies.plain_s[..., recompute, NO_POLICY, sharding]
     return Costs(
         time_s=with_zero_traffic_s(
             with_zero_copies_s(time_s, state),

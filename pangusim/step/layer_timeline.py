@@ -107,6 +107,7 @@ def layer_spans(sim: Simulation, pass_kind: int, variant: int, index: int) -> li
         ("contention", policies.device_s[at] - saving_s),
         ("waiting for the host", policies.with_host_s[at] - saving_s),
         ("swapping", policies.time_s[at] - saving_s),
+        ("plain kernels", policies.time_s[at] - saving_s + sim.state.plain_share[index] * policies.plain_s[at]),
         ("ZeRO traffic (exposed)", sim.costs.time_s[pass_kind, variant * len(sim.blocks) + index]),
     ):
         if end_s > now_s * (1 + 1e-9):
