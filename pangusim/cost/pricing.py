@@ -9,7 +9,7 @@ import numpy as np
 from pangusim.arrays import Floats, Indices
 from pangusim.cost import kernels
 from pangusim.cost.axes import DENSE_PARAMS, DGRAD, FWD, PARAM_KINDS, PASSES, ROUTED_PARAMS, WGRAD
-from pangusim.cost.blocks import Block, blocks_of, operators
+from pangusim.cost.blocks import Block, operators_by_block
 from pangusim.cost.collectives import Links
 from pangusim.cost.dispatch import Phases, dispatch_time_s
 from pangusim.cost.kernels import Passes
@@ -62,6 +62,8 @@ class _Pricer:
         self.scenario, self.hardware, self.shard, self.overlap = scenario, scenario.hardware, shard, overlap
         self._links: dict[int, Links] = {}
         self._dispatches: dict[tuple[int, bool], Phases] = {}
+        self._costs: dict[int, tuple[Passes, Passes]] = {}
+        """By the `id` of an operator, so that one which several layers share is priced once."""
 
     def links(self, group: Group) -> Links:
         if id(group) not in self._links:
@@ -147,13 +149,15 @@ class _Pricer:
                 traffic_s = time_s[pass_index, own].sum(axis=0)
                 time_s[pass_index, own] *= 1 + lateness * work_s / np.where(traffic_s > 0, traffic_s, 1)
 
-    def price(self, block: Block) -> PricedBlock:
-        ops, rows = operators(block, self.shard), len(self.shard.tp)
+    def price(self, block: Block, ops: Sequence[Op]) -> PricedBlock:
+        rows = len(self.shard.tp)
         time_s, hidden_s, launches, host_syncs = (np.zeros((len(PASSES), len(ops), rows)) for _ in range(4))
         saved_bytes = np.zeros((len(ops), rows))
         scratch_bytes, matrix_bytes, params = np.zeros(rows), np.zeros(rows), np.zeros((len(PARAM_KINDS), rows))
         for i, op in enumerate(ops):
-            for pass_index, (seconds, calls) in enumerate(zip(*self.cost(op), strict=True)):
+            if id(op) not in self._costs:
+                self._costs[id(op)] = self.cost(op)
+            for pass_index, (seconds, calls) in enumerate(zip(*self._costs[id(op)], strict=True)):
                 time_s[pass_index, i], launches[pass_index, i] = seconds, calls
             host_syncs[FWD, i], host_syncs[DGRAD, i], saved_bytes[i] = *op.host_syncs, op.saved_bytes
             host_syncs[:WGRAD, i] += op.masks * self.hardware.host.mask_sync_factor
@@ -192,4 +196,4 @@ def price_blocks(scenario: Scenario, shard: Shard, overlap: Sequence[str]) -> li
     `overlap` is `plan.overlap`, of which only tp and cp take effect here.
     """
     pricer = _Pricer(scenario, shard, overlap)
-    return [pricer.price(block) for block in blocks_of(scenario.model)]
+    return [pricer.price(block, ops) for block, ops in operators_by_block(shard).items()]

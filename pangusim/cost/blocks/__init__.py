@@ -1,7 +1,7 @@
 """The blocks of a model, each written as a list of operators in the order of its forward pass."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pkgutil import resolve_name
 
 from pangusim.cost.blocks.embedding_head import embedding, embedding_copy, head, mtp_projection
@@ -51,14 +51,29 @@ def _sublayer(shard: Shard, name: str, inner: list[Op], last: Segment) -> list[O
     return [norm(shard, f"{name}_norm"), *inner, *after, *mix_streams(shard, name, last), residual(shard, name, last)]
 
 
+def _attention(shard: Shard, mixer: str) -> list[Op]:
+    if mixer == "none":
+        return []
+    return _sublayer(shard, "attention", _function_named(ATTENTION_TYPES[mixer].operators)(shard), Segment.ATTENTION)
+
+
+def _feed_forward(shard: Shard, kind: str) -> list[Op]:
+    return [] if kind == "none" else _sublayer(shard, "mlp", FEED_FORWARDS[kind](shard), Segment.OUTPUT)
+
+
 def operators(block: Block, shard: Shard) -> list[Op]:
     """The operators of one block, sized for one rank's share of a micro-batch."""
     if isinstance(block, str):
         return _OUTER_BLOCKS[block](shard)
-    ops: list[Op] = []
-    if block.mixer != "none":
-        attention = _function_named(ATTENTION_TYPES[block.mixer].operators)
-        ops += _sublayer(shard, "attention", attention(shard), Segment.ATTENTION)
-    if block.feed_forward != "none":
-        ops += _sublayer(shard, "mlp", FEED_FORWARDS[block.feed_forward](shard), Segment.OUTPUT)
-    return ops
+    return _attention(shard, block.mixer) + _feed_forward(shard, block.feed_forward)
+
+
+def operators_by_block(shard: Shard) -> dict[Block, list[Op]]:
+    """The `operators` of each block of `blocks_of`. Layers with the same attention or MLP share those `Op` objects."""
+    attention, feed_forward = cache(partial(_attention, shard)), cache(partial(_feed_forward, shard))
+    return {
+        block: operators(block, shard)
+        if isinstance(block, str)
+        else attention(block.mixer) + feed_forward(block.feed_forward)
+        for block in blocks_of(shard.model)
+    }
