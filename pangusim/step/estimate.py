@@ -126,6 +126,7 @@ def estimate(scenario: ScenarioSource) -> Estimate:
         warnings=(
             *advice.warnings(scenario, breakdown.causes_s, stages, limit_gib, host_limit_gib, routing),
             *advice.unchecked_warnings(unchecked),
+            *(f"{warning[0].upper()}{warning[1:]}." for warning in scenario.framework.warnings(scenario)),
             *leaf_warnings(scenario, step_time_s),
         ),
     )

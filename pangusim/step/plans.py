@@ -23,6 +23,9 @@ def completed(scenario: Scenario) -> Scenario:
         raise InputError(*problems)
     plan = scenario.plan
     layout = plan.layout or format_layout(default_stages(scenario, plan.schedule, plan.pp, plan.vpp))
+    if plan.layout is None and scenario.framework.launches:
+        accepted = scenario.framework.nearest_layout(plan.model_copy(update={"layout": layout}), scenario.model)
+        layout = format_layout(accepted) if accepted else layout
     return scenario.with_plan(plan.model_copy(update=dict(plan) | {"layout": layout}))
 
 
