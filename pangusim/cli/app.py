@@ -83,7 +83,7 @@ def _status_of(group: Any, arguments: list[str]) -> int | str | None:
 def run(app: typer.Typer, arguments: list[str]) -> int | str | None:
     """Run the command that `arguments` name, and return its exit status."""
     output, errors = GuardedStream(sys.stdout), GuardedStream(sys.stderr)
-    with redirect_stdout(output), redirect_stderr(errors):  # type: ignore[type-var]
+    with redirect_stdout(output), redirect_stderr(errors):
         status = _status_of(typer.main.get_group(app), arguments)
         output.flush()
         # A reader that stops early, as `head` does, has all that it wants.

@@ -94,7 +94,7 @@ def read_columns(table: Table, labels: Sequence[int | None], counts: Sequence[in
     """Read the columns `labels` as indices, with zeros for a None, and the columns `counts` as counts."""
     # Memory is only taken as it is filled, so the arrays can be made for the most rows that the text could hold.
     most = min(table.text.count("\n"), len(table.text) // len(counts)) + 1
-    lines, values = np.empty(most, np.int32), np.empty((most, len(counts)))
+    lines, values = np.empty(most, np.intp), np.empty((most, len(counts)))
     indices = [np.zeros(most, np.intp) for _ in labels]
     readers: list[tuple[_Reader, Floats | Indices]] = [(_Reader(table, tuple(counts), _count), values)]
     for column, index in zip(labels, indices, strict=True):

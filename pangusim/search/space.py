@@ -68,7 +68,7 @@ def _values(least: int = 1, most: int = MAX_DIMENSION) -> BeforeValidator:
         else:
             items = given if isinstance(given, list | tuple) else [given]
             if text := next(filter(may_be_list, items), None):
-                parts = re.findall(r"\d+", text)
+                parts = re.findall(r"\d+", str(text))
                 remedy = f"write [{', '.join(parts)}] for a list, or {''.join(parts)} for one value"
                 raise _invalid(f"{text} could be a list, or one number with a thousands separator", remedy)
             values = [parse_size(item) for item in items]
