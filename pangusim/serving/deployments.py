@@ -84,7 +84,7 @@ class Deployments:
         model = self.scenario.model
         copies = model.n_routed_experts + self.scenario.serving.redundant_experts
         routed_width = model.num_experts_per_tok * (model.moe_intermediate_size or 0)
-        return 2 * (self.ep - copies) * routed_width > copies * model.shared_width
+        return np.asarray(2 * (self.ep - copies) * routed_width > copies * model.shared_width)
 
     @cached_property
     def tokens_per_sequence(self) -> Floats:

@@ -44,8 +44,8 @@ def _slot_loads(source: LoadSource | None, experts: int, copies: int) -> Floats:
     for _ in range(copies):
         load, count = heap[0]
         heapq.heapreplace(heap, (load * count / (count + 1), count + 1))
-    slots = np.repeat(*zip(*sorted(heap), strict=True))
-    return slots / slots.mean()
+    slots = np.array([-load for load, count in sorted(heap) for _ in range(count)])
+    return np.asarray(slots / slots.mean())
 
 
 def _peak(count: Floats) -> Floats:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pangusim.arrays import Floats
 from pangusim.errors import Infeasible
 from pangusim.io.units import GIB
 from pangusim.serving.candidates import candidates
@@ -17,7 +18,7 @@ from pangusim.spec.serving import NUMBER_FORMATS, WIDE_FORMATS
 MOST_DOUBLINGS = 6
 
 
-def _fitting(scenario: ServingScenario) -> tuple[Deployments, np.ndarray]:
+def _fitting(scenario: ServingScenario) -> tuple[Deployments, Floats]:
     """The layouts that fit, and the smallest batch of each, in sequences a group."""
     layouts = candidates(scenario)
     low, high = sequence_range(layouts, memory_of(layouts))

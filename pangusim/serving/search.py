@@ -62,13 +62,12 @@ def best_deployment(layouts: Deployments, low: Floats, high: Floats) -> Choice |
     while count := len(low):
         points = 1 if limit_ms == np.inf else int(min(max(ROWS_AT_ONCE // count, 3), (high - low).max() + 2))
         steps = sweep(layouts, low, high, points) if points > 1 else sweep(layouts, high, high, 1)
-        within = steps.latency_ms <= limit_ms
-        rates = steps.tokens_per_s_per_device * within
+        rates = np.where(steps.latency_ms <= limit_ms, steps.tokens_per_s_per_device, 0)
         if rates.max() > best_rate:
             best, best_rate = Choice(steps, int(rates.argmax())), rates.max()
 
-        tried, within, rates = (array.reshape(count, -1) for array in (steps.deployments.sequences, within, rates))
-        last = np.where(within, tried, 0).max(axis=1)
+        tried, rates = steps.deployments.sequences.reshape(count, -1), rates.reshape(count, -1)
+        last = np.where(rates > 0, tried, 0).max(axis=1)
         over = np.where(tried > last[:, None], tried, np.inf).min(axis=1)
         # No larger batch has a shorter step than the last one that is within the limit.
         rate_per_sequence = np.where(tried == last[:, None], rates / tried, 0).max(axis=1)

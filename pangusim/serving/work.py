@@ -136,9 +136,9 @@ class _Pricer:
                 dispatcher=np.full(len(remote), "deepep" if forwards else "alltoall"),
                 load=Load(device=self.imbalance, domain=1.0),
             )
-            value_bytes = min(self.serving.expert_format.bits, 16) / 8 if out else BF16_BYTES
-            links = (Links(self.hardware, devices, group) for group in (shard.ep_group, shard.etp_group))
-            time_s = sum(dispatch_time_s(senders, *links, work.width * max(value_bytes, 1)))
+            value_bytes = max(self.serving.expert_format.bits / 8, 1) if out else BF16_BYTES
+            ep_links, etp_links = (Links(self.hardware, devices, group) for group in (shard.ep_group, shard.etp_group))
+            time_s = sum(dispatch_time_s(senders, ep_links, etp_links, work.width * value_bytes))
             costs.append(_Cost(EP, kernel_s=remote * time_s, latencies=remote))
         if not out:  # the TP ranks gather their tokens again, or add up what their experts gave
             all_reduces = np.where(remote, 0.5, 1.0)

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from pangusim.errors import InputError, Problem
-from pangusim.spec.fields import Amount, Count, OneOf, Share, Size, Spec, choice
+from pangusim.io.units import parse_number, parse_seconds
+from pangusim.spec.fields import Count, OneOf, Share, Size, Spec, choice
 from pangusim.spec.hardware import Chip
+from pangusim.spec.model import MAX_EXPERTS
 
 ServingPhase = Literal["prefill", "decode"]
 MAX_DRAFTS = 16
@@ -53,6 +55,14 @@ WIDE_FORMATS = tuple(name for name, number in NUMBER_FORMATS.items() if number.b
 """The formats of at least 8 bits, which the cache and the weights outside the routed experts may have."""
 
 
+def _parse_milliseconds(value: object) -> float:
+    return 1e3 * parse_seconds(value) if str(value).strip().lower().endswith("s") else parse_number(value)
+
+
+Milliseconds = Annotated[float, BeforeValidator(_parse_milliseconds), Field(gt=0)]
+"""A number of milliseconds, or a time with its unit, such as `50 ms` or `2 s`."""
+
+
 class Serving(Spec):
     """The requests that a model serves, and as much of its deployment as is fixed."""
 
@@ -80,13 +90,13 @@ class Serving(Spec):
     """The chance that a draft token is accepted, if those before it were."""
     overlap: bool | None = None
     """The batch runs as two halves that hide each other's all-to-all. Left out, it is searched."""
-    redundant_experts: Count = 0
+    redundant_experts: Annotated[Count, Field(le=MAX_EXPERTS)] = 0
     """The extra copies of hot experts in each MoE layer, over the whole expert-parallel group."""
     graph: bool = True
     """A decode step is captured as one graph. Otherwise the host launches each kernel, as it does in prefill."""
-    tpot_ms: Amount | None = None
+    tpot_ms: Milliseconds | None = None
     """The longest allowed time per output token (TPOT), in milliseconds."""
-    ttft_ms: Amount | None = None
+    ttft_ms: Milliseconds | None = None
     """The longest allowed time to the first token (TTFT), in milliseconds, without queueing."""
 
     @property

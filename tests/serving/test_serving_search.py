@@ -74,6 +74,11 @@ def test_nothing_beats_a_deployment_on_the_front():
     assert frame["on_front"].any() and not (beaten & frame["on_front"]).any()
 
 
+@pytest.mark.parametrize("written", [1500, "1500", "1500 ms", "1.5s"])
+def test_a_limit_may_have_its_unit(written):
+    assert load_serving(case(ttft_ms=written)).serving.ttft_ms == pytest.approx(1500)
+
+
 def test_an_unreachable_limit_names_one_that_works():
     with pytest.raises(Infeasible) as refusal:
         pangusim.estimate_serving(case(tpot_ms=0.1))
