@@ -82,7 +82,7 @@ def rows_table(result: Comparison) -> Table:
         return "best" if row is result.best else "too close to call" if row.too_close_to_call else ""
 
     frame = result.to_frame().assign(
-        range=[days_range(row.run) if row.run else None for row in result.rows], note=list(map(note, result.rows))
+        range=[days_range(row.run) if row.run else "" for row in result.rows], note=list(map(note, result.rows))
     )
     shown = {key: COLUMNS[key] for key in ("name", "devices", "spare_devices", "days", "range", "deadline_probability")}
     shown |= {key: COLUMNS[key] for key in ("mfu", "goodput", "energy_mwh")}
