@@ -15,6 +15,7 @@ from pangusim.io.access import shipped as shipped
 MAX_TEXT_BYTES = 4 * 2**20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp1252"]
 _ANY_MESS = 100.0  # logs have colour codes and progress bars, and are still text
+_NO_LANGUAGE = 1.1  # keys and numbers are in no language, so a likeness to one only misleads
 
 
 def is_file(path: Path) -> bool:
@@ -58,7 +59,11 @@ def read_bytes(path: str | Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
 def read_text(path: str | Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """Text in UTF-8, UTF-16, GBK or Windows-1252, with plain newlines and spaces."""
     raw = read_bytes(path, max_bytes)
-    match = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=_ANY_MESS, preemptive_behaviour=False).best()
+    matches = from_bytes(
+        raw, cp_isolation=_ENCODINGS, threshold=_ANY_MESS, language_threshold=_NO_LANGUAGE, preemptive_behaviour=False
+    )
+    # Bytes are hardly ever valid UTF-8 by chance, so that match wins over the library's ranking.
+    match = min(matches, key=lambda found: found.encoding != "utf_8" or "\0" in str(found), default=None)
     if match is None or "\0" in (text := str(match)):
         raise InputError(Problem("is not a text file", "save it as UTF-8", place=str(path)))
     text = text.replace("\r\n", "\n").replace("\r", "\n")

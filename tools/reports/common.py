@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -37,6 +38,7 @@ def table(name: str, title: str, columns: Mapping[str, str], rows: Iterable[Sequ
 def save(name: str, report: Report) -> None:
     """Images and tables go to a folder of the report's name."""
     report = dataclasses.replace(report, command=f"python -m tools.reports {name}")
+    shutil.rmtree(Path("reports", name), ignore_errors=True)
     page, *_ = write_report(report, Path("reports", name, f"{name}.md"))
     text = page.read_text(encoding="utf-8").replace(f"]({name}-", f"]({name}/{name}-")
     write_file(Path("reports", page.name), text)
