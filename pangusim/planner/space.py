@@ -205,10 +205,10 @@ class PlanSpace:
             stages = parse_layout(self.given["layout"])
         else:
             stages = default_stages(self.scenario, pipeline.schedule, pipeline.pp, pipeline.vpp)
-        if not self.framework.launches:
+        if not self.framework.launches or "layout" in self.given:
             return stages
         plan = Plan().model_copy(update=pipeline._asdict() | {"layout": format_layout(stages)})
-        return None if self.framework.layout_refusals(plan) else stages
+        return self.framework.nearest_layout(plan, self.scenario.model)
 
     # Memory policies. In each list, the first entry takes the least time and the last keeps the least memory.
 
