@@ -3,11 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from pangusim.cost.blocks import Block, blocks_of, operators
+from pangusim.cost.blocks import Block
+from pangusim.cost.counts import whole_operators
 from pangusim.cost.kernels import matmul_time_s
 from pangusim.cost.ops import Gemm, Op
-from pangusim.cost.shard import Shard
-from pangusim.cost.workload import Workload
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.model import Model
 
@@ -34,10 +33,10 @@ def is_hidden_matrix(block: Block, op: Op) -> bool:
 @lru_cache(maxsize=64)
 def hidden_matrices(model: Model) -> dict[Block, list[Matrices]]:
     """The hidden matrices of each block, at their size before any sharding."""
-    whole = Shard(model, Workload.training(1))
-    found: dict[Block, list[Matrices]] = {block: [] for block in blocks_of(model)}
-    for block, matrices in found.items():
-        for op in operators(block, whole):
+    found: dict[Block, list[Matrices]] = {}
+    for block, ops in whole_operators(model, 1, None).items():  # no weight depends on the sequence's length
+        matrices = found[block] = []
+        for op in ops:
             if isinstance(op.work, Gemm) and is_hidden_matrix(block, op) and op.params:
                 short_side, long_side = sorted((int(op.work.inputs), int(op.work.outputs)))
                 matrices.append(Matrices(int(op.work.groups), short_side, long_side, op.routed))

@@ -11,10 +11,9 @@ from functools import lru_cache
 import numpy as np
 
 from pangusim.arrays import Indices
-from pangusim.cost.blocks import Block, blocks_of, operators
+from pangusim.cost.blocks import Block
+from pangusim.cost.counts import whole_operators
 from pangusim.cost.ops import Attention, Gemm
-from pangusim.cost.shard import Shard
-from pangusim.cost.workload import Workload
 from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.spec.model import Layer, Model
 from pangusim.spec.scenario import Scenario
@@ -32,10 +31,9 @@ def _end_loads(model: Model, seq_len: int, document_len: int | None) -> tuple[fl
 
     They come from FLOPs and not from times, so that the layouts that are searched do not change with the hardware.
     """
-    whole = Shard(model, Workload.training(seq_len, document_len))
     weight: dict[Block, float] = {}
-    for block in blocks_of(model):
-        flops = sum(op.work.flops for op in operators(block, whole) if isinstance(op.work, Gemm | Attention))
+    for block, ops in whole_operators(model, seq_len, document_len).items():
+        flops = sum(op.work.flops for op in ops if isinstance(op.work, Gemm | Attention))
         moe = isinstance(block, Layer) and block.feed_forward == "moe"
         weight[block] = float(flops) * (MOE_LAYER_WEIGHT if moe else DENSE_LAYER_WEIGHT)
     head = weight["head"] / DENSE_LAYER_WEIGHT

@@ -212,6 +212,7 @@ def test_a_host_bound_step_warns_and_the_limit_stays_within_the_chip():
         "cluster": {"hardware": "ascend-910b2", "devices": 8},
         "training": {"seq_len": 4096, "global_batch": 64},
         "routing": {"capacity_factor": "dropless"},
+        "software": {"grouped_gemm": False, "fused_permute": False},
     }
     eager = pangusim.estimate(pangusim.load_scenario(job))
     graphed = pangusim.estimate(pangusim.load_scenario(job, {"software.host": "graph"}))
