@@ -150,7 +150,7 @@ class _Pricer:
                 time_s[pass_index, own] *= 1 + lateness * work_s / np.where(traffic_s > 0, traffic_s, 1)
 
     def price(self, block: Block, ops: Sequence[Op]) -> PricedBlock:
-        rows = len(self.shard.tp)
+        rows = max(np.size(self.shard.tp), np.size(self.shard.load.device))
         time_s, hidden_s, launches, host_syncs = (np.zeros((len(PASSES), len(ops), rows)) for _ in range(4))
         saved_bytes = np.zeros((len(ops), rows))
         scratch_bytes, matrix_bytes, params = np.zeros(rows), np.zeros(rows), np.zeros((len(PARAM_KINDS), rows))
@@ -183,7 +183,7 @@ class _Pricer:
             launches,
             host_syncs,
             saved_bytes,
-            self.shard.hidden_bytes,
+            np.full(rows, self.shard.hidden_bytes),
             scratch_bytes,
             matrix_bytes,
             params,
@@ -193,7 +193,8 @@ class _Pricer:
 def price_blocks(scenario: Scenario, shard: Shard, overlap: Sequence[str]) -> list[PricedBlock]:
     """Price every block of the scenario's model, in the order of `blocks_of`.
 
-    `overlap` is `plan.overlap`, of which only tp and cp take effect here.
+    `overlap` is `plan.overlap`, of which only tp and cp take effect here. A column of `shard` may be one number for
+    all shardings, and if all are, there is one sharding.
     """
     pricer = _Pricer(scenario, shard, overlap)
     return [pricer.price(block, ops) for block, ops in operators_by_block(shard).items()]

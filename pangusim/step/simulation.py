@@ -46,6 +46,13 @@ def _with_balanced_twin(shard: Shard) -> Shard:
     return replace(shard, load=Load(**load), **{key: np.repeat(getattr(shard, key), 2) for key in SHARDING_KEYS})
 
 
+def _with_plain_numbers(shard: Shard) -> Shard:
+    """The shard with each plan key as a number, on which arithmetic is several times quicker than on a short array."""
+    slots = None if shard.load.slots is None else shard.load.slots.item(ONLY_SHARDING)
+    keys = {key: getattr(shard, key)[ONLY_SHARDING] for key in SHARDING_KEYS}
+    return replace(shard, load=replace(shard.load, slots=slots), **keys)
+
+
 def _by_variant(values: Floats) -> Floats:
     """Reshape [..., recomputed or not, swapped or not, sharding] to [..., variant]. An axis of one is repeated."""
     *leading, _, swaps, _ = values.shape
@@ -76,7 +83,7 @@ class Simulation:
         if with_balanced and scenario.model.is_moe:
             self.shard = _with_balanced_twin(self.shard)
         self._rows = np.arange(len(self.shard.tp))
-        self.blocks = price_blocks(scenario, self.shard, self.overlap)
+        self.blocks = price_blocks(scenario, _with_plain_numbers(self.shard), self.overlap)
         """Unlike the other arrays, those of `shard` and `blocks` keep their sharding axis."""
         model_states = ModelStates(scenario, self.shard, self.blocks, self._rows, plan.pp)
         self._state = model_states.costs(plan.zero, OPTIMIZER_SWAP in plan.swap)
