@@ -73,7 +73,7 @@ class Deployments:
         """The experts that one rank has room for in a layer, whole or sliced."""
         scenario = self.scenario
         copies = np.where(self.ep > 1, scenario.serving.redundant_experts, 0)
-        return np.maximum(np.ceil((scenario.model.n_routed_experts + copies) / self.ep), 1)
+        return np.asarray(np.ceil(np.maximum(scenario.model.n_routed_experts + copies, 1) / self.ep))
 
     @cached_property
     def shared_experts_apart(self) -> Bools:

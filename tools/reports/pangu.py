@@ -93,7 +93,7 @@ def _figures(row: Comparison) -> Table:
 def _ablation() -> Table:
     rows = []
     for step in ablation_steps(list(published().values())):
-        left_out = step.evidence().predicted(left_out_constants()[step.family])[0]
+        left_out = step.observation().predicted(left_out_constants()[step.origin])[0]
         rows.append((step.name, step.published_gain, step.gain(step.after.hardware), left_out))
     rows.append(("All four", *np.prod([row[1:] for row in rows], axis=0)))
     columns = {"Change": "", "Paper": ".3f", "Fitted": ".3f", "Left out": ".3f"}
