@@ -9,9 +9,8 @@ import numpy as np
 from pangusim.errors import InputError
 from pangusim.planner.frameworks import is_auto, own_framework, own_refusals
 from pangusim.planner.parallel_configs import MESH_KEYS
-from pangusim.planner.rule_checks import keys_read, option_flags, passes_rules
+from pangusim.planner.rule_checks import keys_read, passes_rules
 from pangusim.planner.space import PlanSpace
-from pangusim.spec.memory_targets import OPTIMIZER_SWAP
 from pangusim.spec.plan import Plan
 from pangusim.spec.rules import PlanView
 from pangusim.spec.scenario import Scenario
@@ -31,7 +30,8 @@ def admitted_estimates(scenario: Scenario, space: PlanSpace, plans: Iterable[Pla
         except InputError:  # a plan from another scenario, or fixed keys that a named framework refuses
             continue
         leaves_margin = result.peak_memory_gib <= result.memory_limit_gib * space.memory_share * ROUNDING
-        starts = space.scenario.software.framework in result.frameworks or not space.framework.refusals(result.scenario)
+        starts = not space.framework.launches or space.scenario.software.framework in result.frameworks
+        starts = starts or not space.framework.refusals(result.scenario)
         if result.fits and leaves_margin and starts:
             yield result
 
@@ -46,6 +46,7 @@ def _without_idle_overlap(plan: Plan, space: PlanSpace) -> Plan:
         "tp": plan.tp,
         "cp": plan.cp // plan.ulysses,
         "pp": plan.pp,
+        "moe": plan.ep,
         "dp": scenario.cluster.devices // (plan.pp * smallest_shard),
     }
     idle = {name for name, size in group_sizes.items() if size <= 1}
@@ -64,28 +65,25 @@ def with_caveats(result: Estimate) -> Estimate:
             f"The plan keys that the scenario fixes leave {free_share:.1%} of the memory limit free, which is less "
             f"than `cluster.memory_margin` ({scenario.cluster.memory_margin:.1%})."
         )
-    return replace(result, warnings=(*caveats, *result.warnings)) if caveats else result
+    if is_auto(scenario):  # an estimate has these only under a framework that is named
+        caveats += [f"{warning[0].upper()}{warning[1:]}." for warning in own_framework(scenario).warnings(scenario)]
+    return replace(result, warnings=(*caveats, *result.warnings))
 
 
 def has_valid_plan(space: PlanSpace) -> bool:
     """Whether some plan of the space breaks no rule, however much memory it needs."""
     mesh_rules = [rule for rule in space.rules if keys_read(rule) <= MESH_KEYS]
     other_rules = [rule for rule in space.rules if rule not in mesh_rules]
-    optimizer_swaps = np.reshape(space.optimizer_swaps, (-1, 1, 1, 1, 1))
-    policies = PlanView(  # its arrays broadcast to [optimizer swap, recompute, swap, ZeRO stage, sharding]
-        space.scenario,
-        recompute=option_flags(space.recomputes, later_axes=3),
-        swap=option_flags(space.swaps, later_axes=2) | {OPTIMIZER_SWAP: optimizer_swaps},
-        zero=np.reshape(space.zeros, (-1, 1)),
-    )
-    shape = len(optimizer_swaps), len(space.recomputes), len(space.swaps), len(space.zeros)
+    flags = space.policy_flags(space.recomputes, space.swaps, later_axes=2)
+    policies = PlanView(space.scenario, zero=np.reshape(space.zeros, (-1, 1)), **flags)
+    shape = len(space.optimizer_swaps), len(space.recomputes), len(space.swaps), len(space.zeros)  # then [sharding]
     for pp in space.pps:
         meshes = PlanView(space.scenario, pp=pp, **space.shardings)
         valid = passes_rules(mesh_rules, meshes, np.ones(len(meshes.tp), dtype=int), Counter())
         shardings = {key: column[valid] for key, column in space.shardings.items()}
         for pipeline in space.pipelines(pp) if valid.any() else ():
-            view = replace(policies, **shardings, **pipeline._asdict())
-            allowed = np.ones((*shape, np.count_nonzero(valid)), dtype=bool)
+            view = replace(policies, **shardings, **space.plan_keys(pipeline))
+            allowed = np.tile(space.suits_ep(pipeline, view.ep), (*shape, 1))
             for rule in other_rules:
                 if (broken := rule.broken(view)) is not False and np.any(broken):
                     allowed &= np.logical_not(broken)

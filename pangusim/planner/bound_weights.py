@@ -17,6 +17,7 @@ from pangusim.pipeline.compiled import NO_CHUNK_ID, CompiledSchedule
 from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.planner.space import PipelineConfig
 from pangusim.spec.model import Layer
+from pangusim.spec.plan import CountedIn
 from pangusim.step.costs import GATHER, REDUCE, SAVED, STATIC, UPDATE, by_kind, stack_terms
 from pangusim.step.memory import ON_DEVICE
 from pangusim.step.plans import schedule_for
@@ -44,10 +45,12 @@ def assignment_of(
     pipeline: PipelineConfig,
     micro_batches: int,
     counts: Sequence[Sequence[int]] | None = None,
+    counted_in: CountedIn = "chunk",
 ) -> StageAssignment:
-    """Compile the pipeline's schedule and lay the model's blocks on it. `counts` is that of `assign_stages`."""
+    """Compile the pipeline's schedule and lay the model's blocks on it. The counts are those of `assign_stages`."""
     schedule = schedule_for(pipeline.schedule, pipeline.pp, pipeline.vpp, micro_batches, pipeline.overlap)
-    return assign_stages(pattern, stages, schedule, ep_overlap="ep" in pipeline.overlap, counts=counts)
+    ep_overlap = "ep" in pipeline.overlap
+    return assign_stages(pattern, stages, schedule, ep_overlap=ep_overlap, counts=counts, counted_in=counted_in)
 
 
 def runs_forward_with_backward(schedule: CompiledSchedule) -> Bools:
@@ -58,7 +61,7 @@ def runs_forward_with_backward(schedule: CompiledSchedule) -> Bools:
 class BubbleWeights(NamedTuple):
     """The weights of the bubble bound, which grows linearly with the number of micro-batches."""
 
-    fewest_micro_batches: int
+    fewest_micro_batches: int | Indices
     """The fewest that the schedule allows."""
     shortest_step: Floats
     """[busy rank, term] The weights for a step of that many."""
@@ -125,7 +128,9 @@ def bubble_bound_weights(
         kinds[UPDATE] = most_layers_held
         kinds[GATHER] = first_stage_traffic if "dp" in pipeline.overlap else most_layers_held
         kinds[REDUCE] = first_stage_traffic if schedule.whole_backwards else exposed_dp * rank_held[rank]
-    return weights
+    # Every pipeline gets the same number of rows, so that their weights can be stacked.
+    rows = np.resize(np.arange(len(ranks)), sum(isinstance(block, Layer) for block in pattern.blocks) + 2)
+    return BubbleWeights(fewest, weights.shortest_step[rows], weights.per_micro_batch[rows])
 
 
 def _sum_by_rank(assignment: StageAssignment, by_chunk: Floats) -> Floats:
@@ -151,7 +156,8 @@ def _busy_ranks(rank_runs: Floats) -> Indices:
     Of ranks that tie, the last is taken, because it waits longest for its first micro-batch.
     """
     with_total = np.column_stack([rank_runs, rank_runs.sum(axis=1)])
-    return np.unique(len(rank_runs) - 1 - with_total[::-1].argmax(axis=0))
+    busiest = len(rank_runs) - 1 - with_total[::-1].argmax(axis=0)
+    return np.array(list(dict.fromkeys([busiest[-1], *busiest])))
 
 
 @lru_cache(maxsize=256)
@@ -198,5 +204,5 @@ def typical_peak_counts(
     _, counts = assignment_of(pattern, stages, pipeline, micro_batches).peak_candidates
     sizes = np.array([by_kind(terms)[FWD] for terms in _typical_terms(pattern)]).T  # [block, set of typical costs]
     states, activations = counts[:, STATIC] @ sizes**2, counts[:, SAVED] @ sizes
-    fullest = np.unique([(activations + ratio * states).argmax(axis=0) for ratio in _TYPICAL_STATE_RATIOS])
+    fullest = np.ravel([(activations + ratio * states).argmax(axis=0) for ratio in _TYPICAL_STATE_RATIOS])
     return np.asarray(counts[fullest, ON_DEVICE].reshape(len(fullest), -1))

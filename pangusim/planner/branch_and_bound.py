@@ -7,7 +7,7 @@ out, split by one more choice or given a tighter bound, and put back. A plan pas
 2. Bubble bound, for a config on one pipeline: a busy rank's work with the fill and drain (`_branch_on_pipeline`).
 3. Path bound, for the same: the longest of the known paths through the schedule (`_bound_by_paths`).
 4. Path bound, for one plan: the same paths, with the costs of its own memory policy (`_branch_on_policy`).
-5. The exact time (`_time_best_plan`). Its critical path joins the known paths, and so tightens its neighbours' bounds.
+5. The exact time (`_time_best_plan`). Its critical path tightens the bounds of the other plans on its pipeline.
 
 The first three use the fastest memory policy's costs, so they hold for every policy. A plan is dropped only if it
 breaks a rule, does not fit, or has a bound no lower than the time that it would have to beat. A bound never exceeds
@@ -16,21 +16,21 @@ the true time, so the winner is never dropped.
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pangusim.arrays import Bools, Floats, Indices
-from pangusim.planner.parallel_configs import ParallelConfigs, group_numbers
-from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance
+from pangusim.planner.parallel_configs import OUT_OF_MEMORY, ParallelConfigs, group_numbers
+from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance, largest_sums
 from pangusim.planner.policy_filter import Candidate, PolicyFilter
+from pangusim.planner.policy_table import PlanBatch, PolicyTable
 from pangusim.planner.space import PlanSpace
-from pangusim.spec.plan import Plan
 
 UNSUITED = "the micro-batch count does not suit the schedule"
 LAYOUT_REFUSED = "the framework refuses the layout"
@@ -41,12 +41,13 @@ _DISTINGUISHING_KEYS = ("tp", "cp", "ep", "etp", "micro_batch")
 
 # NumPy is fastest on large batches, but work on a batch is wasted if a plan that is timed later would have pruned it.
 # These constants set the batches. They change how long the search takes, and never the times that it finds.
-PIPELINE_BATCH_SPAN = 1.5  # configs within this factor of a node's lowest bound branch on the pipeline together
-POLICY_BATCH_SPAN = 1.02  # the same for branching on the memory policy
-POLICY_BATCH_SIZE = 32  # configs
+PIPELINE_BATCH_SPAN = 1.3  # configs within this factor of a node's lowest bound branch on the pipeline together
+POLICY_BATCH_SPAN = 1.04  # the same for branching on the memory policy
+POLICY_BATCH_SIZE = 24  # configs
 LOOKAHEAD_NODES = 24  # the policies of configs in this many waiting nodes are priced ahead of need
-LOOKAHEAD_CONFIGS = 256
-FRUITLESS_BATCHES = 16  # after this many policy batches with no plan that fits, memory is checked first
+LOOKAHEAD_CONFIGS = 128
+LOOSE_BATCHES = 32  # after this many policy batches memory is evidently tight, and is checked first
+NEARER_MISS = 1.05  # a config that cannot fit goes on only if it may beat the nearest miss by this factor
 
 
 class NearestMiss(NamedTuple):
@@ -54,14 +55,14 @@ class NearestMiss(NamedTuple):
 
     memory_ratio: float
     """Its peak memory divided by what a plan may fill. This is above 1."""
-    plan: Plan
+    candidate: Candidate
 
 
 @dataclass(frozen=True)
 class Shortlist:
     """What the branch and bound found. The counts are those of `Ranking`."""
 
-    plans: list[tuple[float, Plan]]
+    plans: list[tuple[float, Candidate]]
     """The best plans that fit, each after its step time in seconds, fastest first."""
     nearest_miss: NearestMiss | None
     """Of the plans whose memory was checked and found too large, the one that came nearest to fitting."""
@@ -74,35 +75,59 @@ class Shortlist:
     """The plans that a rule or memory rejected. Those that a bound pruned are not counted here."""
 
 
-class _Node(NamedTuple):
-    """Entries on one pipeline instance that wait for the same step of the search.
+class _Configs(NamedTuple):
+    """Parallel configs with one pp and one number of micro-batches, whose pipeline is still open."""
 
-    An entry is a parallel config until its memory policy is chosen, and a plan from then on.
-    """
-
-    next_step: Callable[["_Node"], None]
-    instance: PipelineInstance
-    """Until the pipeline is chosen, only its pp and its number of micro-batches count."""
+    pp: int
+    micro_batches: int
     configs: Indices
-    """[entry] The parallel config."""
+    """[config]"""
+
+
+class _Pairs(NamedTuple):
+    """Every pairing of some configs with some pipeline instances. The memory policy is still open."""
+
+    instances: list[PipelineInstance]
+    """They have one pp and one number of micro-batches, and a block costs the same on all of them."""
+    weights: Floats
+    """[instance, sum, term] The weights of the bounds that are known for each."""
+    configs: Indices
+    """[config]"""
+    terms_s: Floats
+    """[term, config] The terms under the fastest policy."""
     bounds_s: Floats
-    """[entry] The tightest lower bound so far."""
-    terms_s: Any = None
-    """[term, entry] A plan's own terms, or a config's under the fastest policy. None until the pipeline is chosen."""
-    policies: Any = None
-    """[policy part, entry] The recompute, swap and optimizer-swap index. None until the policy is chosen."""
+    """[instance, config] The tightest lower bound so far. It is infinite for a pair that has been ruled out."""
 
-    @property
-    def is_empty(self) -> bool:
-        return not len(self.configs)
+    def below(self, threshold_s: float) -> "_Pairs":
+        """Only the instances and the configs that are in some pair with a bound below `threshold_s`."""
+        alive = self.bounds_s < threshold_s
+        rows = np.flatnonzero(alive.any(axis=1))
+        kept = self._replace(
+            instances=[self.instances[row] for row in rows.tolist()],
+            weights=self.weights[rows],
+            bounds_s=self.bounds_s[rows],
+        )
+        return kept.of_configs(np.flatnonzero(alive.any(axis=0)))
 
-    def keep(self, kept: Bools) -> "_Node":
-        """The node with only the entries that `kept` [entry] marks."""
-        if len(entries := np.flatnonzero(kept)) == len(kept):
-            return self
-        next_step, instance, *arrays = self
-        taken: list[Any] = [None if array is None else array.take(entries, axis=-1) for array in arrays]
-        return _Node(next_step, instance, *taken)
+    def of_configs(self, columns: Indices) -> "_Pairs":
+        """Only the configs at these positions."""
+        instances, weights, *by_config = self
+        return _Pairs(instances, weights, *(array.take(columns, axis=-1) for array in by_config))
+
+
+class _Plans(NamedTuple):
+    """Whole plans on one pipeline instance."""
+
+    instance: PipelineInstance
+    batch: PlanBatch
+    plans: Indices
+    """[plan] Its position in the batch."""
+    bounds_s: Floats
+    """[plan] The tightest lower bound so far."""
+
+    def keep(self, kept: Bools) -> "_Plans":
+        """Only the plans that `kept` [plan] marks."""
+        return _Plans(self.instance, self.batch, self.plans[kept], self.bounds_s[kept])
 
 
 class BranchAndBound:
@@ -116,145 +141,174 @@ class BranchAndBound:
     def __init__(self, space: PlanSpace, top: int, cutoff_s: float = math.inf) -> None:
         self._space, self._top = space, top
         self._rejected: Counter[str] = Counter()
-        self._configs = ParallelConfigs(space, self._rejected)
+        self.configs = ParallelConfigs(space, self._rejected)
         self._bounds = PipelineBounds(space)
-        self._policy_filter = PolicyFilter(self._configs, self._bounds, self._rejected)
-        self._heap: list[tuple[float, int, _Node]] = []
+        self._table = PolicyTable(self.configs)
+        self.policy_filter = PolicyFilter(self.configs, self._bounds)
+        self._heap: list[tuple[float, int, Callable[[Any], None], Any]] = []
+        """Each node after its lowest bound, its number of arrival, and the step that it waits for."""
         self._arrival = count()
         """Orders nodes with equal bounds, so that the search always goes the same way."""
-        self._policy_batches = 0
-        self._threshold_s = cutoff_s
-        """The step time of the `top`-th best alternative so far. A plan must beat it to be returned."""
+        self._policy_batches = self._screened = 0
+        self._threshold_s = cutoff_s * TIE
+        """A plan must be below this to be returned: just under the time of the `top`-th best alternative so far."""
         self._best: dict[tuple[tuple[int, str, int], int], tuple[float, Candidate]] = {}
         """The fastest plan so far of each alternative, after its step time, by schedule key and sharding group."""
         self._best_times_s: dict[tuple[int, str, int], Floats] = {}
-        """[sharding group] The same step times by schedule key, as arrays that prune many entries at once."""
+        """[sharding group] The same step times by schedule key, as arrays that prune many plans at once."""
 
     def run(self, on_step: Callable[[], None]) -> Shortlist:
         """Search until no waiting plan can beat those found. `on_step` is called before each step, and may raise."""
-        for pp, micro_batches, configs in self._configs.by_pp_and_micro_batches():
-            instance = PipelineInstance(self._space.pipelines(pp)[0], micro_batches)
-            self._push(_Node(self._branch_on_pipeline, instance, configs, self._configs.work_bound_s[configs]))
-        while self._heap:
-            lowest_bound_s, _, node = heapq.heappop(self._heap)
-            if lowest_bound_s >= self._threshold_s * TIE:
-                break
+        for pp, micro_batches, configs in self.configs.by_pp_and_micro_batches():
+            self._push(
+                self._branch_on_pipeline, _Configs(pp, micro_batches, configs), self.configs.work_bound_s[configs]
+            )
+        while self._heap and self._heap[0][0] < self._threshold_s:
+            _, _, step, node = heapq.heappop(self._heap)
             on_step()
-            node = self._pruned(node)
-            if not node.is_empty:
-                node.next_step(node)
+            step(node)
         self._heap.clear()
         return self._shortlist()
 
+    def _push(self, step: Callable[[Any], None], node: _Configs | _Pairs | _Plans, bounds_s: Floats) -> None:
+        """Put a node in the heap to wait for `step`, unless none of its bounds is below the threshold."""
+        if bounds_s.size and (lowest_s := float(bounds_s.min())) < self._threshold_s:
+            heapq.heappush(self._heap, (lowest_s, next(self._arrival), step, node))
+
     # The steps, in the order in which a plan meets them.
 
-    def _branch_on_pipeline(self, node: _Node) -> None:
-        """Combine the most promising configs with each pipeline of their pp, under the bubble bound."""
-        node = self._most_promising(node, PIPELINE_BATCH_SPAN)
-        plans_each = len(node.configs) * self._configs.policies_per_config
-        instances = []
-        for pipeline in self._space.pipelines(node.instance.pipeline.pp):
-            instance = PipelineInstance(pipeline, node.instance.micro_batches)
+    def _branch_on_pipeline(self, node: _Configs) -> None:
+        """Pair the most promising configs with each pipeline of their pp, under the bubble bound."""
+        work_s = self.configs.work_bound_s[node.configs]
+        near = work_s < min(work_s.min() * PIPELINE_BATCH_SPAN, self._threshold_s)
+        self._push(self._branch_on_pipeline, node._replace(configs=node.configs[~near]), work_s[~near])
+        configs, work_s = node.configs[near], work_s[near]
+        by_traits = defaultdict(list)
+        for pipeline in self._space.pipelines(node.pp):
+            instance = PipelineInstance(pipeline, node.micro_batches)
             if not instance.can_be_scheduled:
-                self._rejected[UNSUITED] += plans_each
+                self._rejected[UNSUITED] += len(configs) * self.configs.policies_per_config
             elif self._space.stages(pipeline) is None:
-                self._rejected[LAYOUT_REFUSED] += plans_each
+                self._rejected[LAYOUT_REFUSED] += len(configs) * self.configs.policies_per_config
             else:
-                instances.append(instance)
-        if instances:
-            terms_s = self._configs.fastest_terms_s(node.configs)
-            bounds_s = np.maximum(self._bounds.bubble_bounds_s(instances, terms_s), node.bounds_s)
-            for index in np.flatnonzero(bounds_s.min(axis=1) < self._threshold_s).tolist():
-                self._push(_Node(self._bound_by_paths, instances[index], node.configs, bounds_s[index], terms_s))
+                by_traits[self._space.block_traits(pipeline)].append(instance)
+        fastest_terms_s = cache(partial(self.configs.fastest_terms_s, configs))
+        for traits, instances in by_traits.items():
+            weights = self._bounds.bubble_weights(instances)
+            terms_s = fastest_terms_s(traits.moe_overlap)
+            bounds_s = np.maximum(largest_sums(weights, terms_s), work_s)
+            if bounds_s.min() < self._threshold_s:
+                pairs = _Pairs(instances, weights, configs, terms_s, bounds_s).below(self._threshold_s)
+                self._push(self._bound_by_paths, pairs, pairs.bounds_s)
 
-    def _bound_by_paths(self, node: _Node) -> None:
-        """Bound the configs along the paths that are typically critical in their schedule.
+    def _bound_by_paths(self, pairs: _Pairs) -> None:
+        """Bound the pairs along the paths that are typically critical in their schedules.
 
-        Finding those paths compiles the schedule. If it is long, the rules and memory are checked first, since they
-        may leave nothing to compile it for. If it is short, the rules wait, since the bound may spare them.
+        A long schedule keeps its bubble bound. It is slow to compile, and that bound is tight for it anyway.
         """
-        next_step = self._check_rules
-        if node.instance.is_slow_to_compile:
-            node, next_step = self._that_may_fit(self._allowed(node)), self._branch_on_policy
-        if not node.is_empty:
-            self._bounds.add_typical_paths(node.instance)
-            self._push(self._tightened(node)._replace(next_step=next_step))
+        pairs = pairs.below(self._threshold_s)
+        if short := [row for row, instance in enumerate(pairs.instances) if not instance.is_slow_to_compile]:
+            paths = self._bounds.path_weights([pairs.instances[row] for row in short])
+            pairs.bounds_s[short] = np.maximum(pairs.bounds_s[short], largest_sums(paths, pairs.terms_s))
+            if len(short) == len(pairs.instances):
+                pairs = pairs._replace(weights=paths)
+            else:
+                pairs.weights[short, -paths.shape[1] :] = paths
+        self._push(self._branch_on_policy, pairs, pairs.bounds_s)
 
-    def _check_rules(self, node: _Node) -> None:
-        """Drop the configs that a rule forbids on this pipeline, and go straight on with the others."""
-        node = self._allowed(node)
-        if not node.is_empty:
-            self._branch_on_policy(node._replace(next_step=self._branch_on_policy))
-
-    def _branch_on_policy(self, node: _Node) -> None:
-        """Combine the most promising configs with each memory policy, and keep the plans that fit."""
+    def _branch_on_policy(self, pairs: _Pairs) -> None:
+        """Give the most promising configs each memory policy, and keep the plans that may win and may fit."""
         self._policy_batches += 1
-        node = self._pruned(self._tightened(node))  # plans timed while it waited have added paths
-        if self._policy_batches > FRUITLESS_BATCHES and not self._best:
-            node = self._that_may_fit(node)
-        if node.is_empty:
-            return
-        node = self._most_promising(node, POLICY_BATCH_SPAN, POLICY_BATCH_SIZE)
-        self._policy_filter.price(node.configs, self._upcoming_configs)
-        instance = node.instance._replace(per_layer_policy=self._space.per_layer_policy)
-        entries, policies, terms_s = self._policy_filter.fitting_plans(instance, node.configs, self._threshold_s)
-        if not len(entries):
-            return
-        plans = _Node(self._time_best_plan, instance, node.configs[entries], node.bounds_s[entries], terms_s, policies)
-        if len(self._best) < self._top:  # little is pruned until the list is full, so fill it quickly
-            self._time_best_plan(self._tightened(plans))
-        else:
-            self._push(self._tightened(plans))
+        pairs = pairs.below(self._threshold_s)
+        if self._policy_batches > LOOSE_BATCHES:
+            pairs = self._that_may_fit(pairs)
+            if not pairs.instances:
+                return
+        lowest_s = pairs.bounds_s.min(axis=0)
+        order = np.argsort(lowest_s, kind="stable")
+        near = min(int(np.count_nonzero(lowest_s <= lowest_s.min() * POLICY_BATCH_SPAN)), POLICY_BATCH_SIZE)
+        if near < len(order):
+            self._push(self._branch_on_policy, pairs.of_configs(order[near:]), lowest_s[order[near:]])
+            pairs = pairs.of_configs(order[:near]).below(self._threshold_s)
 
-    def _time_best_plan(self, node: _Node) -> None:
+        traits = self._space.block_traits(pairs.instances[0].pipeline)
+        batch = self._table.plans(pairs.configs, traits, self._upcoming_configs)
+        bounds_s = np.repeat(pairs.bounds_s, self.configs.policies_per_config, axis=1)  # [instance, plan]
+        self._screened += int(np.count_nonzero(bounds_s < self._threshold_s))
+        if not self._space.per_layer_policy:  # otherwise the costs have policy variants, which the weights lack
+            bounds_s = np.maximum(bounds_s, largest_sums(pairs.weights, batch.terms_s))
+            ratios = self._bounds.memory_ratios(pairs.instances, batch.costs)
+            if self._threshold_s == math.inf and ratios.min() > 1:
+                self.policy_filter.note_near_misses(pairs.instances, batch, ratios)
+            self._rejected[OUT_OF_MEMORY] += int(np.count_nonzero((ratios > 1) & (bounds_s < self._threshold_s)))
+            bounds_s[ratios > 1] = np.inf
+        for row in np.argsort(lowest_s := bounds_s.min(axis=1), kind="stable").tolist():
+            if lowest_s[row] >= self._threshold_s:
+                break
+            plans = np.flatnonzero(bounds_s[row] < self._threshold_s)
+            node = _Plans(pairs.instances[row], batch, plans, bounds_s[row, plans])
+            if len(self._best) < self._top:  # little is pruned until the list is full, so fill it quickly
+                self._check_plans(node)
+            else:
+                self._push(self._check_plans, node, node.bounds_s)
+
+    def _check_plans(self, node: _Plans) -> None:
+        """Drop the plans that break a rule or do not fit. Few plans get this far, so both checks are exact."""
+        node = self._pruned(node)
+        for check in (self.policy_filter.valid, self.policy_filter.fitting):
+            if len(node.plans):
+                node = node.keep(check(node.instance, node.batch, node.plans, self._rejected))
+        if len(self._best) < self._top:
+            self._time_best_plan(node)
+        else:
+            self._push(self._time_best_plan, node, node.bounds_s)
+
+    def _time_best_plan(self, node: _Plans) -> None:
         """Time the plan with the lowest bound exactly. The others go back, bounded by its critical path too."""
-        entry = int(node.bounds_s.argmin())
-        step_time_s = self._bounds.time_exactly_s(node.instance, node.terms_s[:, entry])
-        self._record(step_time_s, Candidate(node.instance, int(node.configs[entry]), *node.policies[:, entry].tolist()))
-        node = self._tightened(node)
-        node.bounds_s[entry] = np.inf  # so that it is not timed again
-        self._push(node)
+        node = self._pruned(node)
+        if not len(node.plans):
+            return
+        plan = int(node.plans[node.bounds_s.argmin()])
+        step_time_s = self._bounds.time_exactly_s(node.instance, node.batch.terms_s[:, plan])
+        self._record(step_time_s, Candidate.of(node.instance, node.batch, plan))
+        node = self._pruned(node.keep(node.plans != plan))
+        self._push(self._time_best_plan, node, node.bounds_s)
 
     # What the steps do to a node.
 
-    def _push(self, node: _Node) -> None:
-        """Put a node in the heap, unless none of its entries can beat the threshold."""
-        if not node.is_empty and (lowest_s := float(node.bounds_s.min())) < self._threshold_s * TIE:
-            heapq.heappush(self._heap, (lowest_s, next(self._arrival), node))
+    def _pruned(self, node: _Plans) -> _Plans:
+        """Bound the plans by the critical paths seen so far, and drop those that cannot beat what they must.
 
-    def _pruned(self, node: _Node) -> _Node:
-        """Drop the entries that cannot beat the threshold, or the best plan of their own alternative."""
+        That is the threshold, or the best plan of their own alternative.
+        """
+        paths_s = self._bounds.critical_path_bounds_s(node.instance, node.batch.terms_s[:, node.plans])
+        node = node._replace(bounds_s=np.maximum(node.bounds_s, paths_s))
         to_beat_s: float | Floats = self._threshold_s
-        has_pipeline = node.terms_s is not None
-        if self._top > 1 and has_pipeline and node.instance.schedule_key in self._best_times_s:
-            groups = self._sharding_group[self._configs.sharding_of(node.configs)]
-            to_beat_s = np.minimum(self._best_times_s[node.instance.schedule_key][groups], self._threshold_s)
-        return node.keep(node.bounds_s < to_beat_s * TIE)
+        if self._top > 1 and node.instance.schedule_key in self._best_times_s:
+            groups = self._sharding_group[self.configs.sharding_of(node.batch.configs[node.plans])]
+            to_beat_s = np.minimum(self._best_times_s[node.instance.schedule_key][groups] * TIE, self._threshold_s)
+        return node.keep(node.bounds_s < to_beat_s)
 
-    def _tightened(self, node: _Node) -> _Node:
-        """Raise each bound to the longest of the paths now known for the node's instance."""
-        path_bounds_s = self._bounds.path_bounds_s(node.instance, node.terms_s)
-        return node._replace(bounds_s=np.maximum(node.bounds_s, path_bounds_s))
-
-    def _most_promising(self, node: _Node, span: float, most: int | None = None) -> _Node:
-        """Take at `most` the entries within a factor `span` of the lowest bound, and put the others back."""
-        near = node.bounds_s <= node.bounds_s.min() * span
-        if most and np.count_nonzero(near) > most:
-            near[np.argsort(node.bounds_s, kind="stable")[most:]] = False
-        self._push(node.keep(~near))
-        return node.keep(near)
-
-    def _allowed(self, node: _Node) -> _Node:
-        return node.keep(self._policy_filter.allowed_configs(node.instance, node.configs))
-
-    def _that_may_fit(self, node: _Node) -> _Node:
-        return node if node.is_empty else node.keep(self._policy_filter.may_fit(node.instance, node.configs))
+    def _that_may_fit(self, pairs: _Pairs) -> _Pairs:
+        """Rule out the pairs for which a lower bound on memory shows that no policy fits, without pricing any."""
+        traits = self._space.block_traits(pairs.instances[0].pipeline)
+        least = (
+            self.configs.least_memory_costs(pairs.configs, index, traits)
+            for index in range(len(self._space.optimizer_swaps))
+        )
+        ratios = np.min([self._bounds.memory_ratios(pairs.instances, costs) for costs in least], axis=0)
+        waiting = pairs.bounds_s < self._threshold_s
+        too_large, nearest = waiting & (ratios > 1), ratios[waiting].min()
+        if self._threshold_s == math.inf and nearest * NEARER_MISS < self.policy_filter.nearest_miss_ratio:
+            too_large &= ratios > nearest
+        self._rejected[OUT_OF_MEMORY] += int(np.count_nonzero(too_large)) * self.configs.policies_per_config
+        return pairs._replace(bounds_s=np.where(too_large, np.inf, pairs.bounds_s)).below(self._threshold_s)
 
     def _upcoming_configs(self) -> Indices:
         """The waiting configs that are likeliest to need their policies priced soon."""
-        nodes = [node for _, _, node in heapq.nsmallest(LOOKAHEAD_NODES, self._heap) if node.terms_s is not None]
+        nodes = [node for *_, node in heapq.nsmallest(LOOKAHEAD_NODES, self._heap) if isinstance(node, _Pairs)]
         configs = np.concatenate([np.zeros(0, dtype=int), *(node.configs for node in nodes)])
-        bounds_s = np.concatenate([np.zeros(0), *(node.bounds_s for node in nodes)])
+        bounds_s = np.concatenate([np.zeros(0), *(node.bounds_s.min(axis=0) for node in nodes)])
         wanted = min(LOOKAHEAD_CONFIGS, np.count_nonzero(bounds_s < self._threshold_s))
         return configs[np.argsort(bounds_s, kind="stable")[:wanted]]
 
@@ -263,30 +317,27 @@ class BranchAndBound:
     @cached_property
     def _sharding_group(self) -> Indices:
         """[sharding] A number that is shared by the shardings that agree in `_DISTINGUISHING_KEYS`."""
-        return group_numbers(*(self._configs.shardings[key] for key in _DISTINGUISHING_KEYS))
+        return group_numbers(*(self.configs.shardings[key] for key in _DISTINGUISHING_KEYS))
 
     def _record(self, step_time_s: float, candidate: Candidate) -> None:
         """Keep a timed plan if it is the best of its alternative and beats the threshold, which then falls."""
         schedule_key = candidate.instance.schedule_key
-        group = int(self._sharding_group[self._configs.sharding_of(candidate.config)])
+        group = int(self._sharding_group[self.configs.sharding_of(candidate.config)])
         best_times_s = self._best_times_s.setdefault(schedule_key, np.full(self._sharding_group.max() + 1, np.inf))
-        if step_time_s < min(best_times_s[group], self._threshold_s) * TIE:
+        if step_time_s < min(best_times_s[group] * TIE, self._threshold_s):
             best_times_s[group] = step_time_s
             self._best[schedule_key, group] = step_time_s, candidate
             if len(self._best) >= self._top:
-                self._threshold_s = sorted(time_s for time_s, _ in self._best.values())[self._top - 1]
+                self._threshold_s = sorted(time_s for time_s, _ in self._best.values())[self._top - 1] * TIE
 
     def _shortlist(self) -> Shortlist:
-        policy_filter, nearest_miss = self._policy_filter, None
-        if policy_filter.nearest_miss:
-            nearest_miss = NearestMiss(policy_filter.nearest_miss_ratio, policy_filter.plan(policy_filter.nearest_miss))
-        best = sorted(self._best.values(), key=lambda timed: timed[0])[: self._top]
+        nearest = self.policy_filter.nearest_miss
         return Shortlist(
-            plans=[(step_time_s, policy_filter.plan(candidate)) for step_time_s, candidate in best],
-            nearest_miss=nearest_miss,
-            least_work_s=float(self._configs.work_bound_s.min(initial=math.inf)),
-            considered=self._configs.considered,
-            screened=policy_filter.screened,
+            plans=sorted(self._best.values(), key=lambda timed: timed[0])[: self._top],
+            nearest_miss=nearest and NearestMiss(self.policy_filter.nearest_miss_ratio, nearest),
+            least_work_s=float(self.configs.work_bound_s.min(initial=math.inf)),
+            considered=self.configs.considered,
+            screened=self._screened,
             timed=self._bounds.timed,
             rejected=self._rejected,
         )

@@ -1,14 +1,24 @@
 """Which framework's rules a plan search keeps to."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pangusim.errors import Problem
 from pangusim.planner.rule_checks import keys_read
-from pangusim.spec.frameworks import AUTO_FRAMEWORK, FRAMEWORKS
+from pangusim.spec.frameworks import ANY_FRAMEWORK, AUTO_FRAMEWORK, FRAMEWORKS
 from pangusim.spec.frameworks.framework import Framework
 from pangusim.spec.rules import PlanView
 from pangusim.spec.scenario import Scenario
 from pangusim.step.result import Estimate
+
+_TRAITS_BY_KEY = {
+    "layout": ("mtp_in_one_chunk", "layout_problems"),
+    "recompute_layers": ("per_layer_recompute", "per_rank_counts"),
+    "recompute_rest": ("rest_recompute",),
+    "swap_layers": ("per_layer_swap",),
+    "layers_counted_in": ("counts_rank_layers",),
+}
+"""The fields of `Framework`, besides its rules, that can refuse a value of each plan key."""
 
 
 def own_framework(scenario: Scenario) -> Framework:
@@ -26,17 +36,25 @@ def with_framework(scenario: Scenario, name: str) -> Scenario:
     return scenario.model_copy(update={"software": scenario.software.model_copy(update={"framework": name})})
 
 
-def framework_to_keep_to(scenario: Scenario) -> Framework:
-    """The limits within which the scenario's plans are chosen.
+def frameworks_to_keep_to(scenario: Scenario) -> Iterator[Framework]:
+    """The limits within which the scenario's plans are chosen, and then those to fall back on if they allow no plan.
 
-    Under `auto` they are those of the hardware's own framework, without the rules that the model or the fixed keys
-    already break. The other rules still hold, so that a job which needs one missing feature does not get all the
-    others for free.
+    A framework that the scenario names is strict. Under `auto`, the hardware's own framework gives up as little as it
+    can, so that a job which needs one missing feature does not get all the others for free.
     """
     if not is_auto(scenario):
-        return scenario.framework
+        yield scenario.framework
+        return
     own, view, given = own_framework(scenario), PlanView.of(scenario), set(scenario.plan.given())
-    return replace(own, rules=tuple(rule for rule in own.rules if not (keys_read(rule) <= given and rule.broken(view))))
+    own = replace(own, rules=tuple(rule for rule in own.rules if not (keys_read(rule) <= given and rule.broken(view))))
+    yield own
+    unbound = FRAMEWORKS[ANY_FRAMEWORK]
+    if traits := [trait for key in given & _TRAITS_BY_KEY.keys() for trait in _TRAITS_BY_KEY[key]]:
+        own = replace(own, **{trait: getattr(unbound, trait) for trait in traits})
+        yield own
+    if given:
+        yield replace(own, rules=tuple(rule for rule in own.rules if rule.key.removeprefix("plan.") not in given))
+    yield unbound
 
 
 def own_refusals(result: Estimate) -> list[Problem]:

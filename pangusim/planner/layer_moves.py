@@ -6,11 +6,13 @@ import numpy as np
 
 from pangusim.arrays import Floats
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, PASSES, WGRAD
-from pangusim.pipeline.compiled import NO_CHUNK_ID
+from pangusim.pipeline.compiled import NO_CHUNK_ID, CompiledSchedule
 from pangusim.planner.bound_weights import runs_forward_with_backward
+from pangusim.spec.plan import Plan
+from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import by_kind
 from pangusim.step.layouts import balanced_stages, spell_stages, stage_sizes
-from pangusim.step.retiming import Retimer
+from pangusim.step.stage_assignment import LayerPattern, layer_pattern
 from pangusim.step.timer import StepTimer, Timeline
 
 Layout = tuple[str, ...]
@@ -21,24 +23,24 @@ CROWDING_WEIGHT = 1e-3  # small, so that how full a stage is decides only betwee
 EXTRA_FIRST_LAYERS, EXTRA_LAST_LAYERS = (0, 1, 2), (0, 1, -1)
 
 
-def starting_layouts(retimer: Retimer, terms_s: Floats) -> list[Layout]:
-    """Other layouts to start from, for the plan of `retimer` with `terms_s` [term].
+def starting_layouts(scenario: Scenario, plan: Plan, terms_s: Floats) -> list[Layout]:
+    """Other layouts to start from, for a plan with `terms_s` [term].
 
     They come from the default rule, but with the embedding and the head weighed by their real times instead of their
     FLOPs, and then with the first and the last stage taken to be a layer or two heavier or lighter.
     """
-    plan, model = retimer.plan, retimer.scenario.model
-    block_s = dict(zip(retimer.pattern.blocks, by_kind(terms_s)[FWD_BWD_OVERLAP].tolist(), strict=False))
+    model = scenario.model
+    block_s = dict(zip(layer_pattern(model).blocks, by_kind(terms_s)[FWD_BWD_OVERLAP].tolist(), strict=False))
     layers_s = [block_s[layer] for layer in model.layers]
     median_layer_s, mtp_layers = float(np.median(layers_s)), model.num_nextn_predict_layers
     first_load = (block_s["embedding"] + layers_s[0] - median_layer_s) / median_layer_s
     last_load = (block_s["head"] * (1 + mtp_layers) + block_s.get("mtp", 0) * mtp_layers) / median_layer_s
     layouts = (
-        balanced_stages(retimer.scenario, plan.schedule, plan.pp, plan.vpp, first_load + first, last_load + last)
+        balanced_stages(scenario, plan.schedule, plan.pp, plan.vpp, first_load + first, last_load + last)
         for first in EXTRA_FIRST_LAYERS
         for last in EXTRA_LAST_LAYERS
     )
-    return [stages for stages in dict.fromkeys(layouts) if stages != retimer.stages]
+    return list(dict.fromkeys(layouts))
 
 
 class LayerMoves:
@@ -48,12 +50,11 @@ class LayerMoves:
     paths of the layouts timed so far therefore predict roughly what a move would do, without timing it.
     """
 
-    def __init__(self, retimer: Retimer) -> None:
-        self._schedule = schedule = retimer.schedule
-        self._mtp_layers = retimer.scenario.model.num_nextn_predict_layers
+    def __init__(self, pattern: LayerPattern, schedule: CompiledSchedule) -> None:
+        self._schedule, self._mtp_layers = schedule, pattern.mtp_layers
         self._stage_rank = schedule.directions[0] // schedule.chunks
         """[stage] The rank that runs it."""
-        self._commonest_block = int(retimer.pattern.blocks_before[-1].argmax())
+        self._commonest_block = int(pattern.blocks_before[-1].argmax())
         """The kind of layer that the model has most of. Every layer that moves is taken to be one of these."""
         self._slopes_s: list[Floats] = []
         """[path, stage] What one more layer on the stage adds to the path."""

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from pangusim.arrays import Bools, Floats, Indices
-from pangusim.cost.axes import FWD_BWD_OVERLAP
+from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, WGRAD
 from pangusim.cost.blocks import block_copies, block_counts
 from pangusim.cost.memory_policies import Options, PolicyCosts, beside_s, policy_costs
 from pangusim.cost.model_states import ModelStates, StateCosts, send_time_s
 from pangusim.cost.pricing import price_blocks
 from pangusim.cost.shard import SHARDING_KEYS, shard_for
 from pangusim.planner.rule_checks import keys_read, passes_rules
-from pangusim.planner.space import PlanSpace
+from pangusim.planner.space import BlockTraits, PlanSpace
+from pangusim.spec.plan import overlaps_inside_layer
 from pangusim.spec.rules import PlanView
 from pangusim.step.costs import (
     Costs,
@@ -106,29 +107,40 @@ class ParallelConfigs:
             configs = np.arange(start * self._zero_count, stop * self._zero_count)
             yield int(self._mesh_pp[start]), int(self._mesh_micro_batches[start]), configs
 
-    def fastest_terms_s(self, configs: Indices) -> Floats:
+    def fastest_terms_s(self, configs: Indices, moe_overlap: bool) -> Floats:
         """[term, config] The terms under the fastest memory policy. No other policy makes any term smaller."""
-        state, meshes = self._state_costs(configs, FASTEST), configs // self._zero_count
-        time_s = self._fastest_time_s.take(self._mesh_sharding[meshes], axis=-1)
-        time_s = with_zero_traffic_s(time_s, state.forward_traffic_s, state.backward_traffic_s, self._contention)
-        update_s = state.update_s + state.placement_s
-        return stack_terms(time_s, update_s, state.gather_s, state.reduce_s, self._send_s[meshes])
+        meshes, zero_index = np.divmod(configs, self._zero_count)
+        states = self._fastest_states_s.take(zero_index * len(self._limit_bytes) + self._mesh_state_group[meshes], -1)
+        update_s, gather_s, reduce_s, forward_traffic_s, backward_traffic_s, unpack_s, pack_s = states
+        time_s = self._fastest_time_s[moe_overlap].take(self._mesh_sharding[meshes], axis=-1)
+        time_s[[FWD, DGRAD]] += unpack_s  # as `with_zero_copies_s` does, which would need every field of the states
+        time_s[WGRAD] += pack_s
+        time_s[FWD_BWD_OVERLAP] += 2 * unpack_s + pack_s
+        time_s = with_zero_traffic_s(time_s, forward_traffic_s, backward_traffic_s, self._contention)
+        return stack_terms(time_s, update_s, gather_s, reduce_s, self._send_s[meshes])
 
-    def price_policies(self, shardings: Indices) -> PolicyCosts:
-        """The costs of these shardings under every recompute and swap of the space.
+    def price_policies(
+        self, recomputes: Sequence[Options], swaps: Sequence[Options], shardings: Indices | None = None
+    ) -> PolicyCosts:
+        """Price every combination of these recomputes and swaps for some shardings, or by default for all."""
+        blocks = self._blocks if shardings is None else [block.take(shardings) for block in self._blocks]
+        moe_overlap = overlaps_inside_layer(self.space.given.get("overlap", ["moe"]))
+        costs = stack_blocks(
+            [policy_costs(block, self._scenario, recomputes, swaps, moe_overlap=moe_overlap) for block in blocks]
+        )
+        ep = self.shardings["ep"] if shardings is None else self.shardings["ep"][shardings]
+        return replace(costs, moe_saving_s=costs.moe_saving_s * (ep > 1))  # as `Plan.effective_overlap` has it
 
-        If the policy covers only some layers, an empty recompute and an empty swap come last, for the other layers.
-        """
-        empty: list[Options] = [()] if self.space.per_layer_policy else []
-        return self._policy_costs(self.space.recomputes + empty, self.space.swaps + empty, shardings)
+    def least_memory_costs(self, configs: Indices, optimizer_swap: int, traits: BlockTraits) -> Costs:
+        """The costs of these configs under one made-up policy that needs no more memory than any real one."""
+        picks = [(SMALLEST, SMALLEST, self.sharding_of(configs))]
+        return self.costs(configs, optimizer_swap, self._least_memory, picks, traits)
 
     @cached_property
-    def least_memory(self) -> PolicyCosts:
-        """For every sharding, one made-up policy that needs no more memory than any real one.
-
-        It saves as little as the heaviest recomputation and swap do, but needs no room to restore anything.
-        """
-        least = self._policy_costs([self.space.recomputes[SMALLEST]], [self.space.swaps[SMALLEST]])
+    def _least_memory(self) -> PolicyCosts:
+        """It saves as little as the heaviest recomputation and swap do, but needs no room to restore anything."""
+        heaviest = (*self.space.recomputes[SMALLEST], *self._scenario.plan.recompute_rest)
+        least = self.price_policies([heaviest], [self.space.swaps[SMALLEST]])
         nothing = np.zeros_like(least.restored_bytes)
         return replace(least, working_bytes=self._fastest.working_bytes, restored_bytes=nothing)
 
@@ -138,7 +150,7 @@ class ParallelConfigs:
         optimizer_swap: int | Indices,
         policies: PolicyCosts,
         picks: Sequence[PolicyPick],
-        overlap: Options,
+        traits: BlockTraits,
     ) -> Costs:
         """The full costs of some plans, each given by its config, its optimizer-swap index and a pick from `policies`.
 
@@ -153,8 +165,8 @@ class ParallelConfigs:
                 transient_load_share=self._transient_load_share[self._mesh_sharding[meshes]],
                 send_s=self._send_s[meshes],
                 limit_bytes=self._limit_bytes[self._mesh_state_group[meshes]],
-                dp_overlap="dp" in overlap,
                 contention=self._contention,
+                **traits._asdict(),
             )
             for pick in picks
         ]
@@ -166,9 +178,10 @@ class ParallelConfigs:
         self._blocks = price_blocks(self._scenario, self._shard, self.space.operator_overlap)
         self._transient_load_share = transient_load_share(self._shard)
         recompute, swap = self.space.fastest_policy
-        self._fastest = self._policy_costs([recompute], [swap])
-        self._fastest_time_s = self._fastest.time_s[..., FASTEST, FASTEST, :]
-        """[pass kind, block, sharding]"""
+        self._fastest = self.price_policies([recompute], [swap])
+        time_s = self._fastest.time_s[..., FASTEST, FASTEST, :]
+        self._fastest_time_s = {False: time_s, True: time_s - self._fastest.moe_saving_s[..., FASTEST, FASTEST, :]}
+        """[pass kind, block, sharding] without MoE overlap and with it."""
 
     def _price_model_states(self) -> None:
         """Price the weights, gradients and optimizer states for every optimizer swap and ZeRO stage.
@@ -189,6 +202,19 @@ class ParallelConfigs:
         costs = [states.costs(zero, swapped) for swapped in space.optimizer_swaps for zero in space.zeros]
         self._states = np.array([np.hstack([getattr(c, field.name) for c in costs]) for field in fields(StateCosts)])
         """[field of StateCosts, block, optimizer swap x ZeRO stage x state group] One array is quicker to index."""
+        own = StateCosts(*self._states[..., : self._zero_count * len(self._limit_bytes)])
+        self._fastest_states_s = np.array(
+            [
+                own.update_s + own.placement_s + own.tied_s,
+                own.gather_s,
+                own.reduce_s,
+                own.forward_traffic_s,
+                own.backward_traffic_s,
+                own.unpack_s,
+                own.pack_s,
+            ]
+        )
+        """[time, block, ZeRO stage x state group] Only what `fastest_terms_s` reads, which it does for many configs."""
 
     def _state_costs(self, configs: Indices, optimizer_swap: int | Indices) -> StateCosts:
         """The model states' costs for some configs. Each field is [block, config]."""
@@ -209,7 +235,8 @@ class ParallelConfigs:
         """
         runs = np.array(list(block_counts(self._scenario.model).values()), dtype=float)  # [block]
         state = StateCosts(*self._states)
-        compute_s = (runs @ self._fastest_time_s[FWD_BWD_OVERLAP])[self._mesh_sharding]
+        compute_s = (runs @ self._fastest_time_s[True][FWD_BWD_OVERLAP])[self._mesh_sharding]
+        compute_s = compute_s + self._by_config(runs @ (2 * state.unpack_s + state.pack_s), FASTEST)
         traffic_s = self._by_config(runs @ (state.forward_traffic_s + state.backward_traffic_s), FASTEST)
         update_s = self._by_config(self._block_copies @ (state.update_s + state.placement_s), FASTEST)
         total_s = self._mesh_micro_batches * beside_s(compute_s, traffic_s, self._contention) + update_s
@@ -235,10 +262,3 @@ class ParallelConfigs:
         pps = np.array(self.space.pps)
         send_s = send_time_s(self._scenario, *np.meshgrid(pps, sizes_bytes, indexing="ij"))  # [pp, size]
         return np.asarray(send_s[pps.searchsorted(self._mesh_pp), size_index[self._mesh_sharding]])
-
-    def _policy_costs(
-        self, recomputes: Sequence[Options], swaps: Sequence[Options], shardings: Indices | None = None
-    ) -> PolicyCosts:
-        """Price every combination of these recomputes and swaps for some shardings, or by default for all."""
-        blocks = self._blocks if shardings is None else [block.take(shardings) for block in self._blocks]
-        return stack_blocks([policy_costs(block, self._scenario, recomputes, swaps) for block in blocks])

@@ -1,7 +1,6 @@
 """Lower bounds and exact step times for the pipelines of one search. Each exact timing tightens the later bounds."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from pangusim.planner.space import PipelineConfig, PlanSpace
 from pangusim.step.costs import Costs
 from pangusim.step.memory import ON_DEVICE
 from pangusim.step.plans import layer_counts
-from pangusim.step.stage_assignment import layer_pattern
+from pangusim.step.stage_assignment import LayerPattern, layer_pattern
 from pangusim.step.timer import StepTimer, straggler_factor
 
 SLOW_TO_COMPILE = 2**15  # micro-batches x stages; a longer schedule is compiled only when nothing else prunes it
@@ -35,8 +34,6 @@ class PipelineInstance(NamedTuple):
 
     pipeline: PipelineConfig
     micro_batches: int
-    per_layer_policy: bool = False
-    """Whether the memory policy covers only some layers, so that each block has a cost for each policy variant."""
 
     @property
     def schedule_key(self) -> tuple[int, str, int]:
@@ -55,9 +52,36 @@ class PipelineInstance(NamedTuple):
         pp, schedule, vpp = self.schedule_key
         return self.micro_batches * SCHEDULES[schedule].stages(pp, vpp) > SLOW_TO_COMPILE
 
+    @property
+    def fewest_alike(self) -> int:
+        """A count of micro-batches that is quick to compile, and with which no more are held at once than with its own.
+
+        A longer step holds no fewer, unless its schedule is interleaved and its last group is incomplete.
+        """
+        if self.pipeline.vpp > 1 and self.micro_batches % self.pipeline.pp:
+            return self.micro_batches
+        return min(self.micro_batches, 2 * self.pipeline.pp)
+
+
+class _Shape(NamedTuple):
+    """What the cached weights of a pipeline depend on."""
+
+    pattern: LayerPattern
+    stages: tuple[str, ...]
+    pipeline: PipelineConfig
+
+
+def largest_sums(weights: Floats, values: Floats) -> Floats:
+    """[instance, plan] The largest weighted sum, from `weights` [instance, sum, value] and `values` [value, plan]."""
+    instances, sums, _ = weights.shape
+    return np.asarray((weights.reshape(instances * sums, -1) @ values).reshape(instances, sums, -1).max(axis=1))
+
 
 class PipelineBounds:
-    """Turns the terms of many plans into bounds on their step times, and remembers the critical paths that it sees."""
+    """Gives the weights that bound the plans on many instances at once, and remembers the critical paths that it sees.
+
+    Weights are [instance, sum, term]: each sum is a lower bound, and `largest_sums` takes the best of them.
+    """
 
     def __init__(self, space: PlanSpace) -> None:
         self.timed = 0
@@ -66,54 +90,52 @@ class PipelineBounds:
         self._pattern = layer_pattern(space.scenario.model)
         self._contention = space.scenario.hardware.stack.contention
         self._straggler_factor = straggler_factor(space.scenario)
+        self._shapes: dict[PipelineConfig, _Shape] = {}
         self._timers: dict[PipelineInstance, StepTimer] = {}
-        self._bubble_weights: dict[PipelineConfig, BubbleWeights] = {}
-        self._path_weights: dict[PipelineInstance, Floats] = {}
-        """[path, term] The weights of the paths known for each instance."""
+        self._critical_paths: dict[PipelineInstance, Floats] = {}
+        """[path, term] The weights of the critical paths of the plans that were timed on each instance."""
 
-    def bubble_bounds_s(self, instances: Sequence[PipelineInstance], terms_s: Floats) -> Floats:
-        """[instance, plan] The bubble bound of each column of `terms_s` [term, plan] on each instance.
+    def bubble_weights(self, instances: Sequence[PipelineInstance]) -> Floats:
+        """The weights of the bubble bound, for instances with one number of micro-batches.
 
-        It compiles only the shortest schedule of each pipeline, however many micro-batches the instance has.
+        Only the shortest schedule of each pipeline is compiled, however many micro-batches there are.
         """
-        weights = [self._bubble_weights_of(instance) for instance in instances]
-        rank_times_s = (np.concatenate(weights) * self._straggler_factor) @ terms_s
-        spans = pairwise(accumulate(map(len, weights), initial=0))
-        return np.array([rank_times_s[start:stop].max(axis=0) for start, stop in spans])
+        found = [bubble_bound_weights(*self._shape(each.pipeline), self._contention) for each in instances]
+        fewest, shortest_step, per_micro_batch = map(np.array, zip(*found, strict=True))
+        stacked = BubbleWeights(fewest[:, None, None], shortest_step, per_micro_batch)
+        return stacked.for_step(instances[0].micro_batches) * self._straggler_factor
 
-    def add_typical_paths(self, instance: PipelineInstance) -> None:
-        """Give an instance its first known paths: those that are critical under typical costs."""
-        if instance not in self._path_weights:
-            pipeline = instance.pipeline
-            weights = typical_path_weights(
-                self._pattern, self._stages(pipeline), pipeline, self._contention, instance.micro_batches
-            )
-            self._path_weights[instance] = weights * self._straggler_factor
+    def path_weights(self, instances: Sequence[PipelineInstance]) -> Floats:
+        """The weights of the paths that are critical under typical costs. Finding them compiles each schedule."""
+        paths = [
+            typical_path_weights(*self._shape(each.pipeline), self._contention, each.micro_batches)
+            for each in instances
+        ]
+        return np.array(paths) * self._straggler_factor
 
-    def path_bounds_s(self, instance: PipelineInstance, terms_s: Floats) -> Floats:
-        """[plan] The longest known path for each column of `terms_s` [term, plan], or 0 if no path is known."""
-        if instance not in self._path_weights:
+    def memory_ratios(self, instances: Sequence[PipelineInstance], costs: Costs) -> Floats:
+        """[instance, plan] A lower bound on peak device memory over the limit, from the instants when it often peaks.
+
+        `costs` must have a single policy variant.
+        """
+        counts = [typical_peak_counts(*self._shape(each.pipeline), each.fewest_alike) for each in instances]
+        sizes_bytes = costs.memory_bytes[ON_DEVICE].reshape(-1, len(costs.limit_bytes))
+        return largest_sums(np.array(counts), sizes_bytes) / np.maximum(costs.limit_bytes, 1)
+
+    def critical_path_bounds_s(self, instance: PipelineInstance, terms_s: Floats) -> Floats:
+        """[plan] The longest critical path seen on this instance, for each column of `terms_s` [term, plan], or 0."""
+        if instance not in self._critical_paths:
             return np.zeros(terms_s.shape[-1])
-        return np.asarray((self._path_weights[instance] @ terms_s).max(axis=0))
+        return np.asarray((self._critical_paths[instance] @ terms_s).max(axis=0))
 
     def time_exactly_s(self, instance: PipelineInstance, terms_s: Floats) -> float:
-        """The step time of the plan with `terms_s` [term]. Its critical path joins the instance's known paths."""
+        """The step time of the plan with `terms_s` [term]. Its critical path joins those seen on the instance."""
         self.timed += 1
         timer = self.timer(instance)
         timeline = timer.timeline(terms_s, compiled=True)
         weights, _ = timer.critical_path_weights(terms_s, timeline)
-        self._path_weights[instance] = np.vstack([*self._path_weights.get(instance, ()), weights])
+        self._critical_paths[instance] = np.vstack([*self._critical_paths.get(instance, ()), weights])
         return timeline.step_time_s
-
-    def memory_bound_bytes(self, instance: PipelineInstance, costs: Costs) -> Floats:
-        """[plan] A lower bound on peak device memory, from the few instants at which it typically peaks.
-
-        It cannot be used on an instance with `per_layer_policy`.
-        """
-        pipeline = instance.pipeline
-        counts = typical_peak_counts(self._pattern, self._stages(pipeline), pipeline, instance.micro_batches)
-        sizes_bytes = costs.memory_bytes[ON_DEVICE].reshape(counts.shape[-1], -1)
-        return np.asarray((counts @ sizes_bytes).max(axis=0))
 
     def timer(self, instance: PipelineInstance) -> StepTimer:
         """The timer of an instance. It is the one that an estimate would use, and holds the stage assignment."""
@@ -121,19 +143,16 @@ class PipelineBounds:
             if len(self._timers) == TIMERS_KEPT:
                 oldest = next(iter(self._timers))
                 del self._timers[oldest]
-            pipeline = instance.pipeline
-            counts = layer_counts(self._space.scenario.plan, pipeline.pp) if instance.per_layer_policy else None
-            assignment = assignment_of(self._pattern, self._stages(pipeline), pipeline, instance.micro_batches, counts)
+            pipeline, plan = instance.pipeline, self._space.scenario.plan
+            counts = layer_counts(plan, pipeline.pp) if self._space.per_layer_policy else None
+            assignment = assignment_of(*self._shape(pipeline), instance.micro_batches, counts, plan.layers_counted_in)
             self._timers[instance] = StepTimer(assignment, pipeline.overlap, self._contention, self._straggler_factor)
         return self._timers[instance]
 
-    def _stages(self, pipeline: PipelineConfig) -> tuple[str, ...]:
-        return self._space.stages(pipeline) or ()
-
-    def _bubble_weights_of(self, instance: PipelineInstance) -> Floats:
-        """[busy rank, term]"""
-        pipeline = instance.pipeline
-        if pipeline not in self._bubble_weights:
-            stages = self._stages(pipeline)
-            self._bubble_weights[pipeline] = bubble_bound_weights(self._pattern, stages, pipeline, self._contention)
-        return self._bubble_weights[pipeline].for_step(instance.micro_batches)
+    def _shape(self, pipeline: PipelineConfig) -> _Shape:
+        """The overlap inside blocks is left out, so that pipelines which differ only in that share their weights."""
+        if pipeline not in self._shapes:
+            overlap = tuple(name for name in pipeline.overlap if name in ("dp", "pp", "ep"))
+            stages = self._space.stages(pipeline) or ()
+            self._shapes[pipeline] = _Shape(self._pattern, stages, pipeline._replace(overlap=overlap))
+        return self._shapes[pipeline]

@@ -1,23 +1,23 @@
 """The two stages of a plan search, joined: an exact branch and bound, and then refinement of its best plans."""
 
 import math
-from bisect import insort
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
-from operator import itemgetter
+from operator import attrgetter
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 from pangusim.errors import Infeasible, InputError, Problem
 from pangusim.planner.admission import admitted_estimates, has_valid_plan, with_caveats
 from pangusim.planner.branch_and_bound import BranchAndBound, NearestMiss, Shortlist
-from pangusim.planner.frameworks import is_auto, with_framework
-from pangusim.planner.refine import Score, refine_plan
+from pangusim.planner.frameworks import frameworks_to_keep_to
+from pangusim.planner.policy_options import PolicyOptions
+from pangusim.planner.refine import Refiner
 from pangusim.planner.space import PlanSpace
 from pangusim.progress import Progress, no_progress
-from pangusim.spec.frameworks import ANY_FRAMEWORK
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.spec.scenario import Scenario
 from pangusim.step.result import Estimate
@@ -28,12 +28,10 @@ MAX_REFINEMENT_GAIN = 1.08
 A caller that needs a certain speed can skip refinement if the unrefined search misses it by more than this factor.
 It is a rule of thumb, which can fail where memory is very tight.
 """
-MIN_FINALISTS = 4
-"""At least this many plans are refined, however few are asked for, because refinement can change their order."""
+REFINEMENT_STAGES = ((Refiner.choose_policy, math.inf), (Refiner.choose_start, 1.06), (Refiner.move_layers, 1.03))
+"""Each stage, with the factor by which a plan may be behind and still go through it."""
 MIN_SHORTLIST = 10
-"""At least this many plans are considered for refinement."""
-EXTRA_FINALIST_SPAN = 1.05
-"""The rest of the shortlist is refined only within this factor of the last plan to be returned. It limits effort."""
+"""At least this many plans are refined, however few are asked for, because refinement can change their order."""
 KEYS_OF_A_GIVEN_PLAN = frozenset({"tp", "pp", "recompute"})
 """A scenario that fixes these has chosen its own memory use, so it gets an answer even if that leaves no margin."""
 MAX_TOP = 1000
@@ -77,6 +75,7 @@ def rank_plans(
     refine: bool = True,
     seeds: Sequence[Plan] = (),
     cutoff_s: float = math.inf,
+    avoided: Collection[tuple[str, Any]] = (),
     progress: Progress = no_progress,
 ) -> Ranking:
     """Search the plan keys that the scenario leaves out, and return the `top` fastest plans that fit.
@@ -85,77 +84,78 @@ def rank_plans(
     `cluster.memory_margin` free. Where the scenario itself rules out either, they come with a warning instead.
 
     With `refine`, a local search then improves each finalist's layout and memory policy. `seeds` are complete plans
-    to try as well, which may lie outside the space. `progress` counts the branch and bound as one unit of work and
-    each finalist as another, and is called many times within a unit, so that it can cancel promptly.
+    to try as well, which may lie outside the space. `avoided` is that of `PlanSpace`.
+    `progress` counts the branch and bound as one unit of work and
+    each stage of refinement as another, and is called many times within a unit, so that it can cancel promptly.
 
     Raises Infeasible if no plan fits, and Bounded if no unrefined plan has a step shorter than `cutoff_s`.
     """
     if not 1 <= top <= MAX_TOP:
         raise InputError(Problem(f"{top} is out of range", f"use 1 to {MAX_TOP}", key="top"))
-    wanted = max(top, MIN_SHORTLIST) if refine else top
-    work = 1 + wanted if refine else 1
+    work = 1 + len(REFINEMENT_STAGES) if refine else 1
     failures: list[Infeasible] = []
+
+    def attempt(space: PlanSpace) -> tuple[Ranking | None, bool]:
+        """The best plans of a space, if it has any, and whether its framework allows some plan."""
+        if not space.pps:
+            failures.append(_no_plan(space, {NO_PIPELINE: 1}))
+            return None, False
+        search = BranchAndBound(space, max(top, MIN_SHORTLIST) if refine else top, cutoff_s)
+        shortlist = search.run(partial(progress, 0, work))
+        if refine:
+            finalists = _refined(search, shortlist, top, lambda done: progress(1 + done, work))
+        else:
+            finalists = [search.policy_filter.plan(candidate) for _, candidate in shortlist.plans]
+        admitted = partial(admitted_estimates, scenario, space)
+        if by_plan := {result.plan: result for result in chain(islice(admitted(finalists), top), admitted(seeds))}:
+            best = sorted(by_plan.values(), key=attrgetter("step_time_s"))[:top]
+            rejected, covered = _rejected_counts(shortlist, len(best)), _values_covered(space, refine)
+            plans = tuple(map(with_caveats, best))
+            return Ranking(plans, shortlist.considered, shortlist.timed, rejected, covered, shortlist.screened), True
+        allowed = not shortlist.plans and (shortlist.nearest_miss is not None or has_valid_plan(space))
+        if allowed and cutoff_s < math.inf and shortlist.rejected.total() < shortlist.considered:
+            raise Bounded(max(cutoff_s, shortlist.least_work_s))
+        failures.append(_no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss))
+        return None, allowed
+
     # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        for space in _spaces_to_try(scenario):
-            if not space.pps:
-                failures.append(_no_plan(space, {NO_PIPELINE: 1}))
-                continue
-            shortlist = BranchAndBound(space, wanted, cutoff_s).run(partial(progress, 0, work))
-            was_cut_off = not shortlist.plans and shortlist.rejected.total() < shortlist.considered
-            if was_cut_off and cutoff_s < math.inf and has_valid_plan(space):
-                raise Bounded(max(cutoff_s, shortlist.least_work_s))
-            if refine:
-                finalists = _refined(space, shortlist, top, lambda done: progress(1 + done, work))
-            else:
-                finalists = [plan for _, plan in shortlist.plans]
-            admitted = partial(admitted_estimates, scenario, space)
-            by_plan = {result.plan: result for result in chain(islice(admitted(finalists), top), admitted(seeds))}
-            if by_plan:
+        for framework in frameworks_to_keep_to(scenario):
+            ranking, allowed = attempt(PlanSpace(scenario, framework, avoided=avoided))
+            if allowed:  # Memory alone is no reason to leave a framework: that job needs more devices.
                 break
-            failures.append(_no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss))
-        else:
-            progress(work, work)
-            raise failures[0]
+        if not ranking and allowed and scenario.plan.given().keys() >= KEYS_OF_A_GIVEN_PLAN:
+            ranking, _ = attempt(PlanSpace(scenario, framework, memory_margin=0, avoided=avoided))
     progress(work, work)
-    best = sorted(by_plan.values(), key=lambda result: result.step_time_s)[:top]
-    return Ranking(
-        plans=tuple(map(with_caveats, best)),
-        considered=shortlist.considered,
-        timed=shortlist.timed,
-        rejected=_rejected_counts(shortlist, len(best)),
-        space=_values_covered(space, refine),
-        screened=shortlist.screened,
-    )
+    if ranking is None:
+        raise failures[-1] if allowed else failures[0]
+    return ranking
 
 
-def _spaces_to_try(scenario: Scenario) -> Iterator[PlanSpace]:
-    """Yield the scenario's space and then, for as long as none has a plan, the wider ones that it may fall back on."""
-    space = PlanSpace(scenario)
-    yield space
-    # Memory alone is no reason to leave the framework: that job needs more devices.
-    if is_auto(scenario) and not has_valid_plan(space):
-        scenario = with_framework(scenario, ANY_FRAMEWORK)
-        yield PlanSpace(scenario)
-    if space.given.keys() >= KEYS_OF_A_GIVEN_PLAN and scenario.cluster.memory_margin:
-        yield PlanSpace(scenario, memory_margin=0)
+def _refined(search: BranchAndBound, shortlist: Shortlist, top: int, report: Callable[[int], None]) -> list[Plan]:
+    """Refine the shortlisted plans, and return them best first.
 
-
-def _refined(space: PlanSpace, shortlist: Shortlist, top: int, report: Callable[[int], None]) -> list[Plan]:
-    """Refine the shortlisted plans that may end among the best `top`, and return them best first.
-
-    `report` is called with the number of shortlisted plans that have been dealt with.
+    Each stage of refinement costs more and gains less than the last, so it is spared the plans that have fallen too
+    far behind to end among the best `top`. `report` is called with the number of stages that are done.
     """
-    if not shortlist.plans and shortlist.nearest_miss:  # it may still fit with another layout
-        return [refine_plan(space, shortlist.nearest_miss.plan, partial(report, 0))[1]]
-    refined: list[tuple[Score, Plan]] = []
-    for place, (step_time_s, plan) in enumerate(shortlist.plans):
-        if place >= max(top, MIN_FINALISTS):
-            last_returned, _ = refined[top - 1]
-            if step_time_s >= last_returned.step_time_s * EXTRA_FINALIST_SPAN:
-                break
-        insort(refined, refine_plan(space, plan, partial(report, place)), key=itemgetter(0))
-    return [plan for _, plan in refined]
+    finalists = [candidate for _, candidate in shortlist.plans]
+    if not finalists and shortlist.nearest_miss:  # it may still fit with another layout
+        finalists = [shortlist.nearest_miss.candidate]
+    if not finalists:
+        return []
+    done, options = 0, PolicyOptions(search.configs, finalists)
+    refiners = [
+        Refiner(search.configs.space, options, finalist, search.policy_filter.plan(finalist), lambda: report(done))
+        for finalist in finalists
+    ]
+    for stage, most_gain in REFINEMENT_STAGES:
+        to_beat_s = refiners[min(top, len(refiners)) - 1].score.step_time_s
+        for refiner in refiners:
+            if refiner.score.step_time_s <= to_beat_s * most_gain:
+                stage(refiner)
+        refiners.sort(key=attrgetter("score"))
+        done += 1
+    return [refiner.plan for refiner in refiners]
 
 
 def _no_plan(space: PlanSpace, rejected: dict[str, int], nearest_miss: NearestMiss | None = None) -> Infeasible:

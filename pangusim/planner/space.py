@@ -3,18 +3,23 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import product
+from itertools import compress, product
 from math import gcd
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cached
 
+from pangusim.arrays import Bools, Indices
 from pangusim.cost.memory_policies import Options
 from pangusim.network.groups import members_within
 from pangusim.pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES
-from pangusim.planner.frameworks import framework_to_keep_to, is_auto, with_framework
-from pangusim.planner.rule_checks import keys_read
-from pangusim.spec.layout import format_layout, parse_layout
+from pangusim.planner.frameworks import frameworks_to_keep_to, is_auto, with_framework
+from pangusim.planner.rule_checks import keys_read, option_flags
+from pangusim.spec.frameworks import FRAMEWORKS
+from pangusim.spec.frameworks.framework import Framework
+from pangusim.spec.layout import parse_layout
 from pangusim.spec.memory_targets import (
     FULL_RECOMPUTE,
     OPTIMIZER_SWAP,
@@ -22,12 +27,14 @@ from pangusim.spec.memory_targets import (
     SWAP_TARGETS,
     RecomputeTarget,
 )
+from pangusim.spec.model import Model
 from pangusim.spec.options import unusable_options
-from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
+from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan, overlaps_inside_layer
 from pangusim.spec.rules import RULES, PlanView, Rule, divisors
 from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import Costs
 from pangusim.step.layouts import default_stages
+from pangusim.step.stage_assignment import LayerPattern, layer_pattern
 
 MAX_PP = 64
 VPPS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16)
@@ -40,13 +47,6 @@ MIN_EXPERT_SLICE = 2048  # columns of an expert on each rank; a narrower slice i
 
 _ATTENTION_KEYS = ("tp", "cp", "ulysses", "micro_batch", "sequence_parallel")
 _EXPERT_KEYS = ("ep", "etp", "dispatcher", "placement")
-_IDLE_EP = Rule(
-    "plan.overlap",
-    "ep overlap",
-    "ep overlap has nothing to hide at ep 1",
-    lambda v: ("ep" in v.overlap) & (v.ep == 1),
-    lambda v: "remove ep",
-)
 
 
 class PipelineConfig(NamedTuple):
@@ -56,6 +56,15 @@ class PipelineConfig(NamedTuple):
     schedule: str
     vpp: int
     overlap: Options
+    """What it overlaps in effect. `PlanSpace.plan_keys` has what a plan on it says."""
+
+
+class BlockTraits(NamedTuple):
+    """What the costs of a block take from its pipeline. The fields are arguments of `step.costs.combine`."""
+
+    dp_overlap: bool
+    moe_overlap: bool
+    bidirectional: bool
 
 
 def is_pipeline_rule(rule: Rule) -> bool:
@@ -77,27 +86,39 @@ class PlanSpace:
     """The values to search for one scenario. A key that the scenario gives has only that value.
 
     The space is every combination of a sharding, a pp with one of its pipelines, a ZeRO stage, a recompute, a swap and
-    an optimizer swap. Many of those break a rule, which the search finds out. `memory_margin` takes the place of the
-    scenario's own.
+    an optimizer swap. Many of those break a rule, which the search finds out.
+
+    `framework` and `memory_margin` take the place of the scenario's own. `avoided` lists options to do without where
+    there is a choice, each as its plan key and its value.
     """
 
-    def __init__(self, scenario: Scenario, memory_margin: float | None = None) -> None:
-        self.framework = framework_to_keep_to(scenario)
+    def __init__(
+        self,
+        scenario: Scenario,
+        framework: Framework | None = None,
+        memory_margin: float | None = None,
+        avoided: Collection[tuple[str, Any]] = (),
+    ) -> None:
+        self.framework = framework or next(frameworks_to_keep_to(scenario))
+        self._avoided = avoided
         self.scenario = with_framework(scenario, scenario.hardware.stack.framework) if is_auto(scenario) else scenario
         """The scenario with its framework named, because the default layout depends on that."""
         self.memory_share = 1 - (scenario.cluster.memory_margin if memory_margin is None else memory_margin)
         """The share of a device's memory limit that a plan may fill."""
         self.given: dict[str, Any] = {key: getattr(scenario.plan, key) for key in scenario.plan.given()}
         """The plan keys that the scenario fixes, with their values."""
-        self.rules: tuple[Rule, ...] = RULES + (() if "overlap" in self.given else (_IDLE_EP,)) + self.framework.rules
+        self.rules: tuple[Rule, ...] = RULES + self.framework.rules
         self.pipelines = cache(self._pipelines)
         """`pipelines(pp)` lists the valid pipelines of that many ranks."""
-        self.stages = cache(self._stages)
-        """`stages(pipeline)` gives its layout, with a string for each stage, or None if the framework refuses that."""
+        self._pattern = layer_pattern(scenario.model)
+        self._stages: dict[PipelineConfig, tuple[str, ...] | None] = {}
 
     def _given_or(self, key: str, values: Iterable[Any]) -> list[Any]:
         """The one value that the scenario gives for `key`, and otherwise `values`."""
-        return [self.given[key]] if key in self.given else list(values)
+        if key in self.given:
+            return [self.given[key]]
+        values = list(values)
+        return [value for value in values if (key, value) not in self._avoided] or values
 
     # Shardings.
 
@@ -158,7 +179,9 @@ class PlanSpace:
     @cached_property
     def zeros(self) -> list[int]:
         """The ZeRO stages."""
-        return self._given_or("zero", ZERO_STAGES)
+        rules = [rule for rule in self.rules if keys_read(rule) == {"zero"}]
+        views = (PlanView(self.scenario, zero=zero) for zero in ZERO_STAGES)
+        return self._given_or("zero", (view.zero for view in views if not any(rule.broken(view) for rule in rules)))
 
     # Pipelines.
 
@@ -187,28 +210,61 @@ class PlanSpace:
             for schedule in self._given_or("schedule", SCHEDULES if pp > 1 else [DEFAULT_SCHEDULE])
             for vpp in self._given_or("vpp", vpps if SCHEDULES[schedule].takes_vpp and pp > 1 else [1])
             if fewest_stages <= SCHEDULES[schedule].stages(pp, vpp) <= most_stages
-            for overlap in self._given_or("overlap", self._overlaps(pp, schedule, vpp))
+            for overlap in self._overlaps(pp, schedule, vpp)
         ]
         rules = list(filter(is_pipeline_rule, self.rules))
-        views = {pipeline: PlanView(self.scenario, **pipeline._asdict()) for pipeline in pipelines}
+        views = {pipeline: PlanView(self.scenario, **self.plan_keys(pipeline)) for pipeline in pipelines}
         return [pipeline for pipeline, view in views.items() if not any(rule.broken(view) for rule in rules)]
 
     def _overlaps(self, pp: int, schedule: str, vpp: int) -> list[Options]:
-        """Every overlap that the framework has, without EP overlap and with it. That one costs memory, so may lose."""
-        overlaps = [self.framework.usable_overlap(self.scenario, schedule, vpp, False)]
-        if self.scenario.model.is_moe and SCHEDULES[schedule].allows_ep_overlap(pp, vpp):
-            overlaps.append((*self.framework.usable_overlap(self.scenario, schedule, vpp, True), "ep"))
-        return overlaps
+        """Every overlap that the framework has, without EP overlap and with it. That one costs memory, so may lose.
 
-    def _stages(self, pipeline: PipelineConfig) -> tuple[str, ...] | None:
+        MoE overlap never loses, so it is left off only where a rule may refuse it.
+        """
+        if (given := self.given.get("overlap")) is not None:  # at ep 1, a given EP overlap has no effect
+            return list(dict.fromkeys([given, tuple(name for name in given if name != "ep")]))
+        plain = self.framework.usable_overlap(self.scenario, schedule, vpp, False)
+        overlaps, is_moe = [plain], self.scenario.model.is_moe
+        if is_moe:
+            overlaps = [plain, (*plain, "moe")] if self.framework.rules else [(*plain, "moe")]
+        if is_moe and ("overlap", "ep") not in self._avoided and SCHEDULES[schedule].allows_ep_overlap(pp, vpp):
+            overlaps.append((*self.framework.usable_overlap(self.scenario, schedule, vpp, True), "ep"))
+        kept = (tuple(name for name in names if ("overlap", name) not in self._avoided) for names in overlaps)
+        return list(dict.fromkeys(kept))
+
+    def plan_keys(self, pipeline: PipelineConfig) -> dict[str, Any]:
+        """The keys that a plan on this pipeline has, and that the rules read."""
+        return pipeline._asdict() | {"overlap": self.given.get("overlap", pipeline.overlap)}
+
+    def block_traits(self, pipeline: PipelineConfig) -> BlockTraits:
+        """What changes a block's costs on this pipeline. dp overlap does so only from ZeRO 2."""
+        dp_overlap = "dp" in pipeline.overlap or max(self.zeros) < 2
+        return BlockTraits(
+            dp_overlap, overlaps_inside_layer(pipeline.overlap), SCHEDULES[pipeline.schedule].bidirectional
+        )
+
+    def suits_ep(self, pipeline: PipelineConfig, ep: Indices) -> Bools:
+        """[sharding] Whether a sharding with this ep belongs on the pipeline. EP overlap acts only above ep 1."""
+        if "ep" in pipeline.overlap:
+            return ep > 1
+        return ep == 1 if "ep" in self.given.get("overlap", ()) else np.ones(len(ep), dtype=bool)
+
+    def stages(self, pipeline: PipelineConfig) -> tuple[str, ...] | None:
+        """The pipeline's layout, with a string for each stage, or None if the framework takes none."""
+        if pipeline not in self._stages:
+            self._stages[pipeline] = self._find_stages(pipeline)
+        return self._stages[pipeline]
+
+    def _find_stages(self, pipeline: PipelineConfig) -> tuple[str, ...] | None:
+        model = self.scenario.model
         if "layout" in self.given:
-            stages = parse_layout(self.given["layout"])
-        else:
-            stages = default_stages(self.scenario, pipeline.schedule, pipeline.pp, pipeline.vpp)
-        if not self.framework.launches or "layout" in self.given:
+            plan = self.scenario.plan.model_copy(update=self.plan_keys(pipeline))
+            return None if self.framework.layout_refusals(plan, model) else parse_layout(self.given["layout"])
+        stages = default_stages(self.scenario, pipeline.schedule, pipeline.pp, pipeline.vpp)
+        if not self.framework.launches:
             return stages
-        plan = Plan().model_copy(update=pipeline._asdict() | {"layout": format_layout(stages)})
-        return self.framework.nearest_layout(plan, self.scenario.model)
+        written = PipelineConfig(**self.plan_keys(pipeline))
+        return _nearest_layout(self.scenario.software.framework, self._pattern, written, stages, model=model)
 
     # Memory policies. In each list, the first entry takes the least time and the last keeps the least memory.
 
@@ -218,19 +274,21 @@ class PlanSpace:
         if "recompute" in self.given:
             return [self.scenario.plan.recomputed]
         levels = {name: target.levels for name, target in self.recompute_targets.items()}
-        return self.usable([(), *_targets_by_level(levels), (FULL_RECOMPUTE,)])
+        return self.usable("recompute", [(), *_targets_by_level(levels), (FULL_RECOMPUTE,)])
 
     @cached_property
     def swaps(self) -> list[Options]:
         """The sets of activations to swap to the host, from none to all."""
         if "swap" in self.given:
             return [activation_swaps(self.given["swap"])]
-        return self.usable(_targets_by_level({name: target.levels for name, target in SWAP_TARGETS.items()}))
+        return self.usable("swap", _targets_by_level({name: target.levels for name, target in SWAP_TARGETS.items()}))
 
     @cached_property
     def optimizer_swaps(self) -> list[bool]:
         """Whether to swap the optimizer's states to the host."""
-        return [OPTIMIZER_SWAP in self.given["swap"]] if "swap" in self.given else [False, True]
+        if "swap" in self.given:
+            return [OPTIMIZER_SWAP in self.given["swap"]]
+        return [False] if ("swap", OPTIMIZER_SWAP) in self._avoided else [False, True]
 
     @cached_property
     def recompute_targets(self) -> dict[str, RecomputeTarget]:
@@ -252,10 +310,33 @@ class PlanSpace:
         """The costs with their memory limit cut to what a chosen plan may fill."""
         return replace(costs, limit_bytes=costs.limit_bytes * self.memory_share)
 
-    def usable(self, option_sets: Iterable[Sequence[str]]) -> list[Options]:
-        """The sets without the options that this model cannot use, and without the repeats that this leaves."""
-        unusable = unusable_options(self.scenario)
+    def usable(self, key: str, option_sets: Iterable[Sequence[str]]) -> list[Options]:
+        """The sets of targets for `key`, recompute or swap, without those that the model or the framework lacks."""
+        unusable = self._unusable[key]
         return list(dict.fromkeys(tuple(name for name in names if name not in unusable) for names in option_sets))
+
+    @cached_property
+    def _unusable(self) -> dict[str, set[str]]:
+        """For recompute and swap, the targets that the model lacks or that a rule refuses, alone and among all."""
+        found = {}
+        for key, targets in (("recompute", tuple(RECOMPUTE_TARGETS)), ("swap", activation_swaps(SWAP_TARGETS))):
+            flags: dict[str, Any] = {key: option_flags([(), targets, *((name,) for name in targets)], later_axes=0)}
+            found[key] = {*unusable_options(self.scenario), *(name for name in targets if (key, name) in self._avoided)}
+            for rule in (rule for rule in self.rules if keys_read(rule) == {key}):
+                broken = rule.broken(PlanView(self.scenario, **flags))
+                with_none, with_all, *alone = np.broadcast_to(broken, 2 + len(targets))
+                if with_all and not with_none:
+                    found[key].update(compress(targets, alone))
+        return found
+
+    def policy_flags(self, recomputes: Sequence[Options], swaps: Sequence[Options], later_axes: int) -> dict[str, Any]:
+        """These policies as fields of a `PlanView`. Its arrays are [optimizer swap, recompute, swap, later axes]."""
+        with_rest = [(*recompute, *self.scenario.plan.recompute_rest) for recompute in recomputes]
+        optimizer = np.reshape(self.optimizer_swaps, (-1, 1, 1, *(1,) * later_axes))
+        return {
+            "recompute": option_flags(with_rest, later_axes + 1),
+            "swap": option_flags(swaps, later_axes) | {OPTIMIZER_SWAP: optimizer},
+        }
 
     def describe(self) -> dict[str, str]:
         """The values covered for each plan key, as text."""
@@ -266,7 +347,7 @@ class PlanSpace:
             "pp": self.pps,
             "vpp": sorted({pipeline.vpp for pipeline in pipelines}),
             "schedule": [pipeline.schedule for pipeline in pipelines],
-            "overlap": [_joined(pipeline.overlap) for pipeline in pipelines],
+            "overlap": [_joined(self.plan_keys(pipeline)["overlap"]) for pipeline in pipelines],
             "zero": self.zeros,
             "recompute": map(_joined, self.recomputes),
             "swap": map(_joined, swaps),
@@ -277,6 +358,15 @@ class PlanSpace:
             value = getattr(self.scenario.plan, key)
             values[key] = [_joined(value) if isinstance(value, tuple) else value]
         return {key: ", ".join(str(value) for value in dict.fromkeys(values[key])) for key in Plan.model_fields}
+
+
+@cached(LRUCache(2**15), key=lambda *arguments, model: arguments, lock=Lock())
+def _nearest_layout(
+    framework: str, pattern: LayerPattern, pipeline: PipelineConfig, stages: tuple[str, ...], *, model: Model
+) -> tuple[str, ...] | None:
+    """`Framework.nearest_layout`. It reads no size of the model, so models with one `pattern` share the answer."""
+    plan = Plan().model_copy(update=pipeline._asdict() | {"layout": "|".join(stages)})
+    return FRAMEWORKS[framework].nearest_layout(plan, model)
 
 
 def _targets_by_level(levels: Mapping[str, Collection[int]]) -> list[Options]:

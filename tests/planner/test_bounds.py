@@ -13,8 +13,7 @@ from pangusim.cost.axes import FWD_BWD_OVERLAP
 from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.planner.bound_weights import bubble_bound_weights, typical_path_weights
 from pangusim.planner.parallel_configs import ParallelConfigs
-from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance
-from pangusim.planner.policy_filter import PolicyFilter
+from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance, largest_sums
 from pangusim.planner.space import PipelineConfig, PlanSpace
 from pangusim.step.costs import REDUCE, by_kind
 from pangusim.step.layouts import spell_stages
@@ -87,17 +86,18 @@ def test_every_level_bounds_a_real_plan(job, freed, memory):
     job = completed(pangusim.load_scenario(job, changes))
     exact, space = pangusim.estimate(job), PlanSpace(job.freed(freed))
     configs, bounds = ParallelConfigs(space, Counter()), PipelineBounds(space)
-    instance, config = PipelineInstance(space.pipelines(job.plan.pp)[0], exact.micro_batches), np.array([0])
-    terms_s = configs.fastest_terms_s(config)
-    bounds.add_typical_paths(instance)
+    (pipeline,) = (each for each in space.pipelines(job.plan.pp) if space.suits_ep(each, np.array([job.plan.ep]))[0])
+    instance, config = PipelineInstance(pipeline, exact.micro_batches), np.array([0])
+    traits = space.block_traits(pipeline)
+    terms_s = configs.fastest_terms_s(config, traits.moe_overlap)
 
     if exact.fits:
         assert configs.work_bound_s[0] < np.inf
-        assert PolicyFilter(configs, bounds, Counter()).may_fit(instance, config)[0]
+        least = (configs.least_memory_costs(config, index, traits) for index in range(len(space.optimizer_swaps)))
+        assert min(bounds.memory_ratios([instance], costs).item() for costs in least) <= 1
     for bound_s in (
         np.nan_to_num(configs.work_bound_s[0], posinf=0),
-        bounds.bubble_bounds_s([instance], terms_s)[0, 0],
-        bounds.path_bounds_s(instance, terms_s)[0],
-        bounds.time_exactly_s(instance, terms_s[:, 0]),
+        largest_sums(bounds.bubble_weights([instance]), terms_s).item(),
+        largest_sums(bounds.path_weights([instance]), terms_s).item(),
     ):
         assert bound_s <= exact.step_time_s * SLACK

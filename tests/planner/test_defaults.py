@@ -36,11 +36,11 @@ def test_every_plan_starts_and_leaves_the_margin(hardware, framework, margin):
 
 
 def test_a_refused_key_is_named_and_the_other_rules_still_hold():
-    best = best_plan(job(zero=3)).estimate
+    best = best_plan(job(schedule="zb_v")).estimate
     refusals = pangusim.spec.frameworks.FRAMEWORKS["mindspeed"].refusals(best.scenario)
-    assert {problem.key for problem in refusals} == {"plan.zero"}
-    assert "MindSpeed cannot start" in best.warnings[0] and "plan.zero" in best.warnings[0]
-    assert best_plan(job(changes={"software.framework": "mindspeed"}, zero=3)).estimate is None
+    assert {problem.key for problem in refusals} == {"plan.schedule"}
+    assert "MindSpeed cannot start" in best.warnings[0] and "plan.schedule" in best.warnings[0]
+    assert best_plan(job(changes={"software.framework": "mindspeed"}, schedule="zb_v")).estimate is None
 
 
 def test_keys_that_the_framework_refuses_with_every_free_value_still_get_an_answer():

@@ -66,6 +66,8 @@ GIVEN = {
     "recompute_layers": [2, 1],
     "swap": ["probs", "optimizer"],
     "swap_layers": 1,
+    "recompute_rest": ["layernorm"],
+    "layers_counted_in": "rank",
     "overlap": ["dp"],
     "placement": "static",
 }
@@ -74,7 +76,14 @@ GIVEN = {
 @pytest.mark.parametrize("key", Plan.model_fields)
 def test_a_given_key_stays_fixed(key):
     job = tight(**{key: GIVEN[key]})
-    refine = key in ("layout", "recompute", "swap", *LAYER_COUNT_KEYS)  # the keys that refining may change
+    refine = key in (
+        "layout",
+        "recompute",
+        "recompute_rest",
+        "swap",
+        "layers_counted_in",
+        *LAYER_COUNT_KEYS,
+    )  # the keys that refining may change
     check_reported(job, rank_plans(job, top=1, refine=refine).plans)
 
 

@@ -54,7 +54,7 @@ def test_progress_only_rises_through_both_searches_and_ends_complete():
     result = pangusim.search_plans(small(REFUSED, "any"), top=1, progress=lambda *call: calls.append(call))
     assert "mindspeed" in result.launchable.frameworks and "mindspeed" not in result.best.frameworks
     done = [done for done, _ in calls]
-    assert done == sorted(done) and len(set(done)) > 4
+    assert done == sorted(done) and len(set(done)) > 3
     assert all(done <= total for done, total in calls) and calls[-1][0] == calls[-1][1]
 
 

@@ -18,14 +18,13 @@ def test_it_acts_on_each_rank_alone_and_by_the_layer():
 
 
 def test_both_counts_start_at_a_chunks_first_layer():
-    """A layer that is recomputed whole has nothing left to swap."""
+    """A layer that is recomputed whole has only its input left to swap."""
     host_gib = [
         run(DENSE, **PLAN, recompute="full", recompute_layers=2, swap_layers=n).stages[0].host_memory_gib
         for n in (2, 3, 4)
     ]
-    assert host_gib[0] == 0
-    assert host_gib[2] == pytest.approx(2 * host_gib[1])
-    assert host_gib[1] > 0
+    assert host_gib[2] - host_gib[1] == pytest.approx(host_gib[1] - host_gib[0])
+    assert host_gib[1] - host_gib[0] > host_gib[0] / 2
 
 
 def test_the_optimizer_is_swapped_whole():
