@@ -150,11 +150,10 @@ class ModelStates:
         """[param_kind, block, plan] The optimizer's moments for `params`, before ZeRO shards them."""
         self._links = [Links(hardware, devices, group) for group in groups]
         self._pipeline_links = Links(hardware, devices, Group(pp, devices / pp))
-        self.weights_s = self._gather_s(BF16_BYTES)
+        self.weights_s, self.gradients_s = self._gather_s([BF16_BYTES, scenario.software.grad_bytes])
         self._sharded_params = (self.params * (self._replicas > 1)).sum(axis=0)
         """[block, plan] The parameters that have replicas, and so travel under ZeRO 2 and 3."""
         self._is_copy = np.array([[block.block == "embedding_copy"] for block in blocks])
-        self.gradients_s = self._gather_s(scenario.software.grad_bytes)
 
         communicators = 1 + sum(size > 1 for size in (tp, shard.cp[rows], ep, etp, groups[DENSE_PARAMS].size))
         communicators += 2 * (pp > 1) + (groups[ROUTED_PARAMS].size > 1) * (ep * etp != tp)
@@ -179,13 +178,18 @@ class ModelStates:
             move_s = Links(hardware, devices, Group(ep, etp)).all_to_all_s(size_bytes)
             self.placement_s = dynamic * (gather_s + move_s + counts_s)
 
-    def _gather_s(self, element_bytes: int) -> Column:
-        """[block, plan] The time to all-gather one value of `element_bytes` for each parameter."""
-        return sum(links.all_gather_s(p * element_bytes) for p, links in zip(self.params, self._links, strict=True))
+    def _gather_s(self, element_bytes: Sequence[int]) -> Column:
+        """[width, block, plan] The time to all-gather one value for each parameter, at each of these widths."""
+        return sum(
+            links.all_gather_s(np.multiply.outer(element_bytes, params))
+            for params, links in zip(self.params, self._links, strict=True)
+        )
 
     def _exchange_s(self, size_bytes: Floats) -> Floats:
         """[block, plan] The time for two pipeline ranks to send each other `size_bytes`, which may be nothing."""
-        return np.asarray((size_bytes > 0) * (self._pp > 1) * self._pipeline_links.send_s(size_bytes))
+        if not np.any(exchanged := (size_bytes > 0) & (self._pp > 1)):
+            return np.zeros_like(size_bytes)
+        return np.asarray(exchanged * self._pipeline_links.send_s(size_bytes))
 
     def _orthogonalise_s(self, sharded: bool) -> Column:
         """[block, plan] The time of Newton-Schulz steps, with the traffic that makes each matrix whole on one rank.

@@ -162,8 +162,9 @@ class _Dependencies(NamedTuple):
     inputs: Indices
     """[input, action] The rank's previous action, the actions on other ranks that make the inputs of its forward and
     of its backward, and the chunk whose weights it is the first to need. Each may be NO_ACTION."""
-    rows: list[list[int]]
-    """Each action, its type and its `inputs`, in an order in which an action comes after all that it waits for."""
+    rows: list[tuple[int, int, int, tuple[int, ...], int]]
+    """Each action with its type, its previous action, those of its producers that exist and that chunk. An action
+    comes after all that it waits for."""
 
 
 @lru_cache(maxsize=4)
@@ -187,7 +188,13 @@ def _dependencies(schedule: CompiledSchedule) -> _Dependencies:
     arguments = _walk_arguments(schedule, np.ones(len(schedule.type_rank)), 0.0, np.zeros(schedule.total_chunks))
     ends_s, _ = _walked(_walk, [value.tolist() if isinstance(value, np.ndarray) else value for value in arguments])
     rows = np.vstack([np.arange(actions), types, inputs]).T[np.argsort(ends_s, kind="stable")]
-    return _Dependencies(inputs, rows.tolist())
+    return _Dependencies(
+        inputs,
+        [
+            (action, action_type, before, tuple(producer for producer in both if producer >= 0), chunk_id)
+            for action, action_type, before, *both, chunk_id in rows.tolist()
+        ],
+    )
 
 
 def _replayed(
@@ -195,19 +202,17 @@ def _replayed(
 ) -> tuple[Floats, Actions]:
     """What `_walk` finds, from the dependencies. In each list of times, NO_ACTION picks a last entry of zero."""
     durations, released = durations_s.tolist(), [*released_s.tolist(), 0.0]
-    ends, arrivals = ([0.0] * (len(graph.rows) + 1) for _ in range(2))
-    for action, action_type, previous, forward, backward, chunk_id in graph.rows:
+    ends = [0.0] * (len(graph.rows) + 1)
+    for action, action_type, previous, producers, chunk_id in graph.rows:
         now = ends[previous]
-        if arrivals[forward] > now:
-            now = arrivals[forward]
-        if arrivals[backward] > now:
-            now = arrivals[backward]
+        for producer in producers:
+            if (arrival := ends[producer] + latency_s) > now:
+                now = arrival
         if chunk_id >= 0 and released[chunk_id] > now:
             now = released[chunk_id]
-        ends[action] = now = now + durations[action_type]
-        arrivals[action] = now + latency_s
+        ends[action] = now + durations[action_type]
 
-    ends_s = np.array(ends)
+    ends_s = np.fromiter(ends, float, len(ends))
     arrivals_s = np.append(ends_s[:-1] + latency_s, 0.0)
     before, forwards, backwards, chunk_ids = graph.inputs
     causes, start_s = before, ends_s[before]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import gcd, isqrt, lcm
 from typing import TYPE_CHECKING, Any
 
@@ -76,12 +77,12 @@ class PlanView:
         """The number of ranks in the cluster."""
         return self.scenario.cluster.devices
 
-    @property
+    @cached_property
     def dp(self) -> Any:
         """The number of data-parallel replicas, which is at least 1 even in a plan that breaks the rules."""
         return np.maximum(self.devices // (self.tp * self.cp * self.pp), 1)
 
-    @property
+    @cached_property
     def micro_batches(self) -> Any:
         """The micro-batches that each replica runs in a step."""
         return self.scenario.training.global_batch // (self.dp * self.micro_batch)
@@ -367,7 +368,7 @@ RULES = (
 def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> list[Problem]:
     """A problem for each rule that the scenario's plan breaks, of those that the `known` plan keys decide."""
     view = PlanView.of(scenario)
-    return [rule.problem(view) for rule in rules if set(rule.reads.split()) <= known and rule.broken(view)]
+    return [rule.problem(view) for rule in rules if known.issuperset(rule.reads.split()) and rule.broken(view)]
 
 
 def _problems(scenario: Scenario, known: set[str]) -> list[Problem]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -35,7 +35,8 @@ from pangusim.step.timer import StepTimer, Timeline, straggler_factor
 
 ONLY_SHARDING = 0
 """The cost model prices many shardings at once, along its arrays' last axis. This is the plan's own."""
-_BALANCED_SHARDING = -1  # the same again under forced balance, if that was asked for and differs
+_BALANCED_SHARDING = -1  # the same again under forced balance, if that was asked for
+_assign_stages_cached = lru_cache(maxsize=8)(assign_stages)  # a sweep keeps its layout while it varies much else
 
 
 def _with_balanced_twin(shard: Shard) -> Shard:
@@ -184,7 +185,14 @@ class Simulation:
     @cached_property
     def assignment(self) -> StageAssignment:
         """The plan's own layout on its schedule."""
-        return self.assign(self.stages, [self.recompute_layers, self.swap_layers])
+        return _assign_stages_cached(
+            self.pattern,
+            self.stages,
+            self.schedule,
+            ep_overlap="ep" in self.overlap,
+            counts=(tuple(self.recompute_layers), tuple(self.swap_layers)),
+            counted_in=self.plan.layers_counted_in,
+        )
 
     @cached_property
     def timer(self) -> StepTimer:
