@@ -154,6 +154,9 @@ class _Pricer:
         time_s, hidden_s, launches, host_syncs = (np.zeros((len(PASSES), len(ops), rows)) for _ in range(4))
         saved_bytes = np.zeros((len(ops), rows))
         scratch_bytes, matrix_bytes, params = np.zeros(rows), np.zeros(rows), np.zeros((len(PARAM_KINDS), rows))
+        # Unless a GEMM adds a weight's gradient to the stored one itself, that gradient is first a tensor of its own.
+        fused = self.hardware.stack.fused_gradient_accumulation or self.scenario.software.fuses_vector_work
+        own_gradient_bytes = 0 if fused else BF16_BYTES
         for i, op in enumerate(ops):
             if id(op) not in self._costs:
                 self._costs[id(op)] = self.cost(op)
@@ -162,7 +165,7 @@ class _Pricer:
             host_syncs[FWD, i], host_syncs[DGRAD, i], saved_bytes[i] = *op.host_syncs, op.saved_bytes
             host_syncs[:WGRAD, i] += op.masks * self.hardware.host.mask_sync_factor
             params[ROUTED_PARAMS if op.routed else DENSE_PARAMS] += op.params
-            scratch = op.scratch_bytes
+            scratch = op.scratch_bytes + op.params * own_gradient_bytes
             if isinstance(work := op.work, Gemm):  # its backward holds the gradients of its output and its input
                 width = work.inputs if op.in_place_grad else work.inputs + work.outputs
                 scratch = scratch + work.groups * work.rows * width * BF16_BYTES

@@ -147,3 +147,10 @@ def test_narrow_activations_apply_only_in_8_bit_training():
 def test_fixed_shapes_fragment_less_than_dropless_routing():
     dropless, padded = run(ep=8), run(ep=8, changes={"routing.capacity_factor": 1.0})
     assert padded.memory_limit_gib > dropless.memory_limit_gib
+
+
+def test_a_weight_gradient_that_is_added_separately_needs_room():
+    """The head's is the largest: a BF16 tensor of the whole vocabulary."""
+    wide = DENSE | {"vocab_size": 4 * VOCAB}
+    eager, fused = (run(wide, devices=8, changes={"software.fused_vector": on}) for on in (False, True))
+    assert (eager.peak_memory_gib - fused.peak_memory_gib) * GIB == pytest.approx(2 * 4 * VOCAB * HIDDEN)
