@@ -87,7 +87,7 @@ def stored_bytes(block: PricedBlock, scenario: Scenario) -> Floats:
     """[op, sharding] The size of each operator's saved tensors as they are kept between the two passes."""
     if not (scenario.software.narrow_activations and scenario.training.eight_bit):
         return block.saved_bytes
-    return block.saved_bytes * np.array([[NARROWED_SHARES.get(op.name, 1.0)] for op in block.ops])
+    return np.asarray(block.saved_bytes * [[NARROWED_SHARES.get(op.name, 1.0)] for op in block.ops])
 
 
 def node_durations_s(block: PricedBlock, recomputed: Floats) -> dict[Node, Column]:

@@ -209,7 +209,7 @@ class ModelStates:
                 longest_s[kind] = max(longest_s[kind], steps * one_s)
 
         total_s: Column = 0.0
-        for kind in np.flatnonzero(longest_s):
+        for kind in np.flatnonzero(longest_s).tolist():
             replicas = self._replicas[kind] if sharded else 1
             busy_ranks = np.maximum(block_s[kind] @ copies / self._pp / longest_s[kind], 1)
             total_s = total_s + block_s[kind, :, None] / np.minimum(self._holders[kind] * replicas, busy_ranks)

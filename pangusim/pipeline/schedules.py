@@ -33,6 +33,8 @@ class Pipeline:
     vpp: int = 1
     ep_overlap: bool = False
     """In 1F1B's steady phase, run each forward together with a backward. The DualPipe orders always do."""
+    split_cool_down: bool = True
+    """In DualPipe's cool-down, defer weight gradients to shorten the bubble. Otherwise run whole backwards."""
 
 
 def _f(chunk: int) -> Action:
@@ -129,24 +131,18 @@ def _zb_v(pipe: Pipeline, rank: int) -> list[Action]:
     return kept
 
 
-def _dualpipe_phases(ranks: int, micro_batches: int, rank: int) -> list[Action]:
+def _dualpipe_phases(ranks: int, micro_batches: int, rank: int, split_cool_down: bool) -> list[Action]:
     """DeepSeek's eight phases, for `ranks` ranks that each hold a near chunk 0 and a far chunk 1."""
     inner, outer = ranks - rank - 1, rank + 1
     f0_b1, f1_b0 = Action(0, 1, "B"), Action(1, 0, "B")
     steady = [f0_b1, f1_b0] * (micro_batches - 2 * ranks + outer)
     if inner == 0:
         steady[:1] = [F0, B1]
-    order = (
-        [F0] * (2 * inner)
-        + [F0, F1] * outer
-        + [I1, OLDEST_W, F1] * inner
-        + steady
-        + [B1, f1_b0] * inner
-        + ([B1, B0] * outer)[:outer]
-        + ([I1, I0] * outer)[outer:]
-        + [OLDEST_W, I0] * inner
-        + [OLDEST_W] * outer
-    )
+    order = [F0] * (2 * inner) + [F0, F1] * outer + [I1, OLDEST_W, F1] * inner + steady + [B1, f1_b0] * inner
+    if split_cool_down:
+        order += ([B1, B0] * outer)[:outer] + ([I1, I0] * outer)[outer:] + [OLDEST_W, I0] * inner + [OLDEST_W] * outer
+    else:
+        order += [B1, B0] * outer + [B0] * inner
     waiting: deque[int] = deque()
     for index, action in enumerate(order):
         if action.part == "I":
@@ -157,11 +153,11 @@ def _dualpipe_phases(ranks: int, micro_batches: int, rank: int) -> list[Action]:
 
 
 def _dualpipe_v(pipe: Pipeline, rank: int) -> list[Action]:
-    return _dualpipe_phases(pipe.pp, pipe.micro_batches, rank)
+    return _dualpipe_phases(pipe.pp, pipe.micro_batches, rank, pipe.split_cool_down)
 
 
 def _dualpipe(pipe: Pipeline, rank: int) -> list[Action]:
-    return _dualpipe_phases(pipe.pp // 2, pipe.micro_batches // 2, min(rank, pipe.pp - 1 - rank))
+    return _dualpipe_phases(pipe.pp // 2, pipe.micro_batches // 2, min(rank, pipe.pp - 1 - rank), pipe.split_cool_down)
 
 
 Direction = list[tuple[int, int]]

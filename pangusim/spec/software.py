@@ -41,6 +41,9 @@ class Software(Spec):
     """The bytes of each master weight that the optimizer keeps beside the 16-bit weight."""
     reuse_fp32_param: bool = False
     """The BF16 weight is the upper half of the FP32 master weight, which saves 2 bytes a parameter."""
+    split_cool_down: bool = True
+    """A DualPipe schedule defers weight gradients in its cool-down, which shortens the bubble and holds more memory.
+    MindSpeed does so only with --dualpipev-dw-detach."""
     narrow_activations: bool = False
     """In 8-bit training, the input of each MLP's activation function is saved in 8 bits and attention's output in 12,
     as DeepSeek-V3 did."""

@@ -29,11 +29,13 @@ def completed(scenario: Scenario) -> Scenario:
     return scenario.with_plan(plan.model_copy(update=dict(plan) | {"layout": layout}))
 
 
-def schedule_for(schedule: str, pp: int, vpp: int, micro_batches: int, overlap: Sequence[str]) -> CompiledSchedule:
-    """Return the compiled pipeline schedule that these plan keys describe."""
+def schedule_for(
+    schedule: str, pp: int, vpp: int, micro_batches: int, overlap: Sequence[str], split_cool_down: bool = True
+) -> CompiledSchedule:
+    """Return the compiled pipeline schedule that these plan keys and `software.split_cool_down` describe."""
     takes_vpp = SCHEDULES[schedule].takes_vpp  # the other schedules fix their own chunks and overlap
     return compiled_schedule(
-        Pipeline(schedule, pp, micro_batches, vpp if takes_vpp else 1, takes_vpp and "ep" in overlap)
+        Pipeline(schedule, pp, micro_batches, vpp if takes_vpp else 1, takes_vpp and "ep" in overlap, split_cool_down)
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,8 @@ def _with_balanced_twin(shard: Shard) -> Shard:
     load = {name: np.repeat(values, 2) for name, values in vars(shard.load).items()}
     for name in ("device", "domain", "persistent"):
         load[name][_BALANCED_SHARDING] = 1
-    return replace(shard, load=Load(**load), **{key: np.repeat(getattr(shard, key), 2) for key in SHARDING_KEYS})
+    keys: dict[str, Any] = {key: np.repeat(getattr(shard, key), 2) for key in SHARDING_KEYS}
+    return replace(shard, load=Load(**load), **keys)
 
 
 def _with_plain_numbers(shard: Shard) -> Shard:
@@ -72,7 +74,9 @@ class Simulation:
         self.plan = plan = scenario.plan
         self.micro_batches = int(PlanView.of(scenario).micro_batches)
         self.overlap = plan.effective_overlap
-        self.schedule = schedule_for(plan.schedule, plan.pp, plan.vpp, self.micro_batches, self.overlap)
+        self.schedule = schedule_for(
+            plan.schedule, plan.pp, plan.vpp, self.micro_batches, self.overlap, scenario.software.split_cool_down
+        )
         self.bidirectional = SCHEDULES[plan.schedule].bidirectional
         self.pattern = layer_pattern(scenario.model)
         self.stages = parse_layout(plan.layout or "")

@@ -154,3 +154,12 @@ def test_a_weight_gradient_that_is_added_separately_needs_room():
     wide = DENSE | {"vocab_size": 4 * VOCAB}
     eager, fused = (run(wide, devices=8, changes={"software.fused_vector": on}) for on in (False, True))
     assert (eager.peak_memory_gib - fused.peak_memory_gib) * GIB == pytest.approx(2 * 4 * VOCAB * HIDDEN)
+
+
+@pytest.mark.parametrize(("schedule", "pp"), [("dualpipe_v", 4), ("dualpipe", 8)])
+def test_whole_backwards_in_dualpipes_cool_down_trade_bubble_for_memory(schedule, pp):
+    keys = {"pp": pp, "schedule": schedule, "layout": "Et|(t|)*6tL", "ep": 8, "recompute": "full"}
+    split, whole = (run(changes={"software.split_cool_down": on}, **keys) for on in (True, False))
+    assert whole.breakdown_s["bubble"] > split.breakdown_s["bubble"]
+    assert whole.breakdown_s["matmul"] == pytest.approx(split.breakdown_s["matmul"])
+    assert whole.stages[3].activations_gib < split.stages[3].activations_gib
