@@ -11,13 +11,13 @@ chip:
   power_w: {value: 810 W, kind: datasheet, source: "6.5 kW a DGX A100; second-hand"}
 
 kernels:
-  gemm_efficiency: {value: 0.825, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  gemm_efficiency: {value: 0.852, kind: fitted, source: "GPU kernel timings, then published training runs"}
   attention_efficiency: {value: 0.767, kind: measured, source: "A100 forward timings in MooreThreads/SimuMax 4dcaae51"}
   attention_backward_efficiency: {value: 0.6, kind: measured, source: "A100 backward timings in MooreThreads/SimuMax 4dcaae51"}
 
 scale_up:
   bandwidth: {value: 300 GB/s, kind: datasheet, source: "stas00/ml-engineering 744d01e1"}
-  efficiency: {value: 0.57, kind: fitted, source: "nccl-tests timings, then published training runs"}
+  efficiency: {value: 0.595, kind: fitted, source: "nccl-tests timings, then published training runs"}
 
 scale_out:
   bandwidth: {value: 200 Gb/s, kind: datasheet, source: "stas00/ml-engineering 744d01e1"}

@@ -9,4 +9,4 @@ chip:
   power_w: {value: 1790 W, kind: datasheet, source: "14.3 kW a DGX B200; second-hand"}
 
 kernels:
-  gemm_efficiency: {value: 0.546, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  gemm_efficiency: {value: 0.51, kind: fitted, source: "GPU kernel timings, then published training runs"}

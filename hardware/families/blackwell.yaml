@@ -7,10 +7,10 @@ chip:
   precisions: {value: [bf16, fp16, fp8, mxfp8], kind: datasheet, source: "NVIDIA/dgxc-benchmarking 841f546"}
 
 kernels:
-  attention_efficiency: {value: 0.58, kind: fitted, source: "GPU kernel timings, then published training runs"}
-  attention_backward_efficiency: {value: 0.473, kind: fitted, source: "GPU kernel timings, then published training runs"}
-  vector_efficiency: {value: 0.55, kind: fitted, source: "published training runs"}
+  attention_efficiency: {value: 0.561, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  attention_backward_efficiency: {value: 0.423, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  scan_efficiency: {value: 0.143, kind: fitted, source: "published training runs"}
 
 scale_up:
   bandwidth: {value: 900 GB/s, kind: datasheet, source: "NVIDIA/dgxc-benchmarking 841f546"}
-  efficiency: {value: 0.493, kind: fitted, source: "nccl-tests timings, then published training runs"}
+  efficiency: {value: 0.473, kind: fitted, source: "nccl-tests timings, then published training runs"}

@@ -27,7 +27,6 @@ PRIORS = {
     "kernels.attention_backward_efficiency": Prior(0.55, 0.3, 0.12, 1, "the same, backward"),
     "kernels.attention_ramp_tokens": Prior(400, 0.7, 0.4, 8192, "start-up of a tile of queries, in keys"),
     "kernels.vector_efficiency": Prior(0.75, 0.2, 0.15, 1, "memory bandwidth that vector kernels reach"),
-    "kernels.permute_efficiency": Prior(0.45, 0.35, 0.35, 1, "memory bandwidth that a fused permutation reaches"),
     "kernels.grouped_gemm_efficiency": Prior(0.9, 0.2, 0.1, 1, "grouped GEMM efficiency over a dense one's"),
     # One profile has 1.44 times the essential vector time in a layer; one fused permutation took 127 us for 804.
     "kernels.unfused_vector_factor": Prior(1.45, 0.15, 0.15, 5, "eager vector time over compiled"),
@@ -41,6 +40,8 @@ PRIORS = {
     "kernels.scan_efficiency": Prior(0.3, 0.4, 0.4, 1, "a scan's memory rate over an elementwise kernel's"),
     "scale_up.efficiency": Prior(0.7, 0.3, 0.1, 1, "all-gather rate over the link's"),
     "scale_up.all_to_all_efficiency": Prior(0.7, 0.3, 0.1, 1, "all-to-all rate over the link's"),
+    # On one H100 node DeepEP reaches 0.62 and HybridEP 0.9; on GB200, HybridEP reaches 0.73.
+    "scale_up.deepep_speedup": Prior(1.25, 0.15, 0.15, 2, "the deepep dispatcher's rate over an all-to-all's"),
     "scale_up.crowding": Prior(0.08, 0.5, 0.1, 0.5, "power of the peer count by which that rate falls"),
     "scale_up.latency_s": Prior(15e-6, 1.5, 1.5, 0.01, "fixed cost of a collective inside a domain"),
     "scale_out.latency_s": Prior(10e-6, 1.5, 1.5, 0.01, "fixed cost of a step between domains"),

@@ -115,7 +115,7 @@ class LeastSquares:
         return point
 
     def refine(self, rounds: int = 3) -> Values:
-        """Measure the slopes once and take `rounds` steps on them, which costs far less than `solve` near a solution."""
+        """Measure the slopes once and take `rounds` steps on them. Near a solution it is cheaper than `solve`."""
         self.point = self._refined(self.measure_slopes(), 1 / self.noise, rounds)
         return self.values(self.point)
 

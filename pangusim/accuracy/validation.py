@@ -16,12 +16,10 @@ from pangusim.progress import Progress, no_progress
 from pangusim.result import Result
 from pangusim.serving.validation import ServingValidation, validate_serving
 from pangusim.spec.measurements import MeasuredRun, set_of
-from pangusim.step.breakdown import break_down
 from pangusim.step.estimate import estimate
 from pangusim.step.ranges import fit_record, step_time_range_s
 from pangusim.step.result import Estimate
-from pangusim.step.simulation import Simulation
-from pangusim.step.unchecked import unchecked_shares
+from pangusim.step.unchecked import only_unchecked, step_time_and_shares
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -111,9 +109,9 @@ def estimate_run(run: MeasuredRun) -> Estimate:
 def _predicted_without_origin(run: MeasuredRun, values: Values) -> tuple[float, tuple[float, float]]:
     """The run's step time and its range, from the constants that were fitted without its origin."""
     profile = run_observation(run, noise=1.0).profile_at(values)
-    sim = Simulation(on_hardware(run.scenario, profile))
-    unchecked = unchecked_shares(sim, break_down(sim), without=run.origin)
-    return sim.timeline.step_time_s, step_time_range_s(run.scenario, sim.timeline.step_time_s, unchecked)
+    time_s, shares = step_time_and_shares(on_hardware(run.scenario, profile))
+    unchecked = only_unchecked(shares, fit_record()["checked"], without=run.origin)
+    return time_s, step_time_range_s(run.scenario, time_s, unchecked)
 
 
 def compare(

@@ -47,11 +47,14 @@ class Links:
         busy = (self.local > 1) & (sent_bytes > 0)
         return busy * (sent_bytes / (links * self._link_bandwidth * efficiency) + up.latency_s)
 
-    def intra_node_all_to_all_s(self, sent_bytes: Column) -> Column:
-        """The time of an all-to-all's traffic inside a domain. Its efficiency falls as the number of peers grows."""
+    def intra_node_all_to_all_s(self, sent_bytes: Column, speedup: float = 1.0) -> Column:
+        """The time of an all-to-all's traffic inside a domain. Its efficiency falls as the number of peers grows.
+
+        `speedup` is that of kernels which are faster than the collective library's.
+        """
         up = self.hardware.scale_up
         efficiency = up.all_to_all_efficiency * (NODE_PEERS / np.maximum(self.local - 1, 1)) ** up.crowding
-        return self.intra_node_s(sent_bytes, np.minimum(efficiency, 1))
+        return self.intra_node_s(sent_bytes, np.minimum(efficiency * speedup, 1))
 
     def _outside_s(
         self, sent: Column, received: Column, peers: Column, leaf_share: Column, efficiency: float

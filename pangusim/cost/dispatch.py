@@ -62,7 +62,7 @@ def _deepep(shard: Shard, links: Links, own_bytes: Column) -> Phases:
     skew = np.minimum(shard.load.domain / _padding(shard), links.domains / reached)  # a node gets a token once
     outside = links.to_all_domains_s(sent, skew, links.domains - 1, hardware.scale_out.all_to_all_efficiency)
     forwarded = own_bytes * _blocks_reached(shard, shard.ep) * (1 - 1 / links.local) * shard.load.device
-    inside = links.intra_node_all_to_all_s(forwarded)
+    inside = links.intra_node_all_to_all_s(forwarded, hardware.scale_up.deepep_speedup)
     return _at_once(links, np.maximum(outside, inside))
 
 

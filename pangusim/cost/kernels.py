@@ -95,7 +95,7 @@ def gemm_cost(work: Gemm, hardware: Hardware, software: Software, precision: str
         return Passes(forward, input_grad + run(inputs, outputs, rows)), Passes(1, 2)
     launches = weight_launches = calls + (groups - 1) * hardware.host.expert_launch_share
     accumulated_bytes = 2 * software.grad_bytes  # the stored gradient is read and written
-    if hardware.stack.fused_gradient_accumulation or software.fuses_vector_work:
+    if not work.of_experts or hardware.stack.fused_gradient_accumulation or software.fuses_vector_work:
         weight_grad = run(inputs, outputs, rows, accumulated_bytes)
     else:
         added_s = memory_time_s(hardware, work.groups * inputs * outputs * (BF16_BYTES + accumulated_bytes))

@@ -121,6 +121,8 @@ class ScaleUp(Spec):
     """The fixed time of one collective inside a domain."""
     crowding: Share = 0.0
     """An all-to-all's efficiency falls as the number of peers to this power."""
+    deepep_speedup: Factor = 1.0
+    """The rate of the `deepep` dispatcher's own kernels over that of an all-to-all. It never exceeds the links'."""
     dies_per_card: Size = 1
     """The devices on one card."""
     die_bandwidth: BytesPerSecond | None = None
@@ -195,8 +197,8 @@ class Stack(Spec):
     dummy_weight_gradients: bool
     """One spare BF16 tensor is kept for each weight shape, as in Transformer Engine."""
     fused_gradient_accumulation: bool = True
-    """A GEMM adds its weight gradient to the stored one. Otherwise a kernel of its own does that, unless
-    `software.fused_vector` is on."""
+    """The experts' GEMMs add their weight gradients to the stored ones, as dense GEMMs do. Otherwise a kernel of its
+    own does that, unless `software.fused_vector` is on."""
     rank_jitter: Share = 0.0
     """The standard deviation of the time that one rank needs between two exchanges of tokens, over the mean."""
     tp_overlap_share: Share

@@ -14,7 +14,7 @@ from pangusim.spec.memory_targets import OPTIMIZER_SWAP, SWAP_TARGETS
 from pangusim.spec.model import Layer
 from pangusim.spec.plan import Dispatcher, Overlap
 from pangusim.spec.scenario import Scenario
-from pangusim.step.breakdown import Breakdown, block_runs, cause_of
+from pangusim.step.breakdown import Breakdown, block_runs, break_down, cause_of
 from pangusim.step.ranges import fit_record
 from pangusim.step.simulation import ONLY_SHARDING, Simulation
 
@@ -101,6 +101,12 @@ def mechanism_shares(sim: Simulation, breakdown: Breakdown) -> dict[str, float]:
     return {name: min(share, 1.0) for name, share in ranked if share >= NOTABLE_SHARE}
 
 
+def step_time_and_shares(scenario: Scenario) -> tuple[float, dict[str, float]]:
+    """The scenario's step time in seconds, and its `mechanism_shares`."""
+    sim = Simulation(scenario)
+    return sim.timeline.step_time_s, mechanism_shares(sim, break_down(sim))
+
+
 def only_unchecked(
     shares: Mapping[str, float], checked: Mapping[str, list[str]], without: str = ""
 ) -> dict[str, float]:
@@ -108,9 +114,9 @@ def only_unchecked(
     return {name: share for name, share in shares.items() if not set(checked.get(name, ())) - {without}}
 
 
-def unchecked_shares(sim: Simulation, breakdown: Breakdown, *, without: str = "") -> dict[str, float]:
-    """The entries of `mechanism_shares` that no scored run checks, leaving out the runs of the origin `without`."""
-    return only_unchecked(mechanism_shares(sim, breakdown), fit_record()["checked"], without)
+def unchecked_shares(sim: Simulation, breakdown: Breakdown) -> dict[str, float]:
+    """The entries of `mechanism_shares` that no scored run checks."""
+    return only_unchecked(mechanism_shares(sim, breakdown), fit_record()["checked"])
 
 
 def unchecked_options(scenario: Scenario) -> dict[PlanOption, str]:

@@ -49,7 +49,7 @@ def test_the_widening_is_recovered_from_simulated_errors():
     random = np.random.default_rng(0)
     shares = random.uniform(size=4000) * (random.uniform(size=4000) < 0.5)
     errors = random.normal(0, 0.05, 4000) + shares * random.normal(0, 0.4, 4000)
-    assert unchecked_width(errors, shares, np.ones(4000)) == pytest.approx(1.2816 * 0.4, rel=0.06)
+    assert unchecked_width(errors, shares) == pytest.approx(1.2816 * 0.4, rel=0.06)
 
 
 def test_unmeasured_hardware_has_a_wider_range_and_a_warning():

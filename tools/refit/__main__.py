@@ -13,7 +13,7 @@ Write = Annotated[bool, typer.Option("--write", help="Store the result in the sh
 
 
 def command(timings: Timings, write: Write = False, as_json: AsJson = False) -> None:
-    """Fit the shipped constants to kernel timings and published runs. It takes a few minutes."""
+    """Fit the shipped constants to kernel timings and published runs. It takes about a minute."""
     from pangusim.accuracy.constants import shipped_constants, written
     from tools.refit.fitting import refit, store
 

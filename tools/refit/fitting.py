@@ -22,7 +22,7 @@ from tools.refit.breakdowns import breakdown_observations
 from tools.refit.ranges import CUT_DOWN_SET, Ranges, fit_ranges
 from tools.refit.timings import timing_observations
 
-RUN_NOISE = 0.04
+RUN_NOISE = 0.03
 """Runs of one family share their errors, so each counts for less: this times the fourth root of their number."""
 LOOSE_NOISE = 3
 """The noise of some runs is this many times as large: test jobs on cut-down models, which have short steps and name no

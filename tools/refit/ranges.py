@@ -1,6 +1,6 @@
 """The widths of the 80% ranges, from the errors of runs whose origin the fit left out."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,10 +10,8 @@ from scipy.stats import norm
 
 from pangusim.arrays import Floats
 from pangusim.spec.measurements import MeasuredRun, set_of
-from pangusim.step.breakdown import break_down
 from pangusim.step.ranges import unchecked_share
-from pangusim.step.simulation import Simulation
-from pangusim.step.unchecked import mechanism_shares, only_unchecked
+from pangusim.step.unchecked import only_unchecked, step_time_and_shares
 
 COVERAGE = 0.8
 CUT_DOWN_SET = "ascend-cut-down"
@@ -33,23 +31,23 @@ class Ranges(NamedTuple):
     """For each mechanism, the origins of the runs that check it."""
 
 
-def unchecked_width(log_errors: Floats, shares: Floats, votes: Floats) -> float:
+def unchecked_width(log_errors: Floats, shares: Floats) -> float:
     """The most likely half-width for each unit of unchecked share, if errors are normal. Each argument is [run]."""
 
     def misfit(log_deviations: Floats) -> float:
         common, unchecked = np.exp(log_deviations)
-        return float(-votes @ norm.logpdf(log_errors, scale=np.hypot(common, unchecked * shares)))
+        return float(-norm.logpdf(log_errors, scale=np.hypot(common, unchecked * shares)).sum())
 
     return float(np.exp(minimize(misfit, np.log([0.1, 0.3])).x[1]) * norm.ppf((1 + COVERAGE) / 2))
 
 
 def fit_ranges(runs: Sequence[MeasuredRun], log_errors: Sequence[float]) -> Ranges:
-    """The ranges that hold 80% of these runs, given each one's left-out error. A large family's runs count for less.
+    """The ranges that hold 80% of these runs, given each one's left-out error.
 
     A mechanism that only a run's own origin checks was unchecked when that origin was left out. The errors of such
     runs give the widening, and each set's width covers what the widening leaves.
     """
-    shares = [mechanism_shares(sim, break_down(sim)) for sim in (Simulation(run.scenario) for run in runs)]
+    shares = [step_time_and_shares(run.scenario)[1] for run in runs]
     origins = defaultdict(set)
     for run, names in zip(runs, shares, strict=True):
         if run.set != CUT_DOWN_SET:
@@ -59,12 +57,10 @@ def fit_ranges(runs: Sequence[MeasuredRun], log_errors: Sequence[float]) -> Rang
     unchecked = np.array(
         [unchecked_share(only_unchecked(own, checked, run.origin)) for run, own in zip(runs, shares, strict=True)]
     )
-    sizes = Counter(run.family for run in runs)
-    votes = np.array([sizes[run.family] ** -0.5 for run in runs])
-    widening = unchecked_width(np.array(log_errors), unchecked, votes)
+    widening = unchecked_width(np.array(log_errors), unchecked)
     needed = np.sqrt(np.maximum(np.square(log_errors) - np.square(widening * unchecked), 0))
     sets, widths = np.array([set_of(run.scenario) for run in runs]), {}
     for name in sorted(set(sets.tolist())):
-        weights = votes * ((sets == name) + POOLED_RUNS / votes.sum())
+        weights = (sets == name) + POOLED_RUNS / len(runs)
         widths[name] = round(float(np.quantile(needed, COVERAGE, weights=weights, method="inverted_cdf")), 4)
     return Ranges(widths, round(widening, 4), checked)

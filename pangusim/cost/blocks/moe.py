@@ -14,6 +14,7 @@ from pangusim.cost.shard import Shard
 
 # Kernel counts are assumed, from reading Megatron's router and dispatchers.
 ROUTER_KERNELS = 20  # scores, top-k, token counts and the balancing loss
+COUNT_KERNELS = 8  # to exchange token counts and routing weights, which DeepEP does inside its dispatch
 FUSED_PERMUTE_KERNELS = 3
 UNFUSED_PERMUTE_KERNELS = 14
 BIAS_KERNELS = 4
@@ -55,7 +56,7 @@ def _router(shard: Shard) -> list[Op]:
         Op("router", Gemm(shard.own_tokens, hidden, experts), "router", hidden * experts, modules=_MOE),
         Op(
             "top_k",
-            Vector(10 * scores, 6 * scores, kernels=ROUTER_KERNELS),
+            Vector(10 * scores, 6 * scores, kernels=ROUTER_KERNELS + COUNT_KERNELS * (shard.dispatcher != "deepep")),
             params=experts if shard.model.router_bias else 0,
             saved_bytes=2 * scores,
             modules=_MOE,
