@@ -21,12 +21,10 @@ LINKS = {"HCCS": "scale_up", "RDMA": "scale_out"}
 _CALL = re.compile(r"(?:hcom_?|hccl)?([a-z]*)(?:_+(\d+)_)?", re.IGNORECASE)
 _COLLECTIVES = {
     "allreduce": "all_reduce",
-    "allgather": "all_gather",
-    "reducescatter": "reduce_scatter",
-    "alltoall": "all_to_all",
-    "send": "send_recv",
-    "receive": "send_recv",
-    "batchsendrecv": "send_recv",
+    **dict.fromkeys(("allgather", "allgatherv"), "all_gather"),
+    **dict.fromkeys(("reducescatter", "reducescatterv"), "reduce_scatter"),
+    **dict.fromkeys(("alltoall", "alltoallv", "alltoallvc"), "all_to_all"),
+    **dict.fromkeys(("send", "receive", "batchsendrecv"), "send_recv"),
 }
 _SIZES = {
     "tensor_model_parallel_size": "plan.tp",
@@ -42,8 +40,7 @@ _MALFORMED = (AttributeError, KeyError, TypeError, ValueError, IndexError, Overf
 def collective_and_group(name: str) -> tuple[str, str]:
     """The collective and the group of a call with a name such as hcom_allReduce__170_1_1."""
     spelling, group = found.groups("") if (found := _CALL.match(name)) else ("", "")
-    spelling = spelling.lower()
-    return next((ours for start, ours in _COLLECTIVES.items() if spelling.startswith(start)), spelling), group[-3:]
+    return _COLLECTIVES.get(spelling.lower(), spelling.lower()), group[-3:]
 
 
 def group_id(name: str) -> str:

@@ -28,14 +28,14 @@ _NAMES = {
 }
 """The files that are looked for in a folder."""
 _CONTENTS = {
-    "communication": r'"Communication Time Info"|"collective"\s*:\s*\{',
-    "cluster_trace": r"\bType\W+Index\W.*Computing",
-    "step_trace": r"Computing\W.*Communication",
-    "op_summary": r"Task[ _]Duration\W*us",
-    "kernel_details": r"[,;\t|]\W*Duration[\W_]*us\b|^\W*Duration[\W_]*us\b",
-    "op_statistic": r"OP[ _]Type\W.*Total[ _]Time",
+    "communication": (r'"Communication (Time|Bandwidth) Info"|"collective"\s*:\s*\{',),
+    "cluster_trace": (r"\bIndex\b", r"\bType\b", r"\bComputing\b", "Overlapped"),
+    "step_trace": (r"\bComputing\b", "Overlapped"),
+    "op_summary": (r"Task[ _]Duration[\W_]*us",),
+    "kernel_details": (r"(^|[,;\t|])\W{0,4}Duration[\W_]*us\b",),
+    "op_statistic": (r"OP[ _]Type", r"Total[ _]Time"),
 }
-"""How a file that is named directly is recognised, whatever it is called."""
+"""The patterns by which a file that is named directly is recognised, whatever it is called."""
 _HEAD_BYTES = 8192
 _OUTPUT_FOLDERS = ("ASCEND_PROFILER_OUTPUT", "mindstudio_profiler_output")
 _RANK = re.compile(r"(?<![a-z])rank[_-]?(\d{1,7})(?!\d)", re.IGNORECASE)
@@ -56,7 +56,10 @@ def file_kind(path: Path) -> str | None:
     with open_input(path) as file:
         head = file.read(_HEAD_BYTES)
     text = head.replace(b"\0", b"").replace(b"\xc2\xa0", b" ").decode("ascii", errors="ignore")  # also from UTF-16
-    return next((kind for kind, pattern in _CONTENTS.items() if re.search(pattern, text, re.IGNORECASE)), None)
+    for kind, patterns in _CONTENTS.items():
+        if all(re.search(pattern, text, re.IGNORECASE | re.MULTILINE) for pattern in patterns):
+            return kind
+    return None
 
 
 def _files_in(folder: Path) -> Iterator[tuple[str, Path]]:

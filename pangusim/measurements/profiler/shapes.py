@@ -102,6 +102,7 @@ def _grouped_product(kernel: Kernel, left: Shape, right: Shape, result: Shape) -
     return Product(m, n, tokens / groups, groups, weight_grad=True) if groups and not rest else None
 
 
+@lru_cache(maxsize=2**15)
 def product_of(kernel: Kernel) -> Product | None:
     """The product that a matmul or a grouped matmul computes. None if its shapes are absent or do not agree."""
     if not (found := matrices(kernel)) or min(map(len, found)) < 2:
