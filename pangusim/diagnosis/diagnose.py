@@ -1,6 +1,6 @@
 """`diagnose_run`: from a scenario and a profile of its run to what explains the difference."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -32,7 +32,7 @@ def _missing(ranks: list[Rank], expected: Expected) -> Iterator[str]:
         )
     if alone := [own[0].number for own in by_stage(ranks).values() if len(own) == 1 and len(ranks) > 1]:
         yield f"No other rank of the same stage was profiled, so the speed of {named(alone)} is not judged."
-    parts = (
+    parts: tuple[tuple[Callable[[Rank], object], str, str], ...] = (
         (lambda rank: rank.times, "step_trace_time.csv or kernel times", "the step and its idle time are not known"),
         (lambda rank: rank.has_kernels, "kernel table", "operators are not compared"),
         (

@@ -13,8 +13,9 @@ from pangusim.diagnosis.expected import CATEGORIES, LAYER_TRAFFIC, Expected
 from pangusim.diagnosis.finding import Finding, delay_s, step_with_s
 from pangusim.diagnosis.observed import Rank, by_stage, predicted_categories_s
 
-MAX_FOREIGN_SHARE = 0.25
-"""If more of the matmul and attention time than this has shapes that no operator has, the job is another one."""
+MAX_FOREIGN_SHARE, MAX_REPLACED_SHARE = 0.25, 0.04
+"""If more of the matmul and attention time than the first has shapes that no operator has, the job is another one.
+The second is enough if that share of the estimate's operators has no kernel either."""
 SLOW_KERNEL, SLOW_COMPUTE, SLOW_TRAFFIC, OTHER_CALLS = 1.2, 1.06, 1.25, 1.1
 """The least ratio to the estimate at which a kernel, all compute, a dimension's traffic or a count is named."""
 _SHAPED = {"gemm": "matmul", "grouped_gemm": "grouped matmul", "attention": "attention"}
@@ -37,7 +38,9 @@ def other_job(
     shaped = [row for row in rows if row["kind"] in _SHAPED]
     foreign = [row for row in shaped if row["block"] == UNMATCHED]
     share = sum(row["measured_s"] for row in foreign) / (sum(row["measured_s"] for row in shaped) or 1)
-    if share > MAX_FOREIGN_SHARE:
+    absent_s = sum(row["predicted_s"] for row in shaped if not row["matched"])
+    absent = absent_s / (sum(row["predicted_s"] for row in shaped) or 1)
+    if share > MAX_FOREIGN_SHARE or min(share, absent) > MAX_REPLACED_SHARE:
         example = f"{foreign[0]['operator']} {foreign[0]['shape'].get('inputs', '')}".strip()[:80]
         signs.append(f"No operator has the shapes of {share:.0%} of the matmul and attention time, such as {example}.")
     if signs:
@@ -128,7 +131,7 @@ def _slow_vector_kernels(ranks: list[Rank], expected: Expected) -> Iterator[tupl
         return
     for rank in ranks:
         over_s = (rank.matched.time_s - rank.predicted(expected.predicted_s)) / len(ranks)
-        for row in np.flatnonzero(rows * rank.matched.time_s):
+        for row in np.flatnonzero(rows * rank.matched.time_s).tolist():
             kernels = ", ".join(sorted(rank.matched.types[row])[:_LISTED])
             excess_s[f"{expected.operators[row].name} ({kernels})"] += over_s[row]
         for name, own_s in unmatched_s(rank).items():

@@ -108,7 +108,7 @@ class Expected:
         table, scenario = self.estimate.operators, self.scenario
         runs = dict(zip(table["block"].unique(), self.pipeline.operator_runs(), strict=True))
         ideal = estimate(scenario.model_copy(update={"hardware": scenario.hardware.replaced(_PERFECT_LINKS)})).operators
-        ideal_s = dict(zip(ideal[["block", "operator", "pass"]].itertuples(index=False), ideal["seconds"], strict=True))
+        ideal_s = {(row["block"], row["operator"], row["pass"]): row["seconds"] for row in ideal.to_dict("records")}
         found = []
         for row in table.to_dict("records"):
             block, name, pass_name, shape = row["block"], row["operator"], row["pass"], row["shape"]

@@ -136,18 +136,24 @@ class Matcher:
                 yield (role,) if role in _BOTH_PASSES else (role, backward)
         yield "bytes", moved_bytes(kernel)
 
+    def _attention_keys(self, kernel: Kernel, backward: bool) -> Iterator[Key]:
+        scenario, shapes = self.expected.scenario, (*shapes_in(kernel.inputs), *shapes_in(kernel.outputs))
+        # The softmax statistics are [batch, heads, sequence, lanes], or [tokens, heads, lanes] if sequences are packed.
+        statistics = next((shape[:-1] for shape in shapes if len(shape) > 2 and shape[-1] == _SOFTMAX_LANES), ())
+        if len(statistics) == 3 and scenario.plan.cp == 1 and statistics[-1] != scenario.training.seq_len:
+            return
+        yield "query_values", math.prod(shapes[0]), backward
+        yield "queries", math.prod(statistics), backward
+        yield "attention_piece", backward
+
     def _kernel_keys(self, kernel: Kernel) -> Iterator[Key]:
         kind, backward = kind_of(kernel.type), "Grad" in kernel.type
         if kind == "vector":
             yield from self._vector_keys(kernel, backward)
-        elif kind == "permute" or not (shapes := shapes_in(kernel.inputs)):
+        elif kind == "permute" or not shapes_in(kernel.inputs):
             yield (kind,) if kind in ("gemm", "grouped_gemm") else (kind, backward)
         elif kind == "attention":
-            yield "query_values", math.prod(shapes[0]), backward
-            for shape in (*shapes, *shapes_in(kernel.outputs)):
-                if len(shape) > 2 and shape[-1] == _SOFTMAX_LANES:
-                    yield "queries", math.prod(shape[:-1]), backward
-            yield "attention_piece", backward
+            yield from self._attention_keys(kernel, backward)
         elif product := product_of(kernel):
             m, n, k, groups, weight_grad = product
             if kind == "gemm":
@@ -214,15 +220,15 @@ class Matcher:
             add(self._first(keys, stage), label, traffic.calls, traffic.elapsed_s, 0.0)
 
         operators = self.expected.operators
-        time_s, calls, tokens = np.zeros((3, len(operators)))
-        matched = Matched(time_s, calls, tokens, set(), defaultdict(set), dict(unmatched))
+        zeros = np.zeros(len(operators))
+        matched = Matched(zeros, zeros.copy(), zeros.copy(), set(), defaultdict(set), dict(unmatched))
         for key, (own_calls, own_s, own_tokens) in totals.items():
             rows = [row for row in self._rows[key] if self.expected.calls[row, stage]]
             by_time, by_calls = self.expected.predicted_s[rows, stage], self.expected.calls[rows, stage]
             by_calls = by_calls / by_calls.sum() * [operators[row].one_kernel for row in rows]
-            time_s[rows] += own_s * by_time / by_time.sum()
-            calls[rows] += own_calls * by_calls
-            tokens[rows] += own_tokens * by_calls
+            matched.time_s[rows] += own_s * by_time / by_time.sum()
+            matched.calls[rows] += own_calls * by_calls
+            matched.tokens[rows] += own_tokens * by_calls
             matched.shared.update(rows if len(rows) > 1 else ())
             for row in rows:
                 matched.types[row] |= types[key]

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 
 import numpy as np
 from scipy.optimize import brentq
@@ -29,16 +29,16 @@ def _outliers(values: Mapping[Rank, float], least: float) -> dict[Rank, float]:
     The lower median stands for the stage, so up to half of its ranks can be found. Far means by the factor `least`,
     and by several times the spread of all ranks if there are enough to show one.
     """
-    ratios, deviations = {}, []
+    ratios, deviations = dict[Rank, float](), []
     for ranks in by_stage([rank for rank, value in values.items() if value > 0]).values():
         if len(ranks) > 1:
             own = np.array([values[rank] for rank in ranks])
-            lower_half = np.sort(own)[: (len(own) + 1) // 2]
-            ratios |= dict(zip(ranks, (own / lower_half[-1]).tolist(), strict=True))
-            deviations += np.log(own / lower_half[-1]).tolist()
+            own /= median_low(own)
+            ratios |= dict(zip(ranks, own.tolist(), strict=True))
+            deviations += np.log(own).tolist()
     # A slow rank only adds to the upper half, so the smaller deviations show the spread of healthy ones.
-    sizes = sorted(abs(deviation) for deviation in deviations if deviation)
-    sigma = _MAD_TO_SIGMA * sizes[(len(sizes) - 1) // 2] if len(sizes) >= MIN_RANKS_FOR_SPREAD else 0.0
+    sizes = [abs(deviation) for deviation in deviations if deviation]
+    sigma = _MAD_TO_SIGMA * median_low(sizes) if len(sizes) >= MIN_RANKS_FOR_SPREAD else 0.0
     limit = max(least, math.exp(min(OUTLIER_SIGMAS * sigma, 2 * math.log(least))))
     return {rank: ratio for rank, ratio in ratios.items() if ratio > limit}
 

@@ -75,6 +75,8 @@ class Diagnosis(Result):
         if self.measured_s is not None:
             change = self.measured_s / self.predicted_s - 1
             step = f"A step takes {self.measured_s:,.3f} s against {self.predicted_s:,.3f} s estimated ({change:+.0%})."
+        if not self.findings and self.measured_s and self.measured_s < self.estimate.step_time_range_s[0]:
+            return f"{step} That is below the estimate's range: check that the profile covers a whole step."
         if not self.findings:
             return f"{step} Nothing stands out{' in what the profile has' if self.missing else ''}."
         return f"{step} {self.findings[0].title}."

@@ -77,7 +77,9 @@ def _step_section(result: Diagnosis) -> Section:
     blocks.append(Table("categories", "The step by category", frame, {"category": Column("Category"), **_SIDES}))
     if len(result.stages) > 1:
         stages = pd.DataFrame(stage_rows(result))
-        columns = {name: Column(name.capitalize(), "" if name in ("Stage", "ranks") else _SECONDS) for name in stages}
+        columns = {
+            name: Column(name.capitalize(), "" if name in ("Stage", "ranks") else _SECONDS) for name in stages.columns
+        }
         blocks.append(Table("stages", "Seconds a step by pipeline stage", stages, columns))
     return Section("Where the time went", blocks)
 

@@ -139,6 +139,15 @@ def test_the_real_profile():
 
 
 @needs_third_party
+@pytest.mark.parametrize(
+    "changes",
+    [{"model.intermediate_size": 4096}, {"training.seq_len": 2048, "plan.micro_batch": 2}, {"plan.tp": 2}],
+)
+def test_the_real_profile_is_not_of_a_similar_job(changes):
+    assert diagnose_run(load_scenario(REAL_JOB, changes), REAL).findings[0].cause == "other_job"
+
+
+@needs_third_party
 @pytest.mark.parametrize("file", sorted(THIRD_PARTY.glob("samples/ascend_*")), ids=lambda file: file.name)
 def test_other_layouts_add_up(file):
     assert_adds_up(diagnose_run(REAL_JOB, file))

@@ -65,7 +65,8 @@ def _large_transfers(link: dict[str, Any]) -> list[tuple[float, float, float]]:
 def read_communication(path: Path) -> tuple[list[Traffic], dict[str, Transfers]]:
     """The traffic of a step by collective and group, and its large transfers by kind of link."""
     steps = parse_json(read_text(path, MAX_JSON_BYTES), str(path), _AGAIN)
-    elapsed_s, transfers = defaultdict(list), defaultdict(list)
+    elapsed_s = defaultdict(list)
+    transfers: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
     try:
         for step in steps.values():
             for name, call in (*step.get("p2p", {}).items(), *step["collective"].items()):

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -41,7 +42,9 @@ def _as_written(path: Path) -> pd.DataFrame | None:
     """The table through pandas' fast parser, or None if it is not as the profiler writes it."""
     with open_input(path) as file:
         titles = file.readline(_MAX_HEADER_BYTES).decode(errors="replace").split(",")
-        names = {index: _OURS[column_name(title)] for index, title in enumerate(titles) if column_name(title) in _OURS}
+        names: dict[Any, str] = {
+            index: _OURS[column_name(title)] for index, title in enumerate(titles) if column_name(title) in _OURS
+        }
         if "duration_us" not in names.values() or len(set(names.values())) < len(names):
             return None
         try:
@@ -65,7 +68,7 @@ def _as_saved(path: Path) -> pd.DataFrame:
     if path.stat().st_size > MAX_TABLE_BYTES:
         message = "is damaged, or is not as the profiler wrote it"
         raise InputError(Problem(message, "copy or export it again", place=str(path)))
-    table, columns = read_table(path), {}
+    table, columns = read_table(path), dict[str, Any]()
     needed_column(table, *_TITLES["duration_us"])
     for name, titles in _TITLES.items():
         if (index := table.column(*titles)) is None:
