@@ -16,7 +16,7 @@ from pangusim.spec.rules import plan_problems
 from pangusim.spec.scenario import Scenario
 
 _KEYS_THAT_HARDWARE_LIMITS = ("training.precision", "plan.dispatcher")
-_OPTION_KEYS = ("plan.recompute", "plan.swap", "plan.overlap")
+_OPTION_KEYS = ("plan.recompute", "plan.recompute_rest", "plan.swap", "plan.overlap")
 _SECTIONS = ("model", "cluster", "training", "plan", "routing", "software")
 
 
@@ -46,14 +46,23 @@ class Draft:
         self.notes: list[str] = []
         self.not_understood: list[str] = []
         self._unknown: dict[str, Unknown] = {}
-        self._whole_model = "model" in changes
-        if self._whole_model:
-            given = load_model(self.changes.pop("model"), Document(None), ("model",))
-            self.values = {f"model.{k}": v for k, v in given.model_dump(exclude_defaults=True).items()}
+        self.has_whole_model = False
+        """Whether a preset or a config gives the model, so that flags do not."""
+        if "model" in changes:
+            self.use_model(self.changes.pop("model"))
 
-    def put(self, key: str, read: Callable[[], Any]) -> None:
-        """Set the key to what `read` returns. None leaves it out, and `Unknown` is kept for `finish` to report."""
-        replaced = self._whole_model and key.startswith("model.")
+    def use_model(self, source: object) -> None:
+        """Take the whole model from a preset, a file or a mapping."""
+        given = load_model(source, Document(None), ("model",))
+        self.values |= {f"model.{key}": value for key, value in given.model_dump(exclude_defaults=True).items()}
+        self.has_whole_model = True
+
+    def put(self, key: str, read: Callable[[], Any], *, over_named_model: bool = False) -> None:
+        """Set the key to what `read` returns. None leaves it out, and `Unknown` is kept for `finish` to report.
+
+        A model that is given whole keeps its own keys, unless `over_named_model`.
+        """
+        replaced = self.has_whole_model and key.startswith("model.") and not over_named_model
         try:
             value = read()
         except Unknown as error:
@@ -89,6 +98,11 @@ class Draft:
         data = {k.removeprefix("model."): v for k, v in keys if k.startswith("model.") and v is not None}
         return validate(Model, data, Document(data, self.name), ("model",))
 
+    def has_experts(self) -> bool:
+        """Whether the model has routed experts, as far as is known."""
+        key = "model.n_routed_experts"
+        return key in self._unknown or bool(self.get(key))
+
     def data_parallel(self) -> int:
         """The data-parallel size that the device count and the parallel sizes imply."""
         split = self.size("plan.tp") * self.size("plan.cp") * self.size("plan.pp")
@@ -98,6 +112,11 @@ class Draft:
         """Record, once, something that was assumed or approximated."""
         if text not in self.notes:
             self.notes.append(text)
+
+    def caveat(self, text: str) -> None:
+        """Record an approximation so large that the model keeps it, and every estimate repeats it."""
+        self.note(text)
+        self.values["model.caveats"] = list(dict.fromkeys([*self.values.get("model.caveats", ()), text]))
 
     def assume_hardware(self, framework: Framework) -> None:
         """Take the framework's usual hardware, with a note, if none has been named."""

@@ -24,28 +24,24 @@ ALIASES = {
     "index-topk": "dsa-indexer-topk",
     "use-mc2": "use-ascend-mc2",
     "use-custom-fsdp": "use-megatron-fsdp",
+    "virtual-pipeline-model-parallel-size": "num-virtual-stages-per-pipeline-rank",
+    "hybrid-override-pattern": "hybrid-layer-pattern",
+    "index-topk-freq": "dsa-indexer-topk-freq",
+    "index-skip-topk-offset": "dsa-indexer-skip-topk-offset",
+    "mamba-d-conv": "linear-conv-kernel-dim",
+    "enable-mhc-connections": "enable-mhc",
+    "mhc-num-residual-streams": "hc-mult",
+    "cuda-graph-scope": "cuda-graph-modules",
     "fix-router": "moe-router-force-load-balancing",
 }
 """MindSpeed's and older spellings, with the one that is read."""
 
-_NO_EFFECT = re.compile(
-    # Learning rate, initialisation and losses.
-    r"(^|-)(lr|seed|init|initialization|decay|eps|epsilon|coeff|loss-scale|scaling-factor|hysteresis)($|-)"
-    r"|^(adam|clip|yarn|rotary|rope-(scal|type|theta)|beta|mscale|seq-aux|norm-topk|router-gating|no-shared)"
-    r"|-freq-factor$|position-embedding|^use-rotary|softmax|amax|layernorm-1p|-offset$|mtp-loss|scalar$"
-    # Data, checkpoints, evaluation and logs.
-    r"|(^|-)(data|dataset|tokenizer|tokens?-(id|per)|ckpt|load|save|eval|log|logging|tensorboard|wandb)($|-)"
-    r"|^(train-|split$|vocab-|merge-|num-workers|dataloader|mock|exit|finetune|stage$|prompt|is-instr|eod)"
-    r"|^(tiktoken|calculate-per-token|timing|profile|no-mmap|no-check|check-|rerun|auto-detect|dist-|trust|override|no-create|no-one)"
-    # Settings that every run has.
-    r"|^(distributed-(backend|timeout)|use-mcore|transformer-impl|model-type|enable-experimental|use-glm)"
-    r"|^moe-router-(score|enable-expert-bias|bias|dtype)|^moe-(token-drop|input-jitter|per-layer)"
-    r"|^(make-vocab-size|moe-flex-dispatcher|moe-enable-deepep|kv-head-repeat|attention-mask-type|cp-attention-mask)"
-    # Fused kernels, which every estimate assumes.
-    r"|^use-fused-|^(moe-router|cross-entropy-loss|gemm-gradient-accumulation)-fusion|^cross-entropy-fusion"
-    r"|^(no-bias-(gelu|dropout)-fusion|mla-fa-without-pad|moe-permutation-async-comm|no-async-tensor|delay-wgrad)"
-)
-_MOE_ONLY = re.compile(r"moe|expert|first-k-dense")
+_NEGATED = {
+    "add-bias-linear": "disable-bias-linear",
+    "overlap-p2p-comm": "no-overlap-p2p-communication",
+    "gradient-accumulation-fusion": "no-gradient-accumulation-fusion",
+}
+"""Settings that are on by default, each with the switch that turns it off."""
 
 
 class Flag(NamedTuple):
@@ -63,16 +59,45 @@ def canonical(flag: str) -> str:
     return ALIASES.get(name, name)
 
 
+def flag_of(value: object, line: int = 0) -> Flag:
+    """The flag that a YAML value stands for."""
+    return Flag(tuple(map(str, value)) if isinstance(value, list) else (str(value),), line=line)
+
+
 class Flags:
     """A command's flags, by canonical name. It remembers which ones were asked for.
 
-    Each method that reads a flag raises `Unknown` if the file does not determine its value.
+    A switch may have a value, as in YAML and ms-swift: `true` passes it, and `false` does not. Each method that reads
+    a flag raises `Unknown` if the file does not determine its value. Messages put `prefix` before a name.
     """
 
-    def __init__(self, flags: Mapping[str, Flag], file: str = "") -> None:
-        self.flags = dict(flags)
+    def __init__(self, flags: Mapping[str, Flag], file: str = "", prefix: str = "--") -> None:
+        self.flags: dict[str, Flag] = {}
+        self._off: set[str] = set()
         self._file = file
+        self._prefix = prefix
         self._read: set[str] = set()
+        for name, flag in flags.items():
+            self._add(name, flag)
+
+    def _add(self, name: str, flag: Flag) -> None:
+        value = "".join(flag.values[:1]).strip("'\"").lower()
+        if value != "false":
+            self.flags[name] = flag._replace(values=()) if value == "true" else flag
+            return
+        self._off.add(name)
+        if name in _NEGATED:
+            self.flags[_NEGATED[name]] = flag._replace(values=())
+
+    def set_defaults(self, defaults: Mapping[str, object]) -> None:
+        """Pass each of these flags, unless it is already passed or switched off."""
+        self.fill_from(Flags({canonical(name): flag_of(value) for name, value in defaults.items()}))
+
+    def fill_from(self, other: "Flags") -> None:
+        """Take over the flags of a file that this command reads, where the command does not set them itself."""
+        own = self._off | self.flags.keys()
+        self.flags |= {name: flag._replace(line=0) for name, flag in other.flags.items() if name not in own}
+        self._off |= other._off - own
 
     @classmethod
     def parse(cls, words: Iterable[str], file: str = "", lines: Mapping[str, int] | None = None) -> "Flags":
@@ -92,7 +117,7 @@ class Flags:
     def fault(self, name: str, cause: str) -> Unknown:
         """The error to raise for a flag that cannot be used, placed at its line. `cause` follows its name."""
         line = self.flags[name].line if name in self.flags else 0
-        return Unknown(f"--{name} {cause}", f"{self._file}:{line}" if line else "")
+        return Unknown(f"{self._prefix}{name} {cause}", f"{self._file}:{line}" if line else "")
 
     def on(self, *names: str) -> bool:
         """Whether any of these flags is passed."""
@@ -101,6 +126,19 @@ class Flags:
         if passed and all(self.flags[name].doubt for name in passed):
             raise self.fault(passed[0], f"depends on {self.flags[passed[0]].doubt}")
         return bool(passed)
+
+    def is_off(self, name: str) -> bool:
+        """Whether the switch is set to false."""
+        return name in self._off
+
+    def unchecked(self, *names: str) -> dict[str, str]:
+        """Those of these flags that may be passed, each with the known part of its values. It never raises."""
+        self._read.update(names)
+        return {name: known_part(" ".join(self.flags[name].values)).strip() for name in names if name in self.flags}
+
+    def spelt(self, name: str) -> str:
+        """A flag that is passed, with the start of its values, for a message."""
+        return f"--{name} {self.unchecked(name)[name][:40]}".strip()
 
     def text(self, name: str, default: str = "", *, whole: bool = False) -> str:
         """The first value or, if `whole`, all of them, without the quotes that survived the shell."""
@@ -153,10 +191,6 @@ class Flags:
             raise self.fault(name, f"is {text[:40]!r}, not a whole number from {least} to {MAX_DIMENSION:,}")
         return int(text)
 
-    def unread(self, moe: bool) -> list[str]:
-        """Flags that were never looked at and are not known to leave speed and memory alone."""
-        return [
-            name
-            for name in self.flags
-            if name not in self._read and not _NO_EFFECT.search(name) and (moe or not _MOE_ONLY.search(name))
-        ]
+    def unread(self) -> list[str]:
+        """The flags that were never looked at."""
+        return [name for name in self.flags if name not in self._read]

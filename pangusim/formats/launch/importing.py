@@ -1,4 +1,4 @@
-"""`import_scenario`: a launch script, a training log or a MindFormers YAML as a scenario."""
+"""`import_scenario`: a launch script, a training log or a job's YAML as a scenario."""
 
 import re
 from collections.abc import Mapping
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from pangusim.errors import InputError, Problem
 from pangusim.formats.launch.draft import Draft
+from pangusim.formats.launch.jobs import read_job_yaml
 from pangusim.formats.launch.log import LoggedTiming, is_megatron_log, logged_timing, read_megatron_log
-from pangusim.formats.launch.mindformers import read_mindformers
 from pangusim.formats.launch.script import read_launch_script
 from pangusim.io.documents import read_document
 from pangusim.io.files import read_text
@@ -69,8 +69,8 @@ def _read_draft(path: Path, changes: Mapping[str, Any]) -> tuple[Draft, LoggedTi
     if not text.startswith("#!") and path.suffix.lower() != ".sh":
         if is_megatron_log(text):
             return read_megatron_log(text, str(path), changes), logged_timing(text)
-        if path.suffix.lower() in (".yaml", ".yml", ".json") or re.search(r"(?m)^parallel_config *:", text):
-            return read_mindformers(read_document(path), changes), None
+        if path.suffix.lower() in (".yaml", ".yml", ".json") or re.search(r"(?m)^(parallel_config|\w*ARGS) *:", text):
+            return read_job_yaml(read_document(path), text, changes), None
     return read_launch_script(text, str(path), changes), None
 
 
@@ -81,7 +81,7 @@ def import_scenario(
     devices: int | str | None = None,
     changes: Mapping[str, Any] | None = None,
 ) -> ImportedScenario:
-    """Read a Megatron or MindSpeed-LLM launch script or log, or a MindFormers YAML. Nothing in the file is run.
+    """Read a script, log or YAML of Megatron, MindSpeed-LLM, ms-swift or MindFormers. Nothing in the file is run.
 
     `hardware` names the profile that the job runs on, and `devices` replaces the file's device count. `changes` sets
     dotted scenario keys, and what follows from them: a new `plan.pp` divides the layers again.

@@ -5,9 +5,10 @@ import statistics
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pangusim.formats.launch.draft import Draft, Unknown
+from pangusim.formats.launch.draft import Draft
 from pangusim.formats.launch.flag_sets import flags_of, framework_whose_flags
 from pangusim.formats.launch.flags import Flag, Flags, canonical
+from pangusim.formats.launch.jobs import devices_among
 from pangusim.formats.launch.shell_words import RESERVED
 
 WARM_UP_SHARE = 0.1
@@ -19,14 +20,11 @@ _BATCH = re.compile(r"global batch size:\s*(\d{1,9})\s*\|")
 _PEAK_MEMORY = re.compile(r"max allocated:\s*(\d{1,9}(?:\.\d+)?)")
 _PADDED_VOCABULARY = re.compile(r"padded vocab \(size: \d+\) with \d+ dummy tokens \(new size: (\d+)\)")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_STORED_AS = {
-    "fp8": "fp8-format",
-    "virtual-pipeline-model-parallel-size": "num-virtual-stages-per-pipeline-rank",
-}
-_NEGATED = {"add-bias-linear": "disable-bias-linear", "overlap-p2p-comm": "no-overlap-p2p-communication"}
-# A dump lists every default too, so only switches that are on and sound costly are reported.
-_COSTLY = re.compile(r"overlap|recompute|offload|swap|fsdp|zero-memory|tp-2d|mc2|defer|delay|fp4|quant|lora")
-_ON_BY_DEFAULT = re.compile(r"tp-comm-|cpu-offloading-|overlap-p2p-comm|torch-fsdp2-")
+_STORED_AS = {"fp8": "fp8-format"}
+# A dump lists every default too. So of the arguments that nothing is known of, only switches that are on and sound
+# costly are reported.
+_COSTLY = re.compile(r"overlap|recompute|offload|swap|fsdp|zero-memory|tp-2d|mc2|defer|delay|fp4|quant")
+_ON_BY_DEFAULT = re.compile(r"tp-comm-|cpu-offloading-|torch-fsdp2-")
 
 
 class LoggedTiming(NamedTuple):
@@ -64,19 +62,12 @@ def is_megatron_log(text: str) -> bool:
 def _flags(arguments: Mapping[str, tuple[str, int]]) -> dict[str, Flag]:
     flags = {}
     for name, (value, line) in arguments.items():
-        word = value.lower()
-        if word == "false" and name in _NEGATED:
-            flags[_NEGATED[name]] = Flag((), line=line)
-        elif word not in ("false", "none", "", "[]", "set()"):
+        if value.lower() not in ("none", "", "[]", "set()"):
             plain = re.sub(r"^[A-Za-z]+\.(?=[a-z])", "", value)  # torch.bfloat16, AttnBackend.auto
-            flags[_STORED_AS.get(name, canonical(name))] = Flag(() if word == "true" else (plain,), line=line)
+            flags[_STORED_AS.get(name, canonical(name))] = Flag((plain,), line=line)
+    if arguments.get("schedules-method", ("",))[0] == "dualpipev":  # It overlaps transfers whatever Megatron stores.
+        flags.pop("overlap-p2p-comm", None)
     return flags
-
-
-def _devices(flags: Flags) -> int:
-    if flags.on("world-size"):
-        return flags.size("world-size")
-    raise Unknown("world_size is not in the log")
 
 
 def logged_timing(text: str) -> LoggedTiming | None:
@@ -110,11 +101,11 @@ def read_megatron_log(text: str, name: str, changes: Mapping[str, Any]) -> Draft
     flags = Flags(given, name)
     framework = framework_whose_flags(lambda flag_set: not flag_set.logged_arguments.isdisjoint(arguments))
     draft.assume_hardware(framework)
-    draft.put("cluster.devices", lambda: _devices(flags))
+    draft.put("cluster.devices", lambda: devices_among(flags))
     unread = flags_of(framework).reader(flags, draft).read()
     draft.not_understood += [
         f"--{flag}"
         for flag in unread
-        if not given[flag].values and _COSTLY.search(flag) and not _ON_BY_DEFAULT.match(flag)
+        if not flags.flags[flag].values and _COSTLY.search(flag) and not _ON_BY_DEFAULT.match(flag)
     ]
     return draft

@@ -1,6 +1,7 @@
 """What is particular to writing Megatron-LM's flags."""
 
-from pangusim.formats.launch.read_flags import MEGATRON_MODULES, SHARDING
+from pangusim.formats.launch.read_flags import SHARDING
+from pangusim.formats.launch.read_memory_flags import MEGATRON_MODULES
 from pangusim.formats.launch.write_flags import FlagWriter
 from pangusim.formats.launch.write_model_flags import Arguments
 from pangusim.spec.frameworks.core import SPARSE_TYPES, halves_master_weights, has_attention

@@ -294,7 +294,7 @@ def read_mindformers(document: Document, changes: Mapping[str, Any]) -> Draft:
     """A draft scenario from a graph-mode YAML, with the user's `changes`."""
     data = strict(document)
     if not isinstance(data, dict) or "parallel_config" not in data:
-        message = "has no parallel_config, so it is not a MindFormers graph-mode YAML"
+        message = "has neither Megatron's flags, an FSDP2 job nor the parallel_config of a MindFormers graph-mode YAML"
         remedy = "the PyNative schema is not read, and a pangusim scenario needs no import"
         raise InputError(Problem(message, remedy, place=document.name))
     draft = Draft(document.name, changes)

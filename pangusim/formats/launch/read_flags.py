@@ -1,15 +1,20 @@
 """The job, plan and software settings that Megatron or MindSpeed-LLM takes from its flags."""
 
 import contextlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
 from pangusim.formats.launch.draft import Draft, Unknown
+from pangusim.formats.launch.flag_effects import note_effects
 from pangusim.formats.launch.flags import Flags
 from pangusim.formats.launch.read_layout_flags import read_layout, read_vpp
+from pangusim.formats.launch.read_memory_flags import read_memory_flags
 from pangusim.formats.launch.read_model_flags import read_model_flags
+from pangusim.formats.launch.read_task_flags import note_other_tasks
+from pangusim.formats.launch.read_training_keys import read_training_keys
 
 # Scenario value: flag. Export writes the same flags.
 SIZE_FLAGS = {
@@ -17,18 +22,6 @@ SIZE_FLAGS = {
     "pp": "pipeline-model-parallel-size",
     "cp": "context-parallel-size",
 }
-MEGATRON_MODULES = ("core_attn", "mla_up_proj", "layernorm", "mlp", "moe", "moe_act", "shared_experts")
-MINDSPEED_MODULES = {
-    "moe_act": "recompute-activation-function",
-    "layernorm": "recompute-norm",
-    "mla_up_proj": "recompute-mla-up-proj",
-}
-MINDSPEED_SWAPS = {
-    "attention": "swap-attention",
-    "probs": "moe-unperm2-mem-optim-swap",
-    "optimizer": "swap-optimizer",
-}
-OFFLOAD_MODULES = {"attention": ("qkv_linear", "core_attn", "attn_proj"), "expert_input": ("expert_fc1",)}
 SHARDING = ("no_shard", "optim", "optim_grads", "optim_grads_params")
 
 _DISPATCHERS = {
@@ -46,12 +39,17 @@ _CP_STYLES = {
     }.items()
     for name in names.split()
 }
+_ULYSSES_SIZES = ("hierarchical-context-parallel-sizes", "ulysses-degree-in-cp")
+_OPTIMIZERS = {"adam": "adam", "muon": "muon", "dist_muon": "muon", "adaptive_muon": "muon"}
+_MOE_OVERLAPS = (
+    "moe-alltoall-overlap-comm",
+    "moe-allgather-overlap-comm",
+    "overlap-dispatch-backward-with-experts-wgrad",
+)
 _APPROXIMATIONS = {
     "mla-zero-memory": "is taken as recomputing mla_up_proj",
     "virtual-optimizer": "is taken as swapping the whole optimizer",
-    "use-precision-aware-optimizer": "also halves the master weights, which the estimate keeps in fp32",
-    "reset-attention-mask": "makes attention cheaper on packed documents; whole sequences are costed",
-    "spec": "names layer code that is not read: the model comes from the other flags",
+    "tp-2d": "is taken as ordinary tp with sequence parallelism, which sends more",
     "balanced-moe-experts": "is taken as dynamic placement with replicas of hot experts",
 }
 
@@ -65,6 +63,8 @@ class FlagReader(ABC):
 
     ring_always_overlaps: ClassVar[bool]
     """Whether ring attention overlaps its traffic without a flag that asks for it."""
+    router_is_biased: ClassVar[bool]
+    """Whether the router has a bias when the other linear layers do."""
 
     def __init__(self, flags: Flags, draft: Draft) -> None:
         self.flags = flags
@@ -72,7 +72,7 @@ class FlagReader(ABC):
 
     def read(self) -> list[str]:
         """Fill the draft, whose `cluster.devices` is already set. Returns the flags that were not understood."""
-        read_model_flags(self.flags, self.draft)
+        self.read_model()
         self.read_plan()
         self.read_training()
         self.read_routing()
@@ -81,7 +81,13 @@ class FlagReader(ABC):
             with contextlib.suppress(Unknown):
                 if applies():
                     self.draft.note(note)
-        return self.flags.unread(moe="num-experts" in self.flags.flags)
+        note_other_tasks(self.flags, self.draft)
+        return note_effects(self.flags.unread(), self.flags, self.draft)
+
+    def read_model(self) -> None:
+        """Set the `model` keys."""
+        read_model_flags(self.flags, self.draft, router_is_biased=self.router_is_biased)
+        read_training_keys(self.flags, self.draft)
 
     @abstractmethod
     def fuses_attention_by_default(self) -> bool:
@@ -108,12 +114,10 @@ class FlagReader(ABC):
         put("plan.schedule", lambda: flags.choice("schedules-method", schedules, "none"))
         put("plan.vpp", lambda: read_vpp(flags, draft))
         put("plan.layout", lambda: read_layout(flags, draft))
-        put("plan.sequence_parallel", lambda: flags.on("sequence-parallel"))
+        put("plan.sequence_parallel", lambda: flags.on("sequence-parallel", "tp-2d"))
         put("plan.zero", self.zero)
         self.put_for_experts("plan.dispatcher", self.dispatcher, "alltoall")
-        put("plan.recompute", lambda: self.recompute()[0])
-        put("plan.recompute_layers", lambda: self.recompute()[1] if draft.get("plan.recompute") else "all")
-        put("plan.swap", self.swap)
+        read_memory_flags(flags, draft)
         put("plan.overlap", self.overlap)
         moves = partial(flags.on, "enable-expert-placement", "balanced-moe-experts")
         self.put_for_experts("plan.placement", lambda: "dynamic" if moves() else "static", "static")
@@ -121,13 +125,13 @@ class FlagReader(ABC):
     def ulysses(self) -> int:
         """How many of the context-parallel ranks use Ulysses."""
         flags, cp = self.flags, self.draft.size("plan.cp")
+        if cp == 1:
+            flags.unchecked("context-parallel-algo", "cp-comm-type", *_ULYSSES_SIZES)
+            return 1
         name = "context-parallel-algo" if flags.on("context-parallel-algo") else "cp-comm-type"
         style = flags.choice(name, _CP_STYLES, "p2p")
-        levels, degree = (
-            flags.integers("hierarchical-context-parallel-sizes"),
-            flags.count("ulysses-degree-in-cp"),
-        )
-        if cp == 1 or style != "both":
+        levels, degree = flags.integers(_ULYSSES_SIZES[0]), flags.count(_ULYSSES_SIZES[1])
+        if style != "both":
             return cp if style == "ulysses" else 1
         if not (levels or degree):
             raise flags.fault(name, "mixes a ring with Ulysses, and does not say how")
@@ -155,66 +159,6 @@ class FlagReader(ABC):
         usual = self.flags.choice("moe-token-dispatcher-type", _DISPATCHERS, "allgather")
         return "hierarchical" if self.flags.on("moe-hierarchical-alltoallv") else usual
 
-    def modules(self) -> dict[str, int | None]:
-        """Each recomputed module, with how many layers of a chunk recompute it. None means every layer."""
-        flags = self.flags
-        named, found = flags.words("recompute-modules") or ["core_attn"], dict[str, int | None]()
-        if flags.text("recompute-granularity").lower() == "selective" or flags.on("recompute-activations"):
-            found = {name: None for name in named if name in MEGATRON_MODULES}
-            self.draft.not_understood += [f"--recompute-modules {n}" for n in named if n not in found]
-        for module, flag in MINDSPEED_MODULES.items():
-            if flags.on(flag):
-                found[module] = flags.count(f"{flag}-num-layers")
-        level = flags.choice("moe-zero-memory", {"disable": "", "level0": "0", "level1": "1"}, "disable")
-        if level == "1":
-            self.draft.note("--moe-zero-memory level1 is taken as level0, which frees less memory")
-        implied = {
-            "permute": level,
-            "moe_act": level,
-            "moe": flags.on("moe-layer-recompute"),
-            "mla_up_proj": flags.on("mla-zero-memory"),
-        }
-        found |= {module: None for module, on in implied.items() if on}
-        if flags.on("swap-attention") and (count := flags.count("recompute-num-layers")):
-            kinds = {layer.feed_forward for layer in self.draft.model().layers}
-            found |= {module: count for kind, module in (("dense", "mlp"), ("moe", "moe")) if kind in kinds}
-        return found
-
-    def recompute(self) -> tuple[str | list[str], str | int]:
-        """The values of `plan.recompute` and `plan.recompute_layers`."""
-        flags, modules = self.flags, self.modules()
-        count, block = flags.count("recompute-num-layers"), flags.text("recompute-method").lower() == "block"
-        if flags.text("recompute-granularity").lower() == "full" and not (block and count == 0):
-            if modules and block:
-                self.draft.note(f"recomputing {' and '.join(modules)} beside whole layers is left out")
-            return "full", self.per_chunk(count if block else None)
-        modules = {module: layers for module, layers in modules.items() if layers != 0}
-        if len(counts := set(modules.values())) > 1:
-            self.draft.note("modules are recomputed in different numbers of layers; the largest is taken for all")
-        return list(modules), self.per_chunk(None if None in counts else max(filter(None, counts), default=None))
-
-    def per_chunk(self, layers: int | None) -> str | int:
-        """A flag's count of recomputed layers as `plan.recompute_layers`, which counts them in one chunk."""
-        per_rank = self.flags.on("enable-recompute-layers-per-pp-rank")
-        if layers is None or not per_rank:
-            return "all" if layers is None else layers
-        chunks = 2 if self.draft.get("plan.schedule") == "dualpipe_v" else self.draft.size("plan.vpp")
-        if layers % chunks:
-            self.draft.note(f"{layers} recomputed layers a rank are rounded up to fill its {chunks} chunks alike")
-        return -(-layers // chunks)
-
-    def swap(self) -> list[str]:
-        """What is swapped to host memory."""
-        flags, named = self.flags, self.flags.words("offload-modules")
-        found = [option for option, flag in MINDSPEED_SWAPS.items() if flags.on(flag)]
-        if flags.on("fine-grained-activation-offloading"):
-            found += [option for option, modules in OFFLOAD_MODULES.items() if set(modules) & set(named)]
-            known = [module for modules in OFFLOAD_MODULES.values() for module in modules]
-            self.draft.not_understood += [f"--offload-modules {name}" for name in named if name not in known]
-        if flags.on("optimizer-cpu-offload", "virtual-optimizer"):
-            found.append("optimizer")
-        return found
-
     def overlap(self) -> list[str]:
         """The parallel dimensions whose traffic overlaps with compute."""
         flags, size = self.flags, self.draft.size
@@ -227,8 +171,14 @@ class FlagReader(ABC):
             "dp": flags.on("overlap-grad-reduce"),
             "pp": not flags.on("no-overlap-p2p-communication") and chunked,
             "ep": flags.on("overlap-moe-expert-parallel-comm", "moe-fb-overlap") and size("plan.ep") > 1,
+            "moe": flags.on(*_MOE_OVERLAPS, "moe-shared-expert-overlap") and size("plan.ep") > 1,
         }
-        if not flags.on("overlap-param-gather") and hidden["dp"] and size("plan.zero", 0):
+        if hidden["moe"] and not hidden["ep"] and not flags.on(*_MOE_OVERLAPS):
+            self.draft.note(
+                "--moe-shared-expert-overlap is taken as moe overlap, which also hides traffic behind the experts' "
+                "weight gradients"
+            )
+        if not flags.on("overlap-param-gather") and hidden["dp"] and size("plan.zero", 0) == 1:
             self.draft.note("without --overlap-param-gather only gradients overlap; the estimate hides both")
         if hidden["ep"] and size("plan.pp") > 1 and not chunked:
             self.draft.note("forward-backward overlap has no effect without virtual stages, and is left out")
@@ -239,11 +189,44 @@ class FlagReader(ABC):
         """Set the `training` keys."""
         flags, draft = self.flags, self.draft
         draft.put("training.seq_len", lambda: flags.size("seq-length"))
-        draft.put(
-            "training.global_batch",
-            lambda: flags.count("global-batch-size", 1) or draft.size("plan.micro_batch") * draft.data_parallel(),
-        )
+        draft.put("training.global_batch", self.global_batch)
         draft.put("training.precision", self.precision)
+        draft.put("training.optimizer", self.optimizer)
+        draft.put("training.document_len", self.document_len)
+
+    def global_batch(self) -> int:
+        """The sequences in a step. A batch that grows is taken at its final size."""
+        flags, draft = self.flags, self.draft
+        if steps := flags.words("step-batch-size-schedule"):
+            if not (found := re.fullmatch(r".+:([1-9]\d{0,7})", steps[-1], re.ASCII)):
+                raise flags.fault("step-batch-size-schedule", "does not end like 400B:1152")
+            return int(found[1])
+        return flags.count("global-batch-size", 1) or draft.size("plan.micro_batch") * draft.data_parallel()
+
+    def optimizer(self) -> str | None:
+        """The optimizer, or None for the default."""
+        name = self.flags.text("optimizer", "adam").lower()
+        if name not in _OPTIMIZERS:
+            self.draft.note(f"--optimizer {name[:40]} is costed as Adam, whose state may be larger")
+        return None if name == "adam" else _OPTIMIZERS.get(name)
+
+    def document_len(self) -> int | None:
+        """The length of the packed documents, which only MindSpeed's --fix-sub-seq-length states."""
+        flags, length = self.flags, self.flags.count("fix-sub-seq-length", least=-1) or 0
+        masks = flags.unchecked("reset-attention-mask", "dataloader-inter-document-masking", "neat-pack", "sft")
+        if masks and 0 < length <= self.draft.size("training.seq_len"):
+            return length
+        if masks:
+            self.note_packed_documents(f"--{next(iter(masks))}")
+        return None
+
+    def note_packed_documents(self, flag: str) -> None:
+        """Say that the documents' length is missing, unless the user gave it."""
+        if "training.document_len" not in self.draft.changes:
+            self.draft.note(
+                f"{flag} keeps attention inside packed documents, and whole sequences are costed; "
+                "`changes=training.document_len=N` gives their mean length"
+            )
 
     def precision(self) -> str:
         """The precision of the matmuls."""
@@ -298,12 +281,25 @@ class FlagReader(ABC):
         self.put_for_experts("software.fused_permute", lambda: flags.on(*fusions))
         put("software.grad_bytes", self.grad_bytes)
         put("software.moment_bytes", self.moment_bytes)
-        put("software.reuse_fp32_param", lambda: flags.on("reuse-fp32-param"))
+        put("software.reuse_fp32_param", lambda: flags.on("reuse-fp32-param") or self.stores_remainders())
+        put("software.master_bytes", lambda: 2 if self.is_narrow("main-params-dtype") else None)
+        put("software.split_cool_down", self.split_cool_down)
+
+    def split_cool_down(self) -> bool | None:
+        """Whether DualPipeV defers the weight gradients of its cool-down, or None under another schedule."""
+        deferred = self.flags.on("dualpipev-dw-detach")
+        return deferred if self.draft.get("plan.schedule") == "dualpipe_v" else None
+
+    def stores_remainders(self) -> bool:
+        """Whether the precision-aware optimizer keeps only the low 16 bits of each FP32 master weight."""
+        flags = self.flags
+        excluded = flags.on("fp16", "fp8-format", "optimizer-cpu-offload") or self.is_narrow("main-params-dtype")
+        return flags.on("use-precision-aware-optimizer") and not excluded
 
     def host(self) -> str:
         """How kernels are launched: `eager`, `tuned` (graphs of parts of a layer) or `graph`."""
         flags = self.flags
-        scope, graphs = flags.words("cuda-graph-scope"), flags.text("cuda-graph-impl", "none")
+        scope, graphs = flags.words("cuda-graph-modules"), flags.text("cuda-graph-impl", "none")
         if graphs == "none" and not flags.on("enable-cuda-graph", "external-cuda-graph"):
             return "eager"
         return "graph" if "full_iteration" in (*scope, graphs) else "tuned"
@@ -337,15 +333,12 @@ class FlagReader(ABC):
 
     def approximations(self) -> dict[str, Callable[[], object]]:
         """Notes on where the estimate differs from the run, each with a test of whether it applies."""
-        flags, get = self.flags, self.draft.get
+        flags = self.flags
         dropouts = ("attention-dropout", "hidden-dropout")
         return {f"--{flag} {text}": partial(flags.on, flag) for flag, text in _APPROXIMATIONS.items()} | {
             "dropout is on (0.1 unless set): the memory of its masks is not counted": lambda: [
                 name for name in dropouts if flags.number(name) != 0
             ],
-            "without --dualpipev-dw-detach the bubble is larger than estimated": lambda: (
-                not flags.on("dualpipev-dw-detach") and get("plan.schedule") == "dualpipe_v"
-            ),
             "the router is forced into balance, so a timing of this run has no expert imbalance": lambda: flags.on(
                 "moe-router-force-load-balancing"
             ),

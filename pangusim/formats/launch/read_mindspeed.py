@@ -27,12 +27,23 @@ class MindSpeedReader(FlagReader):
     """Reads flags with MindSpeed-LLM's defaults."""
 
     ring_always_overlaps = False
+    router_is_biased = False
 
     def fuses_attention_by_default(self) -> bool:
         return False
 
+    def ignores_moe_layer_freq(self) -> bool:
+        """Whether the flag asks for dense layers that MindSpeed-LLM would not build."""
+        frequency, beside_count = (
+            self.flags.text("moe-layer-freq", "1"),
+            self.flags.text("first-k-dense-replace", "0") != "0",
+        )
+        return self.is_moe() and ("[" in frequency or (frequency not in ("1", "-1") and not beside_count))
+
     def approximations(self) -> dict[str, Callable[[], object]]:
         return super().approximations() | {
+            "MindSpeed-LLM reads --moe-layer-freq only as a number beside --first-k-dense-replace, and otherwise gives "
+            "every layer experts; the estimate follows the flag": self.ignores_moe_layer_freq,
             "read as a MindSpeed script, where attention is unfused without --use-flash-attn; "
             "`changes=software.flash_attention=true` overrides that": lambda: not self.asks_for_flash_attention(),
             "without --mla-fa-without-pad, core attention is padded and slower than estimated": lambda: (

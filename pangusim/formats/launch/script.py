@@ -1,52 +1,39 @@
-"""A Megatron or MindSpeed-LLM launch script as a scenario."""
+"""A launch script as a scenario."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, takewhile
 from typing import Any
 
 from pangusim.errors import InputError, Problem
-from pangusim.formats.launch.draft import Draft, Unknown
-from pangusim.formats.launch.flag_sets import flags_of, framework_whose_flags
+from pangusim.formats.launch.draft import Draft
+from pangusim.formats.launch.flag_yaml import flags_in
 from pangusim.formats.launch.flags import Flags, canonical
+from pangusim.formats.launch.jobs import read_job
+from pangusim.formats.launch.launchers import launched_devices, launcher_flags
+from pangusim.formats.launch.named_models import beside
+from pangusim.formats.launch.read_fsdp2 import PROGRAM as FSDP2_PROGRAM
+from pangusim.formats.launch.read_swift import swift_devices, swift_task
 from pangusim.formats.launch.shell import Command, Script, merge_words
 from pangusim.formats.launch.shell_words import known_part, origins, unknown
-from pangusim.spec.frameworks import FRAMEWORKS
-from pangusim.spec.frameworks.framework import Framework
-from pangusim.spec.profiles import load_profile
+from pangusim.io.documents import read_document
 
 HARDWARE_COMMENT = "# pangusim hardware: "
+SETTING_COMMENT = "# pangusim set: "
 _TRAINING_FLAGS = {"num-layers", "hidden-size", "seq-length", "micro-batch-size", "global-batch-size"}
 _SIZE_DEFAULT = r"(?!CUDA_|NCCL_|HCCL_|\w*(PORT|RANK)=)\w+=\d+"
-_SHORT_OPTIONS = {"-N": "--nodes", "-n": "--ntasks", "-np": "--ntasks"}
-_SLURM_VARIABLES = {
-    "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
-    "ntasks": ("SLURM_NTASKS",),
-    "ntasks-per-node": ("SLURM_NTASKS_PER_NODE",),
-    "gpus-per-node": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
-}
 
 
-def _launcher_flags(words: Sequence[str], name: str, lines: Mapping[str, int]) -> Flags:
-    spelt_out = (re.sub(r"^-([Nn])(\d+)$", r"-\1 \2", word).split(" ", 1) for word in words)
-    return Flags.parse((_SHORT_OPTIONS.get(part, part) for parts in spelt_out for part in parts), name, lines)
+def _runs_fsdp2(words: Sequence[str]) -> bool:
+    return any(word.endswith(FSDP2_PROGRAM) for word in words)
 
 
-def _devices(launcher: Flags) -> int:
-    if launcher.on("worker-num"):
-        return launcher.size("worker-num")
-    for per_node, nodes in (("nproc-per-node", "nnodes"), ("num-gpus", "num-nodes")):
-        if launcher.on(per_node):
-            return launcher.size(per_node) * launcher.size(nodes, 1)
-    if launcher.on("ntasks"):
-        return launcher.size("ntasks")
-    if launcher.on("ntasks-per-node"):
-        return launcher.size("ntasks-per-node") * launcher.size("nodes")
-    raise Unknown("no launcher in the script says how many devices it uses")
-
-
-def _training_command(script: Script) -> list[str]:
+def _training_command(script: Script) -> Command:
     def marks(command: Command) -> int:
+        if swift_task(command.words) or _runs_fsdp2(command.words):
+            return len(_TRAINING_FLAGS)
         return len(_TRAINING_FLAGS & {canonical(word.partition("=")[0]) for word in command.words})
 
     found = [command for command in script.commands if marks(command) and command.words[0][:2] != "--"]
@@ -59,10 +46,10 @@ def _training_command(script: Script) -> list[str]:
     most = max(map(marks, found))
     found = [command for command in found if marks(command) == most]
     if all(command.words == found[0].words for command in found):
-        return found[0].words
+        return found[0]
     lines = " and ".join(dict.fromkeys(str(command.line) for command in found[:5]))
     doubt = unknown(f"which of the commands on line {lines} is meant")
-    return list(merge_words([command.words for command in found], doubt))
+    return found[0]._replace(words=list(merge_words([command.words for command in found], doubt)))
 
 
 def _flag_lines(text: str) -> dict[str, int]:
@@ -70,14 +57,29 @@ def _flag_lines(text: str) -> dict[str, int]:
     return {canonical(flag): n for n, line in lines for flag in re.findall(r"--[\w-]+", line.split("#")[0])}
 
 
-def _framework(flags: Flags, text: str, draft: Draft) -> Framework:
-    """The framework whose defaults apply: the one that the script shows signs of, or else the hardware's own."""
-    hardware = draft.get("cluster.hardware")
-    try:
-        own = FRAMEWORKS[load_profile(str(hardware)).hardware.stack.framework] if hardware else None
-    except InputError:  # finishing the draft reports this, with the scenario's other problems
-        own = None
-    return framework_whose_flags(lambda flag_set: flag_set.recognises_script(flags, text), own)
+def _settings(text: str, name: str) -> dict[str, Any]:
+    """The scenario keys in the script's comments, where an export keeps what no flag says."""
+    found = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.startswith(SETTING_COMMENT):
+            key, _, value = line.removeprefix(SETTING_COMMENT).partition("=")
+            try:
+                found[key.strip()] = json.loads(value)
+            except (ValueError, RecursionError):
+                remedy = 'write it like routing.skew="none", or remove the line'
+                raise InputError(Problem("is not KEY=VALUE in JSON", remedy, place=f"{name}:{number}")) from None
+    return found
+
+
+def _add_job_yaml(flags: Flags, words: Sequence[str], name: str) -> None:
+    """Add the settings of the YAML that FSDP2 or ms-swift is given. The command's own flags win."""
+    named = [*takewhile(lambda word: not word.startswith("--"), words), *flags.unchecked("config").values()]
+    for file in (known_part(word) for word in named if word.endswith((".yaml", ".yml"))):
+        if not (path := beside(name, file)):
+            raise InputError(
+                Problem(f"the job's settings are in {file}, which is not here", "put it beside the script", place=name)
+            )
+        flags.fill_from(flags_in(read_document(path), dotted=_runs_fsdp2(words)))
 
 
 def _note_unseen(script: Script, words: Sequence[str], draft: Draft) -> None:
@@ -97,29 +99,23 @@ def _note_unseen(script: Script, words: Sequence[str], draft: Draft) -> None:
 
 def read_launch_script(text: str, name: str, changes: Mapping[str, Any]) -> Draft:
     """A draft scenario from the script `name`, with the user's `changes`. The script is never run."""
-    draft, lines = Draft(name, changes), _flag_lines(text)
-    batch = " ".join(re.findall(r"(?m)^#SBATCH([^#\n]*)", text)).split()
-    job = _launcher_flags(batch, name, lines).flags
-    environment = {
-        variable: job[option].values[0]
-        for option, variables in _SLURM_VARIABLES.items()
-        for variable in variables
-        if option in job and job[option].values
-    }
-    script = Script(text, name, environment)
-    words = _training_command(script)
+    script, lines = Script(text, name), _flag_lines(text)
+    draft, command = Draft(name, {**_settings(text, name), **changes}), _training_command(script)
+    words, task = command.words, swift_task(command.words)
     # The launcher's own options come before the program.
-    start = next((i for i, word in enumerate(words) if word.endswith(".py")), 0)
-    launcher = _launcher_flags([*batch, *words[: start or None]], name, lines)
+    start = next((i for i, word in enumerate(words) if word.endswith(".py") or word == task), 0)
+    launcher = launcher_flags([*script.job_options, *words[: start or None]], name, lines)
     flags = Flags.parse(words[start:], name, lines)
     if not start:
-        flags.on("nproc-per-node", "nnodes", "node-rank", "master-addr", "master-port")
+        flags.unchecked("nproc-per-node", "nnodes", "node-rank", "master-addr", "master-port")
+    if task or _runs_fsdp2(words):
+        _add_job_yaml(flags, words[start:], name)
     if found := re.search(rf"(?m)^{HARDWARE_COMMENT}([\w.-]+)", text):
         draft.put("cluster.hardware", lambda: found[1])
-    framework = _framework(flags, text, draft)
-    draft.assume_hardware(framework)
-    draft.put("cluster.devices", lambda: _devices(launcher))
-    unread = flags_of(framework).reader(flags, draft).read()
-    draft.not_understood += [f"--{flag}" for flag in unread]
+    draft.put(
+        "cluster.devices",
+        partial(swift_devices, command.variables, name) if task else partial(launched_devices, launcher),
+    )
+    read_job(flags, text, draft, task)
     _note_unseen(script, words[start:], draft)
     return draft

@@ -10,6 +10,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from pangusim.errors import InputError, Problem
+from pangusim.formats.launch.launchers import launcher_flags, sbatch_options, slurm_variables
 from pangusim.formats.launch.shell_words import (
     MAX_VALUE_LENGTH,
     RESERVED,
@@ -32,6 +33,7 @@ Status = bool | str
 _ASSIGNMENT = re.compile(r"(\w+)(\[[^\]]*\])?(\+?)=(.*)", re.DOTALL)
 _COUNTER = re.compile(r"\s*([A-Za-z_]\w*)\s*(?:([-+*/%]?)=(?!=)(.*)|(\+|-)[-+]\s*)", re.DOTALL)
 _SILENT = ("echo", "printf", ":", "true", "set", "cd", "mkdir")
+_RUNS_ITS_INPUT = re.compile(r"\b(sbatch|bash|sh|ssh|srun)\b")
 _FLAG_START = re.compile(r"(?:^|\s+)(?=--[A-Za-z])")
 
 
@@ -40,6 +42,8 @@ class Command(NamedTuple):
 
     line: int
     words: list[str]
+    variables: Mapping[str, str]
+    """The script's variables at that point, with those that are set for this command alone."""
 
 
 class _Exit(Exception):
@@ -95,10 +99,12 @@ def merge_words(options: Sequence[Sequence[str]], doubt: str) -> tuple[str, ...]
 class Script(Expander):
     """A bash script, interpreted without running anything. `commands` lists what it would run."""
 
-    def __init__(self, text: str, name: str, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(self, text: str, name: str) -> None:
         super().__init__()
         self.name = name
-        self.variables = {key: (value,) for key, value in (environment or {}).items()}
+        self.job_options = sbatch_options(text)
+        """The options of the Slurm job that the commands run in."""
+        self.variables = slurm_variables(self.job_options)
         self.commands: list[Command] = []
         self._functions: dict[str, Node] = {}
         self._statements = 0
@@ -150,6 +156,8 @@ class Script(Expander):
                 before = dict(self.variables)
                 self._survives(partial(self._all, node.named_children))
                 self.variables = before
+            case "redirected_statement" if any(child.type == "heredoc_redirect" for child in node.children):
+                self._here_document(text)
             case "pipeline":
                 self._all(node.named_children)
                 return unknown(f"whether {text} succeeds")
@@ -207,11 +215,35 @@ class Script(Expander):
             self.variables |= {word: (unknown(f"read {word}"),) for word in words[1:]}
         elif name == "eval":
             self._nested(" ".join(words[1:]), line)
+        elif name == "sbatch" and (job := launcher_flags(words).flags.get("wrap")):
+            self._submit(" ".join(job.values[:1]), words, line)
         elif inner := next((b for a, b in pairwise(words) if a in ("-c", "-lc") and "--" in b), ""):
             self._nested(inner, line, words[: words.index(inner)])
         else:
-            self.commands.append(Command(line, words))
+            before = dict(self.variables)
+            self._all(child for child in node.children if child.type == "variable_assignment")
+            self._record(line, words)
+            self.variables = before
         return unknown(f"whether {known_part(name)} succeeds")
+
+    def _record(self, line: int, words: list[str]) -> None:
+        self.commands.append(Command(line, words, {name: "".join(value[:1]) for name, value in self.variables.items()}))
+
+    def _here_document(self, statement: str) -> None:
+        """A command with a here-document, which counts if it is a script: one that is run, or saved to be run."""
+        head, _, rest = statement.replace("\\\n", "").partition("\n")
+        body, line = rest.rpartition("\n")[0], self._line
+        if _RUNS_ITS_INPUT.search(head) or body.lstrip().startswith(("#!", "#SBATCH")):
+            literal = re.search(r"""<<-?\s*['"\\]""", head)
+            self._submit(body if literal else self.here_document(body), self.words(head.partition("<<")[0]), line)
+
+    def _submit(self, script: str, command: Sequence[str], line: int) -> None:
+        """Follow a script that `command` is given. It runs in a shell of its own, and may be a Slurm job."""
+        before = dict(self.variables)
+        self.job_options += [*sbatch_options(script), *(command[1:] if "sbatch" in command else ())]
+        self.variables |= slurm_variables(self.job_options)
+        self._survives(partial(self._nested, script, line))
+        self.variables = before
 
     def _nested(self, text: str, line: int, launcher: Sequence[str] = ()) -> None:
         """A command held in a string. One that does not parse is still read as words."""
@@ -219,8 +251,10 @@ class Script(Expander):
         try:
             self._run(_parse(text.replace("\n", " ") if "\n--" in re.sub(r"[ \t]", "", text) else text, ""))
         except InputError:
-            self.commands.append(Command(line, self.words(text)))
-        self.commands[first:] = [Command(line, [*launcher, *found.words]) for found in self.commands[first:]]
+            self._record(line, self.words(text))
+        self.commands[first:] = [
+            Command(line, [*launcher, *found.words], found.variables) for found in self.commands[first:]
+        ]
 
     def _call(self, body: Node, arguments: list[str]) -> None:
         outer = {key: self.variables.pop(key) for key in list(self.variables) if key.isdigit() or key == "@"}
@@ -244,8 +278,13 @@ class Script(Expander):
 
     def _branch(self, status: Status, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         """Where the status is not known both ways are followed, and what differs becomes unknown."""
+        may_be_guard, self.tested_unset = self.tested_unset, False
         if isinstance(status, bool):
-            (then if status else otherwise)()
+            taken, other = (then, otherwise) if status else (otherwise, then)
+            if may_be_guard:
+                self._past_guard(taken, other)
+            else:
+                taken()
             return
         before, ends = self.variables, list[Variables]()
         for branch in (then, otherwise):
@@ -260,6 +299,17 @@ class Script(Expander):
             for name in ends[0] | ends[-1]
             if ends[0].get(name) != ends[-1].get(name)
         }
+
+    def _past_guard(self, if_unset: Callable[[], object], if_set: Callable[[], object]) -> None:
+        """A script that exits at once without some variable is run with that variable set."""
+        before, first = dict(self.variables), len(self.commands)
+        try:
+            if_unset()
+        except _Exit:
+            if any(word.startswith("--") for command in self.commands[first:] for word in command.words):
+                raise
+            self.variables = before
+            if_set()
 
     def _list(self, node: Node) -> Status:
         left, *_, right = node.named_children

@@ -26,6 +26,7 @@ RESERVED = re.compile("[\ue000-\ue004]")
 _NAME = r"[A-Za-z_]\w*"
 _SIMPLE = re.compile(rf"\$({_NAME}|[\d@*#?$!])", re.ASCII)
 _PARAMETER = re.compile(rf"(#?)({_NAME}|\d+|[@*])(?:\[([^\]]*)\])?(?:(:?)([-=+?])(.*))?", re.ASCII | re.DOTALL)
+_HERE_SPECIAL = re.compile(r"\\[$`\\\n]|[$`]")
 _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 
 
@@ -121,6 +122,8 @@ class Expander:
         self._expanded = 0
         self.defaulted: list[str] = []
         """Each `NAME=default` that stood in for an argument or the environment."""
+        self.tested_unset = False
+        """Whether the latest test looked at a variable that the script never sets."""
 
     def words(self, text: str) -> list[str]:
         """The text expanded as on a command line: unquoted values are split, but never globbed."""
@@ -130,6 +133,28 @@ class Expander:
     def string(self, text: str) -> str:
         """The text expanded as on the right of an assignment, where nothing is split."""
         return self._scan(text, split=False).replace(_QUOTED, "").replace(_BREAK, " ")
+
+    def here_document(self, text: str) -> str:
+        """The text expanded as in a here-document, where quotes are plain characters."""
+        pieces, index = [], 0
+        while found := _HERE_SPECIAL.search(text, index):
+            pieces.append(text[index : found.start()])
+            if found[0].startswith("\\"):
+                value, index = found[0][1:].strip(), found.end()
+            else:
+                index = self._dollar_end(text, found.start())
+                value = self.string(text[found.start() : index])
+            pieces.append(value)
+        return "".join([*pieces, text[index:]])
+
+    @staticmethod
+    def _dollar_end(text: str, start: int) -> int:
+        """Where the expansion at `start` ends."""
+        if text[start] == "`":
+            return _after(text, "`", start + 1)
+        if simple := _SIMPLE.match(text, start):
+            return simple.end()
+        return _closing(text, start + 1) if text[start + 1 : start + 2] in _CLOSERS else start + 1
 
     def arithmetic(self, text: str) -> str:
         """The value of the inside of `$(( ))`, or a marker if it cannot be known."""
@@ -149,7 +174,8 @@ class Expander:
 
     def test(self, text: str) -> bool | str:
         """The inside of `[ ]` or `[[ ]]`: its result, or a marker where that cannot be known."""
-        result = _test(self.words(text))
+        words = self.words(text)
+        result, self.tested_unset = _test(words), any(map(_UNSET_MARKER.search, words))
         return unknown(f"the test [{text}]") if result is None else result
 
     def _scan(self, text: str, split: bool) -> str:
@@ -189,14 +215,11 @@ class Expander:
 
     def _dollar(self, text: str, start: int) -> tuple[str, int]:
         """The value of the expansion at `start`, and where it ends."""
+        end = self._dollar_end(text, start)
         if text[start] == "`":
-            end = _after(text, "`", start + 1)
             return unknown(text[start:end]), end
-        if simple := _SIMPLE.match(text, start):
-            return self._parameter(simple[1]), simple.end()
         if text[start + 1 : start + 2] not in _CLOSERS:
-            return "$", start + 1
-        end = _closing(text, start + 1)
+            return self._parameter(text[start + 1 : end]) if end > start + 1 else "$", end
         inside = text[start + 2 : end - 1]
         if text[start + 1] == "{":
             return self._parameter(inside), end
