@@ -9,6 +9,7 @@ import pangusim
 from pangusim.formats.launch.importing import import_scenario
 from pangusim.measurements.reader import read_measurements
 from pangusim.spec.layout import parse_layout
+from pangusim.spec.model import TRAINING_KEYS
 
 MINDSPEED = ROOT / "examples" / "mindspeed-deepseek-v3.sh"
 MEGATRON = ROOT / "examples" / "megatron-mixtral.sh"
@@ -108,12 +109,12 @@ def test_mindspeed_example_is_deepseek_v3(cli):
     result = cli("import", MINDSPEED, "--hardware", "ascend-910b3", "--json")
     scenario = pangusim.load_scenario(result.json())
     preset = pangusim.load_scenario(result.json() | {"model": "deepseek-v3"}).model
-    ignored = {"name", "num_key_value_heads"}
+    ignored = {"name", "num_key_value_heads", *TRAINING_KEYS}
     assert scenario.model.model_dump(exclude=ignored) == preset.model_dump(exclude=ignored)
     assert (scenario.cluster.devices, scenario.training.global_batch) == (512, 3840)
     assert (scenario.plan.vpp, scenario.plan.ep, scenario.plan.etp) == (2, 64, 1)
     assert layers_per_stage(result.json()) == [4] * 15 + [1]
-    assert "not understood, and may affect speed or memory: --moe-alltoall-overlap-comm\n" in result.err
+    assert ("moe" in scenario.plan.overlap, result.err) == (True, "")
 
 
 def test_yaml_output_is_estimated_with_the_scripts_own_split(cli, tmp_path):
@@ -246,8 +247,8 @@ def test_a_placeholder_node_count_asks_for_devices(run_import):
 
 
 def test_unknown_flags_are_listed_unless_harmless(run_import):
-    err = run_import(f"{LAUNCHER} pretrain_gpt.py {BASE} --tp-2d --warp-drive 9 --lr 1 --save x --log-interval 1").err
-    assert "speed or memory: --tp-2d, --warp-drive\n" in err
+    err = run_import(f"{LAUNCHER} pretrain_gpt.py {BASE} --warp-drive 9 --lr 1 --save x --log-interval 1").err
+    assert "speed or memory: --warp-drive\n" in err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
@@ -269,7 +270,8 @@ def test_log(run_import, tmp_path):
     assert (plan["vpp"], plan["overlap"], plan["recompute"]) == (2, [], ["core_attn", "mlp"])
     assert "measured:  0.5 s a step" in result.err
     assert f"estimated: {pangusim.estimate(pangusim.load_scenario(result.json())).step_time_s:.4g} s" in result.err
-    assert "speed or memory: --defer-embedding-wgrad-compute\n" in result.err
+    assert "not modelled: --defer-embedding-wgrad-compute; " in result.err
+    assert "not understood" not in result.err
     [run] = read_measurements(tmp_path / "train.log", hardware="h100")
     assert (run.step_time_s, run.peak_memory_gib, run.set) == (0.5, 10.0, "gpu-moe")
 
