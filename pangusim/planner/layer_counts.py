@@ -15,7 +15,7 @@ from pangusim.cost.axes import PASS_KINDS
 from pangusim.spec.plan import CountedIn
 from pangusim.step.costs import HOST_SAVED, POLICY_VARIANTS, SAVED, SAVED_BY_IMBALANCE, WORKING, Costs
 from pangusim.step.layouts import stage_sizes
-from pangusim.step.memory import ON_DEVICE, ON_HOST, rank_bytes
+from pangusim.step.memory import ON_DEVICE, ON_HOST, bytes_at_peak_candidates, rank_bytes
 from pangusim.step.plans import EVERY_LAYER
 from pangusim.step.stage_assignment import LayerPattern, StageAssignment, counts_by_chunk
 
@@ -92,18 +92,24 @@ class CountPredictor:
         """[pass kind, variant x block] How often a step runs each kind of pass of one block."""
         self._fine: dict[tuple[bool, bool], _Choices] = {}
 
-    def rough_times_s(self, costs: Costs, policies: Indices) -> Floats:
+    def rough_times_s(self, costs: Costs, policies: Indices, typical: Costs) -> Floats:
         """[policy] A figure that ranks `policies`, whose costs these are, each with the best of a few counts.
 
-        It is the busiest rank's work plus the average rank's, which stands in for the bubble.
+        It is the busiest rank's work plus the average rank's, which stands in for the bubble. Memory is taken to peak
+        at the instants at which it does under `typical`, the costs of one policy.
         """
-        work_s = self._work_s(self._choices(ROUGH_COUNTS, True, True), costs, policies, 0.0)[0]
+        ranks, counts = self._assignment.peak_candidates
+        order = np.lexsort((bytes_at_peak_candidates(self._assignment, typical, ON_DEVICE), ranks))
+        held = np.zeros((len(self.largest), *counts.shape[1:]))  # [rank, category, variant x block]
+        held[ranks[order]] = counts[order]  # the last to be written, which is the fullest, stays
+        peaks_bytes = [np.tensordot(held[:, where], costs.memory_bytes[where]) for where in (ON_DEVICE, ON_HOST)]
+        work_s, _ = self._work_s(self._choices(ROUGH_COUNTS, True, True), costs, policies, *peaks_bytes)
         if self._limits.per_rank:
             work_s = work_s.min(axis=0, keepdims=True)
         return np.asarray((work_s.max(axis=1) + work_s.mean(axis=1)).min(axis=0))
 
     def best_counts(
-        self, costs: Costs, policy: int, parts_used: tuple[bool, bool], error_bytes: Floats | float
+        self, costs: Costs, policy: int, parts_used: tuple[bool, bool], error_bytes: Floats
     ) -> tuple[LayerCounts, Floats]:
         """The counts with the least work that are predicted to fit, and [rank] the bytes predicted over the limit.
 
@@ -115,10 +121,10 @@ class CountPredictor:
         choices, ranks = self._fine[parts_used], np.arange(len(self.largest))
         # The working set is that of the most demanding variant that a rank has.
         working_bytes = ((choices.runs > 0) * costs.memory_bytes[WORKING, :, 0]).max(axis=-1)
-        error_bytes = (working_bytes - working_bytes[-1] + error_bytes)[..., None]
-        work_s, excess_bytes = (
-            values[..., 0] for values in self._work_s(choices, costs, np.array([policy]), error_bytes)
-        )
+        on_device, on_host = (rank_bytes(self._assignment, costs, where) for where in (ON_DEVICE, ON_HOST))
+        on_device = on_device + (working_bytes - working_bytes[-1] + error_bytes)[..., None]
+        found = self._work_s(choices, costs, np.array([policy]), on_device, on_host)
+        work_s, excess_bytes = (values[..., 0] for values in found)
         if self._limits.per_rank:
             best = work_s.argmin(axis=0)
         else:
@@ -151,18 +157,19 @@ class CountPredictor:
         return _Choices(counts, *((each[:, :, 1:] - each[:, :, :-1]).reshape(len(first), pp, -1) for each in at_cuts))
 
     def _work_s(
-        self, choices: _Choices, costs: Costs, policies: Indices, error_bytes: Floats | float
+        self, choices: _Choices, costs: Costs, policies: Indices, on_device: Floats, on_host: Floats
     ) -> tuple[Floats, Floats]:
         """[choice, rank, policy] Each rank's work in a step, and the bytes over the device's or the host's limit.
 
+        `on_device` and `on_host` [rank, policy] are the peaks in bytes under the largest counts.
         The work is made huge where the bytes are above 0, and infinite where the framework refuses the counts.
         """
         assignment, sizes, limits = self._assignment, costs.memory_bytes, self._limits
         more_live = choices.live - choices.live[-1]
         saved_bytes = sizes[SAVED] + sizes[SAVED_BY_IMBALANCE] / np.sqrt(self._moe_layers.max())
-        on_device = more_live @ saved_bytes + (rank_bytes(assignment, costs, ON_DEVICE) - costs.limit_bytes)
-        on_host = more_live @ sizes[HOST_SAVED] + (rank_bytes(assignment, costs, ON_HOST) - self._host_bytes)
-        excess_bytes = np.maximum(on_device + error_bytes, on_host)
+        on_device = more_live @ saved_bytes + (on_device - costs.limit_bytes)
+        on_host = more_live @ sizes[HOST_SAVED] + (on_host - self._host_bytes)
+        excess_bytes = np.maximum(on_device, on_host)
 
         block_s = np.einsum("kb,kbp->bp", self._passes, costs.time_s)
         rank_runs = assignment.by_rank(assignment.runs).sum(axis=1)

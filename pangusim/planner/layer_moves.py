@@ -18,7 +18,7 @@ from pangusim.step.timer import StepTimer, Timeline
 Layout = tuple[str, ...]
 
 MAX_SOURCES = 16  # a layer may leave only this many stages: those that weigh most on the critical path
-MIN_GAIN = 1e-6  # of the step time; a move that is predicted to gain less is not tried
+MIN_GAIN = 1e-4  # of the step time; a move that is predicted to gain less is not tried
 CROWDING_WEIGHT = 1e-3  # small, so that how full a stage is decides only between moves that otherwise tie
 EXTRA_FIRST_LAYERS, EXTRA_LAST_LAYERS = (0, 1, 2), (0, 1, -1)
 

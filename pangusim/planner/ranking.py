@@ -28,7 +28,7 @@ MAX_REFINEMENT_GAIN = 1.08
 A caller that needs a certain speed can skip refinement if the unrefined search misses it by more than this factor.
 It is a rule of thumb, which can fail where memory is very tight.
 """
-REFINEMENT_STAGES = ((Refiner.choose_policy, math.inf), (Refiner.choose_start, 1.06), (Refiner.move_layers, 1.03))
+REFINEMENT_STAGES = ((Refiner.choose_policy, math.inf), (Refiner.choose_start, 1.06), (Refiner.move_layers, 1.04))
 """Each stage, with the factor by which a plan may be behind and still go through it."""
 MIN_SHORTLIST = 10
 """At least this many plans are refined, however few are asked for, because refinement can change their order."""

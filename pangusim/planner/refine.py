@@ -28,10 +28,12 @@ from pangusim.step.timer import StepTimer, straggler_factor
 
 MAX_ROUNDS = 3
 MOVES_PER_ROUND = 48
+FRUITLESS_MOVES = 6  # a round ends after this many moves in a row that gain nothing
 POLICIES_KEPT = 40  # for the other layouts: those with the best rough times on the first
 POLICIES_TIMED = 3  # for one layout: those with the best rough times
 LAYOUTS_RETRIED = 2  # in one round: the fastest of those that did not fit
 COUNT_CORRECTIONS = 3  # how often the counts are predicted again, once the error of the last prediction is known
+COMPLICATION = 1.002  # a `recompute_rest` or a further swap target is kept only if it gains this factor
 TIE = 1e-9  # step times within this share of each other are equal
 
 
@@ -71,8 +73,12 @@ class Refiner:
         self._policies, self._costs = options.worth_trying(finalist, plan)
         self._terms_s = self._costs.terms_s
         """[term, policy]"""
-        self._in_play = np.arange(len(self._policies))
-        """The policies that are still compared."""
+        own = self._policies[OWN_POLICY]
+        added = [(rest != own.recompute_rest) + len(set(swap) - set(own.swap)) for _, rest, swap in self._policies]
+        self._handicap: Floats = COMPLICATION ** np.array(added)
+        """[policy] The factor on its times, so that a plan does not get harder to run for next to nothing."""
+        self._in_play, self._costs_in_play = np.arange(len(self._policies)), self._costs
+        """The policies that are still compared, and their costs."""
         self._limits = _count_limits(space, plan, self._policies, self._schedule.chunks)
         self._full_counts: LayerCounts = tuple(given or (EVERY_LAYER,) * plan.pp for given in self._limits.given)
         self._assignments: dict[tuple[Layout, LayerCounts], StageAssignment] = {}
@@ -125,11 +131,15 @@ class Refiner:
         if stages in self._given_policies:
             return
         self._given_policies.add(stages)
-        rough_s = self._predictor(stages).rough_times_s(self._costs.take(self._in_play), self._in_play)
+        rough_s = self._predictor(stages).rough_times_s(
+            self._costs_in_play, self._in_play, self._costs.take(self._best.policy)
+        )
+        rough_s *= self._handicap[self._in_play]
         _, distinct = np.unique(rough_s.astype(np.float32), return_index=True)  # the first of each set that ties
         ranked = self._in_play[distinct]
         if len(self._given_policies) == 1:
             self._in_play = ranked[:POLICIES_KEPT]
+            self._costs_in_play = self._costs.take(self._in_play)
         for policy in [*ranked[:POLICIES_TIMED].tolist(), self._best.policy]:
             self._try_on_fewest_layers(stages, policy)
 
@@ -144,16 +154,22 @@ class Refiner:
         """Move one layer at a time: off the fullest rank until the plan fits, and then off the critical path."""
         tried, moves = {self._best.stages}, LayerMoves(self._pattern, self._schedule)
         self._time_s(self._best, moves)
-        for _ in range(MOVES_PER_ROUND):
+        last_gain = 0
+        for move in range(1, MOVES_PER_ROUND + 1):
             if self.score.excess_bytes:
                 layouts = moves.lighter_layouts(self._best.stages, self._excess_bytes(self._best))
             else:
-                layouts = moves.faster_layouts(self._best.stages, self.score.step_time_s)
+                step_time_s = self.score.step_time_s / self._handicap[self._best.policy]
+                layouts = moves.faster_layouts(self._best.stages, step_time_s)
             if (moved := next((stages for stages in layouts if stages not in tried), None)) is None:
                 return
             tried.add(moved)
             if self._takes(moved):
                 self._try_layout(moved, moves)
+            if self._best.stages == moved:
+                last_gain = move
+            elif move - last_gain == FRUITLESS_MOVES and not self.score.excess_bytes:
+                return
 
     def _retry_fast_layouts(self) -> None:
         """Give layouts that were faster than the best, but did not fit, a choice of policy of their own."""
@@ -204,7 +220,7 @@ class Refiner:
         return not (framework.launches and framework.layout_refusals(plan, self._space.scenario.model))
 
     def _time_s(self, trial: _Trial, moves: LayerMoves | None = None) -> float:
-        """The trial's exact step time. Its critical path is added to `moves`, if that is given."""
+        """The trial's exact step time, with its handicap. Its critical path is added to `moves`, if that is given."""
         if moves or trial not in self._times_s:
             self._on_step()
             scenario, terms_s = self._space.scenario, self._terms_s[:, trial.policy]
@@ -213,7 +229,7 @@ class Refiner:
             timeline = timer.timeline(terms_s, compiled=True)
             if moves:
                 moves.add_critical_path(trial.stages, timer, terms_s, timeline)
-            self._times_s[trial] = timeline.step_time_s
+            self._times_s[trial] = timeline.step_time_s * self._handicap[trial.policy]
         return self._times_s[trial]
 
     def _excess_bytes(self, trial: _Trial) -> Floats:
