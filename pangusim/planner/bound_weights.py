@@ -1,8 +1,7 @@
 """The weights that turn a plan's terms into lower bounds on its step time and its peak memory.
 
 Weights count how often a path runs each block. They depend on the order of a model's layers and on the pipeline, but
-on no size or speed, so they are cached and serve every architecture of a search. A `stages` argument is the layout,
-with one string for each stage. `contention` is the share of overlapped traffic that still delays the computation.
+on no size or speed, so they are cached and serve every architecture of a search.
 """
 
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from pangusim.arrays import Bools, Floats, Indices
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, PASSES, WGRAD
 from pangusim.pipeline.compiled import NO_CHUNK_ID, CompiledSchedule
 from pangusim.pipeline.schedules import SCHEDULES
-from pangusim.planner.space import PipelineConfig
+from pangusim.planner.space import PipelineConfig, PlanSpace
 from pangusim.spec.model import Layer
 from pangusim.spec.plan import CountedIn
 from pangusim.step.costs import GATHER, REDUCE, SAVED, STATIC, UPDATE, by_kind, stack_terms
@@ -39,18 +38,42 @@ _TYPICAL_BLOCK_COSTS = (
 _TYPICAL_STATE_RATIOS = (1, 10, 100)  # a layer's model states against its activations for one micro-batch
 
 
-def assignment_of(
-    pattern: LayerPattern,
-    stages: tuple[str, ...],
-    pipeline: PipelineConfig,
-    micro_batches: int,
-    counts: Sequence[Sequence[int]] | None = None,
-    counted_in: CountedIn = "chunk",
-) -> StageAssignment:
-    """Compile the pipeline's schedule and lay the model's blocks on it. The counts are those of `assign_stages`."""
-    schedule = schedule_for(pipeline.schedule, pipeline.pp, pipeline.vpp, micro_batches, pipeline.overlap)
-    ep_overlap = "ep" in pipeline.overlap
-    return assign_stages(pattern, stages, schedule, ep_overlap=ep_overlap, counts=counts, counted_in=counted_in)
+class PipelineShape(NamedTuple):
+    """A model's layers on a pipeline. It is everything that the weights depend on, and so the key of their caches."""
+
+    pattern: LayerPattern
+    stages: tuple[str, ...]
+    """The layout, with one string for each stage."""
+    pipeline: PipelineConfig
+    split_cool_down: bool
+    contention: float
+    """The share of overlapped traffic that still delays the computation."""
+
+    @classmethod
+    def of(cls, space: PlanSpace, pipeline: PipelineConfig) -> "PipelineShape":
+        """The shape with the space's layout. Pipelines that differ only in the overlap inside blocks share one."""
+        scenario, overlap = space.scenario, tuple(name for name in pipeline.overlap if name in ("dp", "pp", "ep"))
+        return cls(
+            space.pattern,
+            space.stages(pipeline) or (),
+            pipeline._replace(overlap=overlap),
+            scenario.software.split_cool_down,
+            scenario.hardware.stack.contention,
+        )
+
+    def assignment(
+        self, micro_batches: int, counts: Sequence[Sequence[int]] | None = None, counted_in: CountedIn = "chunk"
+    ) -> StageAssignment:
+        """Compile the schedule and lay the model's blocks on it. The counts are those of `assign_stages`."""
+        pp, name, vpp, overlap = self.pipeline
+        schedule = schedule_for(name, pp, vpp, micro_batches, overlap, self.split_cool_down)
+        return assign_stages(
+            self.pattern, self.stages, schedule, ep_overlap="ep" in overlap, counts=counts, counted_in=counted_in
+        )
+
+    def timer(self, assignment: StageAssignment, straggler_factor: float) -> StepTimer:
+        """The timer that an estimate would use for an assignment on this pipeline."""
+        return StepTimer(assignment, self.pipeline.overlap, self.contention, straggler_factor)
 
 
 def runs_forward_with_backward(schedule: CompiledSchedule) -> Bools:
@@ -74,17 +97,16 @@ class BubbleWeights(NamedTuple):
 
 
 @lru_cache(maxsize=2**15)
-def bubble_bound_weights(
-    pattern: LayerPattern, stages: tuple[str, ...], pipeline: PipelineConfig, contention: float
-) -> BubbleWeights:
+def bubble_bound_weights(shape: PipelineShape) -> BubbleWeights:
     """The weights of the bubble bound, for a few of the pipeline's busiest ranks.
 
     No step is shorter than what one rank must go through in sequence. It waits for the optimizer's update and for its
     first micro-batch to come down the pipeline (the fill). It does all of its own work, with as much EP overlap as
     the schedule allows. Then its last gradient goes back up the pipeline (the drain) and is reduced.
     """
+    pattern, _, pipeline, _, contention = shape
     fewest = SCHEDULES[pipeline.schedule].min_micro_batches(pipeline.pp, pipeline.vpp)
-    assignment = assignment_of(pattern, stages, pipeline, fewest)
+    assignment = shape.assignment(fewest)
     schedule, directions = assignment.schedule, assignment.schedule.directions
     chunk_runs, chunk_held = assignment.runs[:, ONLY_VARIANT], assignment.held[:, ONLY_VARIANT]  # [chunk id, block]
     rank_runs, rank_held = _sum_by_rank(assignment, chunk_runs), assignment.rank_held  # [rank, block]
@@ -96,8 +118,8 @@ def bubble_bound_weights(
     most_layers_held = rank_held[(rank_held @ pattern.blocks_before[-1]).argmax()]
 
     ranks = _busy_ranks(rank_runs)
-    shape = len(ranks), (REDUCE + 1) * len(pattern.blocks) + 1
-    weights = BubbleWeights(fewest, np.zeros(shape), np.zeros(shape))
+    size = len(ranks), (REDUCE + 1) * len(pattern.blocks) + 1
+    weights = BubbleWeights(fewest, np.zeros(size), np.zeros(size))
     for rank, shortest, each_more in zip(ranks.tolist(), weights.shortest_step, weights.per_micro_batch, strict=True):
         # A further micro-batch is assumed to overlap wherever it could, which can only make the bound lower.
         by_kind(each_more)[PASSES] = rank_runs[rank] * ~overlappable / len(directions)
@@ -177,32 +199,29 @@ def _typical_terms(pattern: LayerPattern) -> list[Floats]:
 
 
 @lru_cache(maxsize=2**16)
-def typical_path_weights(
-    pattern: LayerPattern, stages: tuple[str, ...], pipeline: PipelineConfig, contention: float, micro_batches: int
-) -> Floats:
+def typical_path_weights(shape: PipelineShape, micro_batches: int) -> Floats:
     """[path, term] The weights of the paths that are critical under typical costs.
 
     Where stages are uneven, such a path goes back and forth between ranks, which the bubble bound cannot see.
     """
-    assignment = assignment_of(pattern, stages, pipeline, micro_batches)
-    timer = StepTimer(assignment, pipeline.overlap, contention, straggler_factor=1)
+    timer = shape.timer(shape.assignment(micro_batches), straggler_factor=1)
     paths = []
-    for terms in _typical_terms(pattern):
+    for terms in _typical_terms(shape.pattern):
         weights, _ = timer.critical_path_weights(terms, timer.timeline(terms, compiled=True))
         paths.append(weights)
     return np.array(paths)
 
 
 @lru_cache(maxsize=2**15)
-def typical_peak_counts(
-    pattern: LayerPattern, stages: tuple[str, ...], pipeline: PipelineConfig, micro_batches: int
-) -> Floats:
+def typical_peak_counts(shape: PipelineShape, micro_batches: int) -> Floats:
     """[peak candidate, memory category x block] What a device holds at the few instants when it is typically fullest.
 
     These are some of the instants that the exact peak is taken over, so they give a lower bound on it.
     """
-    _, counts = assignment_of(pattern, stages, pipeline, micro_batches).peak_candidates
-    sizes = np.array([by_kind(terms)[FWD] for terms in _typical_terms(pattern)]).T  # [block, set of typical costs]
+    _, counts = shape.assignment(micro_batches).peak_candidates
+    sizes = np.array(
+        [by_kind(terms)[FWD] for terms in _typical_terms(shape.pattern)]
+    ).T  # [block, set of typical costs]
     states, activations = counts[:, STATIC] @ sizes**2, counts[:, SAVED] @ sizes
     fullest = np.ravel([(activations + ratio * states).argmax(axis=0) for ratio in _TYPICAL_STATE_RATIOS])
     return np.asarray(counts[fullest, ON_DEVICE].reshape(len(fullest), -1))

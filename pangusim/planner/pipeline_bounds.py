@@ -9,7 +9,7 @@ from pangusim.arrays import Floats
 from pangusim.pipeline.schedules import SCHEDULES
 from pangusim.planner.bound_weights import (
     BubbleWeights,
-    assignment_of,
+    PipelineShape,
     bubble_bound_weights,
     typical_path_weights,
     typical_peak_counts,
@@ -18,7 +18,6 @@ from pangusim.planner.space import PipelineConfig, PlanSpace
 from pangusim.step.costs import Costs
 from pangusim.step.memory import ON_DEVICE
 from pangusim.step.plans import layer_counts
-from pangusim.step.stage_assignment import LayerPattern, layer_pattern
 from pangusim.step.timer import StepTimer, straggler_factor
 
 SLOW_TO_COMPILE = 2**15  # micro-batches x stages; a longer schedule is compiled only when nothing else prunes it
@@ -63,14 +62,6 @@ class PipelineInstance(NamedTuple):
         return min(self.micro_batches, 2 * self.pipeline.pp)
 
 
-class _Shape(NamedTuple):
-    """What the cached weights of a pipeline depend on."""
-
-    pattern: LayerPattern
-    stages: tuple[str, ...]
-    pipeline: PipelineConfig
-
-
 def largest_sums(weights: Floats, values: Floats) -> Floats:
     """[instance, plan] The largest weighted sum, from `weights` [instance, sum, value] and `values` [value, plan]."""
     instances, sums, _ = weights.shape
@@ -87,10 +78,8 @@ class PipelineBounds:
         self.timed = 0
         """How many plans have been timed exactly."""
         self._space = space
-        self._pattern = layer_pattern(space.scenario.model)
-        self._contention = space.scenario.hardware.stack.contention
         self._straggler_factor = straggler_factor(space.scenario)
-        self._shapes: dict[PipelineConfig, _Shape] = {}
+        self._shapes: dict[PipelineConfig, PipelineShape] = {}
         self._timers: dict[PipelineInstance, StepTimer] = {}
         self._critical_paths: dict[PipelineInstance, Floats] = {}
         """[path, term] The weights of the critical paths of the plans that were timed on each instance."""
@@ -100,17 +89,14 @@ class PipelineBounds:
 
         Only the shortest schedule of each pipeline is compiled, however many micro-batches there are.
         """
-        found = [bubble_bound_weights(*self._shape(each.pipeline), self._contention) for each in instances]
+        found = [bubble_bound_weights(self._shape(each.pipeline)) for each in instances]
         fewest, shortest_step, per_micro_batch = map(np.array, zip(*found, strict=True))
         stacked = BubbleWeights(fewest[:, None, None], shortest_step, per_micro_batch)
         return stacked.for_step(instances[0].micro_batches) * self._straggler_factor
 
     def path_weights(self, instances: Sequence[PipelineInstance]) -> Floats:
         """The weights of the paths that are critical under typical costs. Finding them compiles each schedule."""
-        paths = [
-            typical_path_weights(*self._shape(each.pipeline), self._contention, each.micro_batches)
-            for each in instances
-        ]
+        paths = [typical_path_weights(self._shape(each.pipeline), each.micro_batches) for each in instances]
         return np.array(paths) * self._straggler_factor
 
     def memory_ratios(self, instances: Sequence[PipelineInstance], costs: Costs) -> Floats:
@@ -118,7 +104,7 @@ class PipelineBounds:
 
         `costs` must have a single policy variant.
         """
-        counts = [typical_peak_counts(*self._shape(each.pipeline), each.fewest_alike) for each in instances]
+        counts = [typical_peak_counts(self._shape(each.pipeline), each.fewest_alike) for each in instances]
         sizes_bytes = costs.memory_bytes[ON_DEVICE].reshape(-1, len(costs.limit_bytes))
         return largest_sums(np.array(counts), sizes_bytes) / np.maximum(costs.limit_bytes, 1)
 
@@ -145,14 +131,12 @@ class PipelineBounds:
                 del self._timers[oldest]
             pipeline, plan = instance.pipeline, self._space.scenario.plan
             counts = layer_counts(plan, pipeline.pp) if self._space.per_layer_policy else None
-            assignment = assignment_of(*self._shape(pipeline), instance.micro_batches, counts, plan.layers_counted_in)
-            self._timers[instance] = StepTimer(assignment, pipeline.overlap, self._contention, self._straggler_factor)
+            shape = self._shape(pipeline)
+            assignment = shape.assignment(instance.micro_batches, counts, plan.layers_counted_in)
+            self._timers[instance] = shape.timer(assignment, self._straggler_factor)
         return self._timers[instance]
 
-    def _shape(self, pipeline: PipelineConfig) -> _Shape:
-        """The overlap inside blocks is left out, so that pipelines which differ only in that share their weights."""
+    def _shape(self, pipeline: PipelineConfig) -> PipelineShape:
         if pipeline not in self._shapes:
-            overlap = tuple(name for name in pipeline.overlap if name in ("dp", "pp", "ep"))
-            stages = self._space.stages(pipeline) or ()
-            self._shapes[pipeline] = _Shape(self._pattern, stages, pipeline._replace(overlap=overlap))
+            self._shapes[pipeline] = PipelineShape.of(self._space, pipeline)
         return self._shapes[pipeline]

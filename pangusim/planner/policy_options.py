@@ -20,6 +20,7 @@ from pangusim.spec.plan import Plan
 from pangusim.spec.rules import PlanView
 from pangusim.step.costs import Costs, variant_picks
 
+MEMORY_STEP = 1.03  # of the policies that keep the same memory to within this factor, only the fastest is tried
 OWN_POLICY = 0
 """The index of the policy that the plan came with."""
 
@@ -116,9 +117,10 @@ def _as_bits(targets: Options | list[str] | set[str]) -> int:
 
 
 def _efficient(time_s: Floats, saved_bytes: Floats, among: Bools) -> Bools:
-    """[recompute, swap] Which of `among` keep less memory than every faster one that swaps the same."""
+    """[recompute, swap] Which of `among` keep a MEMORY_STEP less than every faster one that swaps the same."""
     order = np.argsort(time_s, axis=0, kind="stable")
-    in_order = np.take_along_axis(np.where(among, saved_bytes, np.inf), order, axis=0)
+    steps = np.floor(np.log1p(saved_bytes) / np.log(MEMORY_STEP))
+    in_order = np.take_along_axis(np.where(among, steps, np.inf), order, axis=0)
     least_so_far = np.minimum.accumulate(np.vstack([np.full_like(in_order[:1], np.inf), in_order[:-1]]))
     efficient = np.empty_like(among)
     np.put_along_axis(efficient, order, in_order < least_so_far, axis=0)

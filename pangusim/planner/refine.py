@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pangusim.arrays import Floats
+from pangusim.planner.bound_weights import PipelineShape
 from pangusim.planner.layer_counts import CountLimits, CountPredictor, LayerCounts
 from pangusim.planner.layer_moves import LayerMoves, Layout, starting_layouts
 from pangusim.planner.policy_filter import Candidate
@@ -22,15 +23,17 @@ from pangusim.spec.memory_targets import OPTIMIZER_SWAP
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
 from pangusim.step.layouts import stage_sizes
 from pangusim.step.memory import ON_DEVICE, ON_HOST, host_limit_bytes, rank_bytes
-from pangusim.step.plans import EVERY_LAYER, layer_counts, schedule_for
-from pangusim.step.stage_assignment import StageAssignment, assign_stages, layer_pattern
-from pangusim.step.timer import StepTimer, straggler_factor
+from pangusim.step.plans import EVERY_LAYER, layer_counts
+from pangusim.step.stage_assignment import StageAssignment
+from pangusim.step.timer import straggler_factor
 
 MAX_ROUNDS = 3
 MOVES_PER_ROUND = 48
 FRUITLESS_MOVES = 6  # a round ends after this many moves in a row that gain nothing
 POLICIES_KEPT = 40  # for the other layouts: those with the best rough times on the first
 POLICIES_TIMED = 3  # for one layout: those with the best rough times
+ROUGH_SPAN = 1.005  # and of these, only those within this factor of the first
+RETRY_GAIN = 1.001  # a layout that does not fit gets a policy of its own only if it was faster by this factor
 LAYOUTS_RETRIED = 2  # in one round: the fastest of those that did not fit
 COUNT_CORRECTIONS = 3  # how often the counts are predicted again, once the error of the last prediction is known
 COMPLICATION = 1.002  # a `recompute_rest` or a further swap target is kept only if it gains this factor
@@ -65,11 +68,9 @@ class Refiner:
         self, space: PlanSpace, options: PolicyOptions, finalist: Candidate, plan: Plan, on_step: Callable[[], None]
     ) -> None:
         self._space, self._start, self._on_step = space, plan, on_step
-        self._pipeline = pipeline = finalist.instance.pipeline
-        self._schedule = schedule_for(
-            pipeline.schedule, plan.pp, plan.vpp, finalist.instance.micro_batches, pipeline.overlap
-        )
-        self._pattern = layer_pattern(space.scenario.model)
+        self._shape = PipelineShape.of(space, finalist.instance.pipeline)
+        self._micro_batches, self._pattern = finalist.instance.micro_batches, space.pattern
+        self._schedule = self._shape.assignment(self._micro_batches).schedule
         self._policies, self._costs = options.worth_trying(finalist, plan)
         self._terms_s = self._costs.terms_s
         """[term, policy]"""
@@ -89,7 +90,7 @@ class Refiner:
         self._given_counts: set[tuple[Layout, int]] = set()
         """The layouts whose policy has been chosen, and the layouts and policies whose counts have."""
         self._layout_is_free = "layout" not in space.given and plan.pp > 1
-        self._best = _Trial(space.stages(pipeline) or (), OWN_POLICY, self._full_counts)
+        self._best = _Trial(self._shape.stages, OWN_POLICY, self._full_counts)
         self.score = Score(math.inf, math.inf)
         """That of the best plan so far."""
 
@@ -140,7 +141,8 @@ class Refiner:
         if len(self._given_policies) == 1:
             self._in_play = ranked[:POLICIES_KEPT]
             self._costs_in_play = self._costs.take(self._in_play)
-        for policy in [*ranked[:POLICIES_TIMED].tolist(), self._best.policy]:
+        near = min(int(np.count_nonzero(rough_s[distinct] <= rough_s.min() * ROUGH_SPAN)), POLICIES_TIMED)
+        for policy in [*ranked[:near].tolist(), self._best.policy]:
             self._try_on_fewest_layers(stages, policy)
 
     def _try_layout(self, stages: Layout, moves: LayerMoves | None = None) -> None:
@@ -173,7 +175,7 @@ class Refiner:
 
     def _retry_fast_layouts(self) -> None:
         """Give layouts that were faster than the best, but did not fit, a choice of policy of their own."""
-        faster = [trial for trial, time_s in self._times_s.items() if time_s < self.score.step_time_s * (1 - TIE)]
+        faster = [trial for trial, time_s in self._times_s.items() if time_s * RETRY_GAIN < self.score.step_time_s]
         layouts = dict.fromkeys(trial.stages for trial in sorted(faster, key=self._times_s.__getitem__))
         for stages in [stages for stages in layouts if stages not in self._given_policies][:LAYOUTS_RETRIED]:
             self._improve_policy(stages)
@@ -223,9 +225,8 @@ class Refiner:
         """The trial's exact step time, with its handicap. Its critical path is added to `moves`, if that is given."""
         if moves or trial not in self._times_s:
             self._on_step()
-            scenario, terms_s = self._space.scenario, self._terms_s[:, trial.policy]
-            assignment, contention = self._assignment(trial.stages, trial.counts), scenario.hardware.stack.contention
-            timer = StepTimer(assignment, self._pipeline.overlap, contention, straggler_factor(scenario))
+            assignment, terms_s = self._assignment(trial.stages, trial.counts), self._terms_s[:, trial.policy]
+            timer = self._shape.timer(assignment, straggler_factor(self._space.scenario))
             timeline = timer.timeline(terms_s, compiled=True)
             if moves:
                 moves.add_critical_path(trial.stages, timer, terms_s, timeline)
@@ -241,14 +242,8 @@ class Refiner:
 
     def _assignment(self, stages: Layout, counts: LayerCounts) -> StageAssignment:
         if (stages, counts) not in self._assignments:
-            self._assignments[stages, counts] = assign_stages(
-                self._pattern,
-                stages,
-                self._schedule,
-                ep_overlap="ep" in self._pipeline.overlap,
-                counts=counts,
-                counted_in=self._limits.counted_in,
-            )
+            shape = self._shape._replace(stages=stages)
+            self._assignments[stages, counts] = shape.assignment(self._micro_batches, counts, self._limits.counted_in)
         return self._assignments[stages, counts]
 
     def _predictor(self, stages: Layout) -> CountPredictor:

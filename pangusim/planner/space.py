@@ -110,7 +110,7 @@ class PlanSpace:
         self.rules: tuple[Rule, ...] = RULES + self.framework.rules
         self.pipelines = cache(self._pipelines)
         """`pipelines(pp)` lists the valid pipelines of that many ranks."""
-        self._pattern = layer_pattern(scenario.model)
+        self.pattern = layer_pattern(scenario.model)
         self._stages: dict[PipelineConfig, tuple[str, ...] | None] = {}
 
     def _given_or(self, key: str, values: Iterable[Any]) -> list[Any]:
@@ -264,7 +264,7 @@ class PlanSpace:
         if not self.framework.launches:
             return stages
         written = PipelineConfig(**self.plan_keys(pipeline))
-        return _nearest_layout(self.scenario.software.framework, self._pattern, written, stages, model=model)
+        return _nearest_layout(self.scenario.software.framework, self.pattern, written, stages, model=model)
 
     # Memory policies. In each list, the first entry takes the least time and the last keeps the least memory.
 

@@ -11,15 +11,14 @@ from scenarios import MOE, scenario, scenarios
 import pangusim
 from pangusim.cost.axes import FWD_BWD_OVERLAP
 from pangusim.pipeline.schedules import SCHEDULES
-from pangusim.planner.bound_weights import bubble_bound_weights, typical_path_weights
+from pangusim.planner.bound_weights import PipelineShape, bubble_bound_weights, typical_path_weights
 from pangusim.planner.parallel_configs import ParallelConfigs
 from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance, largest_sums
 from pangusim.planner.space import PipelineConfig, PlanSpace
 from pangusim.step.costs import REDUCE, by_kind
 from pangusim.step.layouts import spell_stages
 from pangusim.step.plans import completed, schedule_for
-from pangusim.step.stage_assignment import assign_stages, layer_pattern
-from pangusim.step.timer import StepTimer
+from pangusim.step.stage_assignment import layer_pattern
 
 SLACK = 1 + 1e-9
 PATTERN = layer_pattern(
@@ -39,29 +38,27 @@ def random_terms(rng):
     return terms
 
 
-def random_timers(rng, schedule, pp, vpp, ep_overlap):
-    """(stages, pipeline, micro-batches, timer) for every count up to four groups, multiples of pp or not."""
+def random_timers(rng, schedule, pp, vpp, ep_overlap, split_cool_down):
+    """(shape, micro-batches, timer) for every count up to four groups, multiples of pp or not."""
     fewest = SCHEDULES[schedule].min_micro_batches(pp, vpp)
     for micro_batches in range(fewest, fewest + 3 * pp + 2, 2 if schedule == "dualpipe" else 1):
         overlap = tuple(name for name in ("dp", "pp") if rng.uniform() < 0.7) + ("ep",) * ep_overlap
-        compiled = schedule_for(schedule, pp, vpp, micro_batches, overlap)
-        stages = spell_stages(rng.multinomial(14, rng.dirichlet([4] * compiled.directions.shape[1])).tolist(), 1)
-        timer = StepTimer(
-            assign_stages(PATTERN, stages, compiled, ep_overlap=ep_overlap), overlap, contention=0.2, straggler_factor=1
-        )
-        yield stages, PipelineConfig(pp, schedule, vpp, overlap), micro_batches, timer
+        stages = spell_stages(rng.multinomial(14, rng.dirichlet([4] * SCHEDULES[schedule].stages(pp, vpp))).tolist(), 1)
+        shape = PipelineShape(PATTERN, stages, PipelineConfig(pp, schedule, vpp, overlap), split_cool_down, 0.2)
+        yield shape, micro_batches, shape.timer(shape.assignment(micro_batches), straggler_factor=1)
 
 
 @pytest.mark.parametrize("case", PIPELINES, ids=str)
-def test_bubbles_and_critical_paths_bound_any_costs(case):
+@pytest.mark.parametrize("split_cool_down", [True, False])
+def test_bubbles_and_critical_paths_bound_any_costs(case, split_cool_down):
     rng = np.random.default_rng(0)
-    for stages, pipeline, micro_batches, timer in random_timers(rng, *case):
+    for shape, micro_batches, timer in random_timers(rng, *case, split_cool_down):
         terms = np.array([random_terms(rng) for _ in range(8)])
         timelines = [timer.timeline(own, compiled=True) for own in terms]
         exact = np.array([timeline.step_time_s for timeline in timelines])
         critical = np.array([timer.critical_path_weights(*own)[0] for own in zip(terms, timelines, strict=True)])
-        bubble = bubble_bound_weights(PATTERN, stages, pipeline, 0.2).for_step(micro_batches)
-        typical = typical_path_weights(PATTERN, stages, pipeline, 0.2, micro_batches)
+        bubble = bubble_bound_weights(shape).for_step(micro_batches)
+        typical = typical_path_weights(shape, micro_batches)
 
         assert np.diag(critical @ terms.T) == pytest.approx(exact, rel=1e-9)
         for sums in (critical, bubble, typical):
