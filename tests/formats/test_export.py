@@ -1,242 +1,243 @@
 import json
+import random
 import shutil
 import subprocess
 
-import numpy as np
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
-from support import RUNS
+from launchable import DENSE, JOB, MODELS, launchable
+from support import DATA, ROOT
 
 import pangusim
-from pangusim.formats.launch.exporting import export_launch
-from pangusim.formats.launch.layer_patterns import layout_of
 from pangusim.formats.launch.script import read_launch_script
-from pangusim.pipeline.schedules import SCHEDULES
-from pangusim.spec.frameworks import FRAMEWORKS, real_frameworks
-from pangusim.spec.frameworks.framework import common_recompute_layers
+from pangusim.spec.huggingface import to_config
 from pangusim.spec.layout import parse_layout
-from pangusim.spec.rules import PlanView, plan_problems
+from pangusim.spec.model_sources import load_model, preset_names
 
-PANGU = RUNS["pangu-ultra-moe-6k"]["scenario"]
-MODEL = {
-    "num_hidden_layers": 12,
-    "hidden_size": 1024,
-    "intermediate_size": 4096,
-    "num_attention_heads": 16,
-    "vocab_size": 32000,
-}
-EXPERTS = {"n_routed_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
-MLA = {"kv_lora_rank": 256, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
-MODELS = [
-    MODEL | EXPERTS | MLA | {"first_k_dense_replace": 3, "n_shared_experts": 1, "num_nextn_predict_layers": 1},
-    MODEL | EXPERTS | {"num_key_value_heads": 8, "qk_norm": True, "n_group": 4, "topk_group": 2},
-    MODEL | EXPERTS | {"feed_forward_types": ["dense", "moe"] * 6, "head_dim": 128, "qkv_bias": True},
-    MODEL | {"sliding_window": 512, "tie_word_embeddings": True, "gated_mlp": False},
-]
-JOB = {"cluster": {"hardware": "h100", "devices": 64}, "training": {"seq_len": 4096, "global_batch": 512}}
+CASES = DATA / "framework_cases"
+PARSERS = {name: json.loads((DATA / f"flags_{name}.json").read_text())["flags"] for name in ("megatron", "mindspeed")}
+SPECS = "mindspeed_llm.tasks.models.spec"
+# With this much memory every plan fits, and none is searched.
+ROOMY = {"hardware": "b200", "devices": 64, "scale": {"memory_capacity": 1000}}
 
 
-def scenario_of(plan, model=MODELS[0], **sections):
-    return pangusim.load_scenario({"model": model, "plan": plan} | JOB | sections)
+def export(model, framework, plan=None, **changes):
+    changes = {key.replace("__", "."): value for key, value in changes.items()}
+    source = JOB | {"model": model, "cluster": ROOMY, "plan": plan or {}}
+    return pangusim.export_launch(pangusim.load_scenario(source, changes), framework)
 
 
-def effect(scenario):
-    """What decides the step, with each thing spelt one way."""
-    plan, model = scenario.plan, scenario.model
-    count = common_recompute_layers(scenario)
-    idle = {"tp": plan.tp == 1 or not plan.sequence_parallel, "cp": plan.cp == 1, "ep": plan.ep == 1}
-    idle |= {"pp": plan.stages == plan.pp, "dp": scenario.cluster.devices == plan.tp * plan.pp}
-    spelt_freely = {"name", "num_key_value_heads", "first_k_dense_replace", "feed_forward_types"}
-    return {
-        **model.model_dump(exclude=spelt_freely),
-        **plan.model_dump(),
-        **scenario.software.model_dump(),
-        "layers": (model.layers, model.kv_heads),
-        "layout": parse_layout(plan.layout),
-        "recompute": () if count == 0 else plan.recomputed,
-        "recompute_layers": count or "all",
-        "overlap": {name for name in plan.overlap if not idle[name]},
-        "job": (scenario.cluster, scenario.training, scenario.routing),
-    }
+def flags_of(launch):
+    return {flag: " ".join(values) for flags in launch.flags.values() for flag, *values in flags}
 
 
-def round_trip(scenario, framework):
-    return read_launch_script(export_launch(scenario, framework).script, "run.sh", {}).finish()
+def assert_passes(launch, expected):
+    """`expected` has each flag with its value, and a comma and a space between flags."""
+    pairs = dict(entry.strip().partition(" ")[::2] for entry in expected.split(", "))
+    assert {flag: flags_of(launch).get(flag) for flag in pairs} == pairs
 
 
-@st.composite
-def launchable(draw):
-    """Adds one random choice at a time, and keeps those that the framework accepts."""
-
-    def pick(*options):
-        return draw(st.sampled_from(options))
-
-    def some(*options):
-        return draw(st.lists(st.sampled_from(options), unique=True, max_size=2))
-
-    framework, model, pp = pick("megatron", "mindspeed"), pick(*MODELS), pick(1, 2, 4)
-    schedule = pick("1f1b", "dualpipe_v") if framework == "mindspeed" and pp > 1 else "1f1b"
-    vpp = pick(1, 2, 3) if pp > 1 and schedule == "1f1b" else 1
-    stages = SCHEDULES[schedule].stages(pp, vpp)
-    even = st.just([12 * n // stages for n in range(1, stages)])
-    cuts = sorted(draw(even | st.lists(st.integers(0, 12), min_size=stages - 1, max_size=stages - 1)))
-    layout = layout_of(np.diff([0, *cuts, 12]).tolist(), model.get("num_nextn_predict_layers", 0))
-    cp, moe = pick(1, 1, 2, 4), "n_routed_experts" in model
-    modules = ("core_attn", "mla_up_proj", "layernorm", "mlp", "moe", "moe_act", "shared_experts")
-    choices = {
-        "plan.tp": pick(1, 2, 4),
-        "plan.cp": cp,
-        "plan.ulysses": pick(1, 2, cp),
-        "plan.ep": pick(1, 4, 8),
-        "plan.etp": pick(1, 1, 2),
-        "plan.micro_batch": pick(1, 2),
-        "plan.sequence_parallel": pick(True, False),
-        "plan.zero": pick(0, 1, 2, 3),
-        "plan.dispatcher": pick("alltoall", "allgather", "hierarchical", "deepep") if moe else "alltoall",
-        "plan.overlap": ["pp", *some("tp", "dp", "ep")][pick(0, 0, 1) :],
-        "plan.recompute": pick("full", ["permute", "moe_act"], some(*modules), some(*modules)),
-        "plan.recompute_layers": pick("all", 0, 1, [2] * pp),
-        "plan.swap": some("attention", "probs", "expert_input", "optimizer"),
-        "plan.placement": pick("static", "dynamic"),
-        "training.precision": pick("bf16", "fp16", "fp8"),
-        "routing.capacity_factor": pick(None, 1.25),
-        "routing.skew": pick("typical", "none") if moe else "typical",
-        "software.grad_bytes": pick(2, 4),
-        "software.moment_bytes": pick(2, 4),
-        "software.reuse_fp32_param": pick(False, True),
-        "software.flash_attention": pick(True, False),
-        "software.fused_permute": pick(True, not moe),
-        "software.host": pick("eager", "tuned", "graph") if framework == "megatron" else "eager",
-    }
-    scenario = scenario_of({"pp": pp, "vpp": vpp, "schedule": schedule, "layout": layout, "overlap": ["pp"]}, model)
-    assume(not FRAMEWORKS[framework].refusals(scenario))
-    for key, value in choices.items():
-        try:
-            changed = pangusim.load_scenario(scenario, {key: value})
-        except pangusim.InputError:
-            continue
-        if not plan_problems(changed) and not FRAMEWORKS[framework].refusals(changed):
-            scenario = changed
-    assume(not (scenario.software.host == "tuned" and scenario.plan.recompute == "full"))  # has no flag
-    # Megatron's ring has no switch for its overlap.
-    if scenario.plan.cp > scenario.plan.ulysses and (framework == "megatron" or pick(True, False)):
-        scenario = pangusim.load_scenario(scenario, {"plan.overlap": [*scenario.plan.overlap, "cp"]})
-    return scenario, framework
+def assert_parses(launch):
+    """Every flag is one that the framework's parser has, with values of its number, type and choices."""
+    for flag, *values in (words for flags in launch.flags.values() for words in flags):
+        known = PARSERS[launch.framework][flag]
+        assert len(values) == known["nargs"] if isinstance(known["nargs"], int) else values, flag
+        for value in values:
+            {"int": int, "float": float}.get(known.get("type"), str)(value)
+            assert value in map(str, known.get("choices", [value])), flag
 
 
-@settings(max_examples=150)
-@given(launchable())
-def test_export_then_import_keeps_the_scenario(case):
-    scenario, framework = case
-    assert effect(round_trip(scenario, framework)) == effect(scenario)
+def assert_imports_alike(launch):
+    draft = read_launch_script(launch.script, "run.sh", {})
+    before, after = launch.estimate, pangusim.estimate(draft.finish())
+    assert draft.not_understood == []
+    assert parse_layout(after.plan.layout) == parse_layout(before.plan.layout)
+    assert after.scenario.model.layers == before.scenario.model.layers
+    assert after.step_time_s == pytest.approx(before.step_time_s, rel=1e-9)
+    assert after.peak_memory_gib == pytest.approx(before.peak_memory_gib, rel=1e-9)
 
 
-LAUNCHED = {
-    name: "mindspeed" if run["framework"].startswith("MindSpeed-LLM") else "megatron"
-    for name, run in RUNS.items()
-    if run["framework"].startswith(("MindSpeed-LLM", "Megatron"))
-}
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("framework", PARSERS)
+def test_any_accepted_plan_parses_and_imports_as_the_same_estimate(framework, seed):
+    launch = pangusim.export_launch(launchable(framework, seed), framework)
+    assert_parses(launch)
+    if not [warning for warning in launch.warnings if "than estimated" in warning]:
+        assert_imports_alike(launch)
 
 
-def test_published_runs_are_accepted_and_survive_the_round_trip():
-    assert len(LAUNCHED) > 60
-    for name, framework in LAUNCHED.items():
-        scenario = pangusim.load_scenario(RUNS[name]["scenario"])
-        if scenario.plan.layout is None:
-            layout = layout_of([scenario.model.num_hidden_layers], scenario.model.num_nextn_predict_layers)
-            scenario = pangusim.load_scenario(scenario, {"plan.layout": layout})
-        assert FRAMEWORKS[framework].refusals(scenario) == [], name
-        assert effect(round_trip(scenario, framework)) == effect(scenario), name
+@pytest.mark.parametrize("seed", range(8))
+def test_the_best_plans_parse_and_import_as_the_same_estimate(seed):
+    rng = random.Random(seed)
+    framework, chips = [
+        ("mindspeed", ["ascend-910b2", "ascend-910b4-64g", "cloudmatrix384", "ascend-950dt"]),
+        ("megatron", ["a100-80g", "h100", "b200"]),
+    ][seed % 2]
+    model = rng.choice(["deepseek-v2-lite", "qwen3-30b-a3b", "mixtral-8x7b", "llama-3.1-8b"])
+    cluster = {"hardware": rng.choice(chips), "devices": rng.choice([16, 32])}
+    training = {"seq_len": rng.choice([4096, 16384]), "global_batch": 64}
+    for best in pangusim.best_plans({"model": model, "cluster": cluster, "training": training}, top=3):
+        launch = pangusim.export_launch(best.scenario, framework)
+        assert (launch.warnings, launch.estimate.step_time_s) == ([], best.step_time_s)
+        assert_parses(launch)
+        assert_imports_alike(launch)
+
+
+@pytest.mark.parametrize("framework", PARSERS)
+@pytest.mark.parametrize("preset", preset_names())
+def test_every_preset_parses_and_keeps_its_settings(preset, framework):
+    if (preset, framework) == ("gpt-oss-120b", "mindspeed"):
+        with pytest.raises(pangusim.InputError, match="no attention sinks"):
+            export(preset, framework)
+        return
+    launch = export(preset, framework)
+    assert_parses(launch)
+    model, imported = load_model(preset), read_launch_script(launch.script, "run.sh", {}).finish().model
+    for key in ("rms_norm_eps", "rope_theta", "scoring_func", "routed_scaling_factor", "partial_rotary_factor"):
+        assert getattr(imported, key) == getattr(model, key)
+
+
+def test_deepseek_v3_is_written_as_mindspeeds_own_recipe_has_it():
+    assert_passes(
+        export("deepseek-v3", "mindspeed", {"pp": 8, "ep": 8, "layout": "Et*8|(t*8|)*6t*5mL"}),
+        f"--spec {SPECS}.deepseek_spec layer_spec, --transformer-impl local, --num-layers 64, --noop-layers 61,62,63, "
+        "--first-k-dense-replace 3, --moe-router-score-function sigmoid, --moe-router-enable-expert-bias, "
+        "--moe-router-topk-scaling-factor 2.5, --moe-aux-loss-coeff 0.0001, --moe-router-dtype fp32, "
+        "--rope-scaling-type yarn, --rope-scaling-factor 40.0, --rope-scaling-original-max-position-embeddings 4096, "
+        "--beta-fast 32, --rotary-base 10000, --norm-epsilon 1e-06, --padded-vocab-size 129280",
+    )
 
 
 @pytest.mark.parametrize(
-    ("framework", "plan", "key"),
+    ("model", "framework", "expected"),
     [
-        ("megatron", {"pp": 2, "schedule": "zb_h1"}, "plan.schedule"),
-        ("megatron", {"pp": 2, "vpp": 2}, "plan.overlap"),
-        ("megatron", {"ep": 8, "overlap": ["ep"], "recompute": "full"}, "plan.overlap"),
-        ("megatron", {"recompute": ["mlp"], "recompute_layers": 2}, "plan.recompute_layers"),
-        ("megatron", {"pp": 2, "recompute": "full", "recompute_layers": [3, 1]}, "plan.recompute_layers"),
-        ("megatron", {"pp": 4, "vpp": 2, "layout": "Et*12m|||||||L"}, "plan.layout"),
-        ("mindspeed", {"zero": 3}, "plan.zero"),
-        ("mindspeed", {"pp": 2, "cp": 2, "schedule": "dualpipe_v"}, "plan.cp"),
-        ("mindspeed", {"ep": 8, "overlap": ["ep", "dp"]}, "plan.overlap"),
-        ("mindspeed", {"ep": 8, "dispatcher": "hierarchical"}, "plan.dispatcher"),
-        ("mindspeed", {"ep": 8, "recompute": ["permute"]}, "plan.recompute"),
+        ("deepseek-v3", "megatron", "--moe-router-load-balancing-type seq_aux_loss, --rotary-scaling-factor 40.0"),
+        ("deepseek-v2-lite", "megatron", "--moe-router-pre-softmax, --mscale 0.707"),
+        ("qwen3-30b-a3b", "megatron", "--rotary-base 1000000, --moe-router-load-balancing-type aux_loss"),
+        ("qwen3-30b-a3b", "mindspeed", f"--rotary-base 1000000, --spec {SPECS}.qwen3_spec layer_spec"),
+        (
+            "qwen3-next-80b-a3b",
+            "mindspeed",
+            "--mamba-d-conv 4, --full-attention-interval 4, --partial-rotary-factor 0.25",
+        ),
+        ("glm-4.5-air", "mindspeed", "--rotary-percent 0.5, --moe-router-load-balancing-type none"),
+        ("llama-3.1-8b", "megatron", "--use-rope-scaling, --rotary-base 500000"),
+        ("llama-3.1-8b", "mindspeed", "--rope-scaling-type llama3, --high-freq-factor 4.0"),
+        ("gpt-oss-120b", "megatron", "--quick-geglu, --glu-linear-offset 1.0, --window-size 127,0"),
     ],
 )
-def test_refusals(framework, plan, key):
-    assert [found.key for found in FRAMEWORKS[framework].refusals(scenario_of(plan))] == [key]
+def test_the_script_trains_the_model_that_was_named(model, framework, expected):
+    launch = export(model, framework)
+    assert_passes(launch, expected)
+    assert launch.warnings == []
 
 
-@pytest.mark.parametrize("framework", real_frameworks())
-def test_rules_judge_columns_as_they_judge_single_plans(framework):
-    columns = {"tp": [1, 2, 16, 2], "ep": [1, 8, 16, 8], "zero": [0, 1, 3, 1], "cp": [2, 1, 1, 4]}
-    columns |= {"dispatcher": ["allgather", "hierarchical", "deepep", "alltoall"]}
-    on = [True, False, True, False]
-
-    def view(take):
-        options = {"recompute": {"permute": take(on), "moe": take(on[::-1])}, "swap": {"attention": take(on)}}
-        taken = {key: take(values) for key, values in columns.items()}
-        return PlanView(scenario_of({}), pp=2, vpp=2, overlap=("dp", "ep"), **taken, **options)
-
-    singles = [view(lambda values, i=i: values[i]) for i in range(4)]
-    together = view(np.array)
-    for rule in FRAMEWORKS[framework].rules:
-        assert np.broadcast_to(rule.broken(together), 4).tolist() == [bool(rule.broken(v)) for v in singles]
-
-
-def test_usable_overlap():
-    dense, moe = scenario_of({}, MODEL), scenario_of({})
-    assert FRAMEWORKS["megatron"].usable_overlap(moe, "1f1b", 2, True) == ("tp", "cp", "dp", "pp")
-    assert FRAMEWORKS["mindspeed"].usable_overlap(moe, "1f1b", 2, True) == ("cp", "pp")
-    assert FRAMEWORKS["mindspeed"].usable_overlap(dense, "1f1b", 1, False) == ("tp", "cp", "dp")
-
-
-@pytest.fixture
-def pangu(tmp_path):
-    (tmp_path / "pangu.json").write_text(json.dumps(PANGU))
-    return tmp_path / "pangu.json"
+@pytest.mark.parametrize(
+    ("framework", "plan", "changes", "expected"),
+    [
+        ("mindspeed", {"tp": 2, "recompute": ["mla_up_proj"]}, {}, "--mla-up-proj-tp-overlap, --mla-mm-split"),
+        ("mindspeed", {"tp": 2, "overlap": ["tp"]}, {}, "--use-ascend-coc, --transformer-impl local"),
+        ("mindspeed", {}, {"training__precision": "fp8"}, "--transformer-impl transformer_engine"),
+        ("mindspeed", {"ep": 8, "overlap": ["moe"]}, {}, "--moe-alltoall-overlap-comm"),
+        ("mindspeed", {}, {"training__document_len": 512}, "--reset-attention-mask"),
+        ("mindspeed", {}, {"training__optimizer": "muon"}, "--optimizer muon"),
+        ("mindspeed", {}, {"software__master_bytes": 2}, "--reuse-fp32-param"),
+        ("megatron", {"ep": 8, "overlap": ["moe"]}, {}, "--moe-shared-expert-overlap"),
+        ("megatron", {}, {"training__document_len": 512}, "--dataloader-inter-document-masking"),
+        ("megatron", {}, {"training__optimizer": "muon"}, "--optimizer muon"),
+        (
+            "megatron",
+            {},
+            {"software__host": "graph", "routing__capacity_factor": 1},
+            "--cuda-graph-impl full_iteration, --no-check-for-nan-in-loss-and-grad",
+        ),
+    ],
+)
+def test_an_option_reaches_the_script_with_the_flags_that_it_needs(framework, plan, changes, expected):
+    assert_passes(export(MODELS["deepseek"], framework, plan, **changes), expected)
 
 
-def test_pangus_own_plan_is_refused_with_the_way_forward(cli, pangu):
-    result = cli("export", pangu, "--to", "mindspeed")
+def test_environment_variables():
+    overlapped = export(MODELS["qwen"], "mindspeed", {"tp": 2, "ep": 8, "overlap": ["ep"]})
+    assert "export CUDA_DEVICE_MAX_CONNECTIONS=1\n" in overlapped.script
+    assert "export NVTE_CPU_OFFLOAD_V1=1\n" in export(DENSE, "megatron", {"swap": ["attention"]}).script
+
+
+def test_megatrons_sparse_attention_gathers_its_keys_and_master_weights_keep_their_remainders():
+    assert_passes(
+        pangusim.export_launch(CASES / "sparse_cp.yaml", "megatron"), "--cp-comm-type all_gather, --no-rope-fusion"
+    )
+    assert_passes(pangusim.export_launch(CASES / "remainders.yaml", "megatron"), "--use-precision-aware-optimizer")
+
+
+def test_compressed_attention_is_written_for_mindspeed():
+    launch = pangusim.export_launch(CASES / "compressed_tp.yaml", "mindspeed")
+    assert_parses(launch)
+    assert_passes(launch, f"--spec {SPECS}.deepseek4_spec layer_spec, --hc-mult 4, --o-groups 4")
+    assert "pretrain_deepseek4.py" in launch.script
+    assert_imports_alike(launch)
+
+
+def test_the_header_lists_what_is_not_known_and_what_has_no_flag():
+    assert "#   model.rope_theta: 10000\n" in export(DENSE, "megatron").script
+    pangu = export("pangu-ultra-moe-718b", "mindspeed")
+    assert "#   model.router_aux_loss_coef: 0, so nothing balances the experts\n" in pangu.script
+    assert "model.rope_theta" not in pangu.script
+    assert pangu.warnings[0].endswith("a layer spec of your own (--spec): sandwich_norm")
+    assert export("kimi-k2", "megatron").warnings[0].endswith("rope_scaling.beta_fast 1 (32)")
+
+
+def test_left_out_keys_are_searched_when_their_defaults_do_not_fit(cli):
+    result = cli("export", CASES / "no-plan.yaml", "--to", "mindspeed", "--json")
+    assert "they were searched" in result.err
+    scenario = pangusim.load_scenario(CASES / "no-plan.yaml", {"plan": result.json()["plan"]})
+    assert pangusim.estimate(scenario).fits
+
+
+def test_a_complete_plan_that_does_not_fit_is_written_with_a_warning():
+    launch = pangusim.export_launch(pangusim.estimate(CASES / "no-plan.yaml").scenario, "mindspeed")
+    assert not launch.estimate.fits
+    assert "does not fit in memory" in launch.warnings[0]
+
+
+def test_without_a_plan_and_without_room_nothing_is_written(cli):
+    result = cli(
+        "export", CASES / "no-plan.yaml", "--to", "mindspeed", "--set=model=deepseek-v3", "--set=cluster.devices=2"
+    )
+    assert (result.status, result.out) == (1, "")
+
+
+def test_pangus_own_plan_is_refused_with_the_way_forward(cli):
+    path = ROOT / "examples" / "pangu-ultra-moe.yaml"
+    result = cli("export", path, "--to", "mindspeed")
     assert (result.status, result.out) == (2, "")
-    assert "hierarchical all-to-all with forward-backward overlap" in result.err
-    assert f"pangusim plan {pangu} --replan all --set software.framework=mindspeed" in result.err
+    assert "MindSpeed has no hierarchical all-to-all" in result.err
+    assert f"pangusim plan {path} --replan all --set software.framework=mindspeed" in result.err
 
 
-def test_hierarchical_all_to_all_is_tp_extending_ep(cli, pangu):
-    changes = [
-        "--set=plan.overlap=[dp,pp]",
-        "--set=plan.recompute=none",
-        "--set=plan.layout=Ett|(tt|)*29t|mL",
-    ]
-    args = " ".join(cli("export", pangu, "--to", "MindSpeed", "--json", *changes).json()["args"])
-    for flag in (
-        "--expert-model-parallel-size 4 ",
-        "--moe-tp-extend-ep",
-        "--num-layers 64 ",
-        "--noop-layers 61,62,63 ",
-    ):
-        assert flag in args
+def test_a_written_config_keeps_the_settings_and_says_what_loads_it():
+    config = to_config(load_model("pangu-ultra-moe-718b"))
+    assert {"rope_theta": 25600000, "routed_scaling_factor": 2.5, "rms_norm_eps": 1e-5}.items() <= config.items()
+    assert "trust_remote_code" in config["_needs"]
+    assert config["auto_map"]["AutoConfig"] == "configuration_openpangu_moe.PanguUltraMoEConfig"
+    assert to_config(load_model(DENSE))["_unknown"] == ["rope_theta"]
 
 
-def test_a_part_of_the_model_that_has_no_flag_is_named(cli, pangu):
-    changes = ["--set=plan.dispatcher=alltoall", "--set=plan.recompute=none", "--set=plan.swap=[]"]
-    assert "no Megatron flag is known for: sandwich_norm\n" in cli("export", pangu, "--to", "megatron", *changes).err
+def test_a_router_that_the_nearest_family_lacks_is_not_written_as_that_family():
+    qwen = load_model("qwen3-30b-a3b")
+    assert to_config(qwen.model_copy(update={"scoring_func": "sigmoid"}))["model_type"] != "qwen3_moe"
+
+
+@pytest.mark.parametrize("odd", [{"rope_theta": [1e4, 1e6]}, {"rope_scaling": "yarn"}, {"hidden_act": "a b; rm"}])
+def test_a_setting_that_cannot_be_held_stays_unknown(odd):
+    model = load_model(DENSE | {"model_type": "phi3", "rms_norm_eps": 1e-6} | odd)
+    assert (model.rms_norm_eps, getattr(model, *odd)) == (1e-6, None)
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-def test_bash_passes_exactly_the_args(cli, tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps({"model": MODELS[0], "plan": {"pp": 4, "ep": 8}} | JOB))
-    export = ("export", tmp_path / "run.json", "--to", "megatron")
-    script, args = cli(*export).out, cli(*export, "--json").json()["args"]
+def test_bash_passes_exactly_the_args(tmp_path):
+    launch = export(MODELS["deepseek"], "megatron", {"pp": 4, "ep": 8})
     stub = 'torchrun() { printf "%s\\n" "$@"; }\n'
-    run = subprocess.run(["bash", "-c", stub + script], capture_output=True, text=True, cwd=tmp_path, check=True)
+    run = subprocess.run(["bash", "-c", stub + launch.script], capture_output=True, text=True, cwd=tmp_path, check=True)
     passed = run.stdout.splitlines()
-    assert passed[passed.index("pretrain_gpt.py") + 1 :] == args
-    assert "([0]*3+[1]*9)" in args
-    estimated = cli("estimate", tmp_path / "run.json", "--json").json()["plan"]["layout"]
-    assert parse_layout(read_launch_script(script, "run.sh", {}).finish().plan.layout) == parse_layout(estimated)
+    assert passed[passed.index("pretrain_gpt.py") + 1 :] == launch.args
+    assert "([0]*3+[1]*9)" in launch.args

@@ -32,7 +32,8 @@ class MindSpeedWriter(FlagWriter):
         super().__init__(scenario)
         self.dualpipe_v = self.plan.schedule == "dualpipe_v"
         self.grouped = self.model.is_moe and self.software.grouped_gemm
-        self.gathers_keys = self.plan.ulysses == 1 and has_attention(self.model, (*SPARSE_TYPES, *COMPRESSED_TYPES))
+        self.sparse = has_attention(self.model, (*SPARSE_TYPES, *COMPRESSED_TYPES))
+        self.gathers_keys = self.sparse and self.plan.ulysses == 1
 
     def program(self) -> str:
         return "pretrain_deepseek4.py" if has_attention(self.model, COMPRESSED_TYPES) else super().program()
@@ -72,7 +73,7 @@ class MindSpeedWriter(FlagWriter):
             "noop-layers": ",".join(empty) or None,
             PER_CHUNK: self.plan.vpp > 1 and not self.dualpipe_v and self.positions.total // len(self.stages),
             "schedules-method": self.dualpipe_v and "dualpipev",
-            "dualpipev-dw-detach": self.dualpipe_v,
+            "dualpipev-dw-detach": self.dualpipe_v and self.software.split_cool_down,
         }
 
     def context(self) -> Arguments:
@@ -144,7 +145,7 @@ class MindSpeedWriter(FlagWriter):
     def kernels(self) -> Arguments:
         model_flags = self.model_flags.model_flags()
         return {
-            "use-flash-attn": self.software.flash_attention,
+            "use-flash-attn": self.software.flash_attention or self.sparse,  # The indexer asks for it.
             "use-fused-rmsnorm": not self.model.norm_bias,
             "use-fused-swiglu": model_flags.get("swiglu"),
             "use-fused-rotary-pos-emb": model_flags["position-embedding-type"] == "rope",

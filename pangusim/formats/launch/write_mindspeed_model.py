@@ -107,14 +107,15 @@ class MindSpeedModelWriter(ModelWriter):
 
     def sparse_attention(self) -> Arguments:
         sizes = {flag.replace("dsa-indexer", "index"): size for flag, size in self.from_table(INDEXER_FLAGS).items()}
+        fused = self.scenario.software.flash_attention
         return {
             "enable-dsa-indexer": True,
             **sizes,
-            "use-fused-lightning-indexer": True,
-            "use-fused-lightning-indexer-loss": True,
-            "use-sparse-flash-attn": True,
-            "enable-mla-absorb": not self.compressed,
-            "mla-mm-split": not self.compressed,
+            "use-fused-lightning-indexer": fused,
+            "use-fused-lightning-indexer-loss": fused,
+            "use-sparse-flash-attn": fused,
+            "enable-mla-absorb": fused and not self.compressed,
+            "mla-mm-split": fused and not self.compressed,
         }
 
     def compressed_attention(self) -> Arguments:

@@ -22,6 +22,7 @@ from pangusim.spec.frameworks.core import (
     lacks,
     megatron_core_rules,
     moe_overlap,
+    packs_documents,
     parts_without_flags,
     searched,
     simple_rule,
@@ -97,8 +98,8 @@ _MODEL_RULES = (
     ),
     job_rule(
         "software.flash_attention",
-        "MindSpeed has MLA and compressed attention only with flash attention",
-        lambda s: not s.software.flash_attention and (s.model.is_mla or has_attention(s.model, COMPRESSED_TYPES)),
+        "MindSpeed takes packed documents only with flash attention",
+        lambda s: not s.software.flash_attention and packs_documents(s),
         "set it to true",
     ),
     simple_rule(
@@ -248,8 +249,8 @@ _RECOMPUTE_RULES = (
     simple_rule(
         "plan.recompute",
         "recompute",
-        "MindSpeed recomputes moe_act only with grouped GEMM",
-        lambda v: v.recomputes("moe_act") & (not v.scenario.software.grouped_gemm),
+        "MindSpeed frees the experts' activation only with grouped GEMM",
+        lambda v: v.recomputes("moe_act") & (searched(v, "recompute") and not v.scenario.software.grouped_gemm),
         "remove it, or set software.grouped_gemm",
     ),
     simple_rule(
