@@ -27,7 +27,7 @@ ONE_TABLE_WIDTH = 130  # on a narrower terminal, the figures and the plans get a
 
 
 def _print_plans(search: PlanSearch) -> None:
-    best, named = search.best, summaries.numbered(search.plans, search.launchable)
+    best, named = search.best, summaries.named_plans(search)
     rows = [
         (
             name,
@@ -63,17 +63,19 @@ def _print(search: PlanSearch) -> None:
     _print_plans(search)
     print()
     say(
-        f"Plan 1 is the best. {summaries.how_fast(best)} {summaries.how_sure(best)}",
+        f"Plan 1 is the fastest. {summaries.how_fast(best)} {summaries.how_sure(best)}",
         *(summaries.why_faster(best, runner_up, "plan 2") for runner_up in search.plans[1:2]),
         summaries.ties(search.plans),
         best.bottleneck,
         summaries.launching(best, launchable),
         summaries.any_framework_gain(search.any_framework),
+        summaries.unchecked_lead(search.checked),
     )
     if launchable and launchable is not best:
         say(f"`--set software.framework={best.scenario.hardware.stack.framework}` gives that plan in full.")
-    print("\n# Plan 1, to paste into the scenario")
-    print(to_yaml({"plan": best.plan.model_dump(mode="json")}), end="")
+    name = "Plan 1" if search.recommended is best else "The checked plan"
+    print(f"\n# {name}, to paste into the scenario")
+    print(to_yaml({"plan": search.recommended.plan.model_dump(mode="json")}), end="")
 
 
 def command(
@@ -99,4 +101,4 @@ def command(
         if report:
             say(f"# Wrote {report}")
     sys.stdout.flush()
-    warn(search.best.warnings)
+    warn(search.recommended.warnings)

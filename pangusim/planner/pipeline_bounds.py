@@ -21,6 +21,7 @@ from pangusim.step.plans import layer_counts
 from pangusim.step.timer import StepTimer, straggler_factor
 
 SLOW_TO_COMPILE = 2**15  # micro-batches x stages; a longer schedule is compiled only when nothing else prunes it
+LONG_STEP = 512  # micro-batches; with more than these, too
 TIMERS_KEPT = 24  # each timer keeps its compiled schedule in memory, which may be large
 
 
@@ -49,7 +50,8 @@ class PipelineInstance(NamedTuple):
     def is_slow_to_compile(self) -> bool:
         """Whether the schedule has so many actions that cheaper checks should come before it is compiled."""
         pp, schedule, vpp = self.schedule_key
-        return self.micro_batches * SCHEDULES[schedule].stages(pp, vpp) > SLOW_TO_COMPILE
+        passes = self.micro_batches * SCHEDULES[schedule].stages(pp, vpp)
+        return passes > SLOW_TO_COMPILE or self.micro_batches > LONG_STEP
 
     @property
     def fewest_alike(self) -> int:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pangusim.errors import Infeasible
 from pangusim.planner.any_framework import AnyFramework, any_framework
+from pangusim.planner.checked import CheckedPlan, checked_plan
 from pangusim.planner.frameworks import is_auto, with_framework
 from pangusim.planner.outcome import best_plan
 from pangusim.planner.ranking import Ranking, rank_plans
@@ -26,7 +27,7 @@ _FIGURES = ("tokens_per_s", "step_time_s", "mfu", "peak_memory_gib")
 
 @dataclass(frozen=True, repr=False)
 class PlanSearch(Result, Ranking):
-    """The fastest plans for a scenario, the best one that can be launched, and what the search covered."""
+    """The fastest plans for a scenario, the plans to compare the best with, and what the search covered."""
 
     report_builder = "pangusim.report.plan:plan_report"
 
@@ -38,6 +39,13 @@ class PlanSearch(Result, Ranking):
     """
     any_framework: AnyFramework | None
     """What `software.framework: any` would gain over the best plan. It is None if the scenario already has that."""
+    checked: CheckedPlan | None
+    """The best plan without the options that no measured run checks. It is None if the best plan uses none."""
+
+    @property
+    def recommended(self) -> Estimate:
+        """The plan to run. It is the fastest, unless the checked plan is too close to that to call."""
+        return (self.checked.preferred if self.checked else None) or self.best
 
     @property
     def best(self) -> Estimate:
@@ -52,6 +60,8 @@ class PlanSearch(Result, Ranking):
             "rejected": dict(self.rejected),
             "timed": self.timed,
             "space": dict(self.space),
+            "recommended": self.recommended.to_dict(),
+            "checked": self.checked and self.checked.to_dict(),
             "any_framework": self.any_framework and self.any_framework.to_dict(),
         }
         if not self.best.scenario.framework.launches:
@@ -83,35 +93,41 @@ def search_plans(
 
     By default the plans are those that the hardware's own framework starts, and a second search finds what
     `software.framework: any` would gain. Under `any`, the second search finds the best plan that this framework starts.
+    If the fastest plan uses options that no measured run checks, a third search finds the best plan without them.
     `replan` names plan keys to search although the scenario gives them: "all", "pp,layout" or a list. `progress` is
-    called throughout both searches, and may raise `Cancelled` to stop them.
+    called throughout the searches, and may raise `Cancelled` to stop them.
 
     Raises Infeasible, with the counts of rejected plans, if no plan fits.
     """
     job = as_scenario(scenario, replan)
-    first_work = 0
-
-    def report_first(done: int, total: int) -> None:
-        nonlocal first_work
-        first_work = total
-        progress(done, total)
-
-    def report_second(done: int, total: int) -> None:
-        progress(first_work + done, first_work + total)
-
+    searches = _in_sequence(progress)
     try:
-        ranking = rank_plans(job, top=top, progress=report_first)
+        ranking = rank_plans(job, top=top, progress=next(searches))
     except Infeasible as error:
         unbound = with_framework(job, ANY_FRAMEWORK)
-        if job != unbound and best_plan(unbound, refine=False, progress=report_second).estimate:
+        if job != unbound and best_plan(unbound, refine=False, progress=next(searches)).estimate:
             remedy = f"With `software.framework: any`, a plan fits. {error.remedy}"
             raise Infeasible(error.cause, error.rejected, error.partial, remedy) from None
         raise
     return PlanSearch(
         **vars(ranking),
-        launchable=None if job.framework.launches else _launchable(job, ranking, report_second),
-        any_framework=any_framework(job, ranking.plans[0], report_second),
+        launchable=None if job.framework.launches else _launchable(job, ranking, next(searches)),
+        any_framework=any_framework(job, ranking.plans[0], next(searches)),
+        checked=checked_plan(job, ranking.plans[0], next(searches)),
     )
+
+
+def _in_sequence(progress: Progress) -> Iterator[Progress]:
+    """Yield a callback for each of several searches, which adds that search's work to the work of those before."""
+    work = [0]
+
+    def report(done: int, total: int) -> None:
+        work[-1] = total
+        progress(sum(work[:-1]) + done, sum(work))
+
+    while True:
+        yield report
+        work.append(0)
 
 
 def _launchable(scenario: Scenario, ranking: Ranking, progress: Progress) -> Estimate | None:

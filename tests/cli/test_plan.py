@@ -4,12 +4,13 @@ from support import ROOT
 
 SMALL = ROOT / "examples" / "small-moe.yaml"
 FIXED = [f"--set=plan.{key}" for key in ("pp=2", "vpp=1", "cp=1", "ep=8", "etp=1", "schedule=1f1b")]
+COMPARISONS = ("any_framework", "checked", "recommended")
 PANGU = ROOT / "examples" / "pangu-ultra-moe.yaml"
 
 
 def test_json_has_the_plans_best_first_and_one_to_launch(cli):
     found = cli("plan", SMALL, *FIXED, "--top", 3, "--json").json()
-    assert set(found) == {"plans", "considered", "rejected", "timed", "space", "launchable", "any_framework"}
+    assert set(found) == {"plans", "considered", "rejected", "timed", "space", "launchable", *COMPARISONS}
     times_s = [plan["step_time_s"] for plan in found["plans"]]
     assert len(times_s) == 3 and times_s == sorted(times_s)
     assert all(plan["fits"] and plan["plan"]["pp"] == 2 for plan in found["plans"])
@@ -27,10 +28,10 @@ def test_a_named_framework_accepts_every_plan(cli):
 def test_the_printed_plan_can_be_pasted_and_the_report_agrees(cli, tmp_path):
     run = cli("plan", SMALL, *FIXED, "--top", 2, "--report", tmp_path / "plan.html")
     assert "values covered" in run.out and "accepted by" in run.out
-    (pasted := tmp_path / "pasted.yaml").write_text(SMALL.read_text() + run.out[run.out.index("# Plan 1") :])
+    (pasted := tmp_path / "pasted.yaml").write_text(SMALL.read_text() + run.out[run.out.index("\nplan:") :])
     again = cli("estimate", pasted, "--json").json()
     assert f"{again['tokens_per_s']:,.0f}" in run.out
-    assert pd.read_csv(tmp_path / "plan-plans.csv").step_time_s[0] == pytest.approx(again["step_time_s"])
+    assert pytest.approx(again["step_time_s"]) in pd.read_csv(tmp_path / "plan-plans.csv").step_time_s.tolist()
 
 
 def test_replan_frees_only_the_named_keys(cli):

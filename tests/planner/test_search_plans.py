@@ -34,7 +34,7 @@ def test_the_frame_the_repr_and_the_report_show_the_plans(found, tmp_path):
     assert frame.step_time_s.tolist() == [plan.step_time_s for plan in found.plans]
     assert frame.tp.tolist() == [plan.plan.tp for plan in found.plans]
     assert found.best.plan.summary() in repr(found) and len(repr(found)) < 300
-    assert found.best.plan.summary() in found.write_report(tmp_path / "plan.html")[0].read_text(encoding="utf-8")
+    assert found.recommended.plan.summary() in found.write_report(tmp_path / "plan.html")[0].read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("as_file", [False, True])

@@ -7,7 +7,9 @@ from pangusim.cost.counts import count_model
 from pangusim.io.documents import to_yaml
 from pangusim.io.units import GIB, format_amount
 from pangusim.planner.any_framework import AnyFramework
+from pangusim.planner.checked import CheckedPlan
 from pangusim.planner.frameworks import is_auto
+from pangusim.planner.search import PlanSearch
 from pangusim.spec.frameworks import FRAMEWORKS, real_frameworks
 from pangusim.spec.model_sources import load_model, preset_names
 from pangusim.spec.plan import Plan
@@ -17,8 +19,6 @@ from pangusim.step.result import Estimate, Stage
 
 NOTABLE_SHARE = 0.002  # two estimates' difference in a cause goes unmentioned if it is a smaller share of the step
 LONGEST_QUOTED_VALUE = 32  # characters; a sentence names only the key of a longer value, such as a layout
-COMPATIBLE_ROW = "compatible"
-"""In a table of plans, the name of the best plan that the hardware's own framework accepts."""
 _HOST_MODES = {
     "eager": "kernels are launched one by one",
     "tuned": "launches are queued, with few synchronisations",
@@ -208,27 +208,49 @@ def any_framework_gain(found: AnyFramework | None) -> str:
     if not found.features or found.gain < NOTABLE_SHARE:
         return "Lifting the framework's limits (`software.framework: any`) would gain nothing."
     values = found.estimate.plan.model_dump(mode="json")
-    reasons: dict[str, list[str]] = {}
-    for feature in found.features:
-        reasons.setdefault(feature.key, []).append(feature.message)
 
     def setting(key: str) -> str:
         value = values.get(key.removeprefix("plan."), "")
         text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
         return f"`{key}`" if not text or len(text) > LONGEST_QUOTED_VALUE else f"`{key}` {text}"
 
-    features = listed([f"{setting(key)} ({'; '.join(messages)})" for key, messages in reasons.items()])
+    features = listed([setting(key) for key in dict.fromkeys(feature.key for feature in found.features)])
     return (
-        f"Without the framework's limits (`software.framework: any`), throughput would be {found.gain:.1%} higher, "
-        f"with {told_apart(found.estimate.plan, found.chosen.plan)}. That needs {features}."
+        f"Without the framework's limits (`software.framework: any`), throughput would be {found.gain:.1%} higher. "
+        f"That takes {features}, which the framework lacks or does not combine."
     )
 
 
-def numbered(plans: Sequence[Estimate], launchable: Estimate | None = None) -> dict[str, Estimate]:
-    """Name plans by their place, from 1. `launchable` follows as `COMPATIBLE_ROW`, unless it is one of them."""
-    named = {str(place): plan for place, plan in enumerate(plans, 1)}
-    if launchable and all(launchable.plan != plan.plan for plan in plans):
-        named[COMPATIBLE_ROW] = launchable
+def unchecked_lead(checked: CheckedPlan | None) -> str:
+    """Say how much of the fastest plan's lead rests on unchecked mechanisms, and which plan to prefer.
+
+    The text is empty if that plan rests on none that it could do without.
+    """
+    if checked is None:
+        return ""
+    names = listed([f"{name} ({share:.0%} of its step)" for name, share in checked.unchecked.items()])
+    text = f"The fastest plan rests on {names}, which no measured run checks."
+    if checked.estimate is None or checked.lead is None:
+        return f"{text} No plan fits without unchecked options, so start with a short trial run."
+    plan = told_apart(checked.estimate.plan, checked.fastest.plan)
+    text += f" That gives it a lead of {max(checked.lead, 0):.1%} over the best checked plan: {plan}."
+    if checked.preferred:
+        return f"{text} The two are too close to call, so the checked plan is recommended."
+    return f"{text} A short trial run should confirm it."
+
+
+def named_plans(search: PlanSearch) -> dict[str, Estimate]:
+    """Name the best plans by their places, from 1. The plans that they are compared with follow, unless listed."""
+    checked, unbound = search.checked, search.any_framework
+    others = {
+        "checked": checked.estimate if checked else None,
+        "compatible": search.launchable,
+        "any": unbound.estimate if unbound and unbound.features else None,
+    }
+    named = {str(place): plan for place, plan in enumerate(search.plans, 1)}
+    for name, other in others.items():
+        if other and all(other.plan != plan.plan for plan in named.values()):
+            named[name] = other
     return named
 
 
