@@ -27,6 +27,7 @@ TOY = {
     "kernels.permute_efficiency": 0.2,
     "kernels.unfused_permute_factor": 3.0,
     "kernels.unfused_vector_factor": 1.0,
+    "kernels.scan_efficiency": 1.0,
     "kernels.latency_s": LATENCY,
     "host.bandwidth": 1e10,
     "stack.straggler_spread": 0.0,
