@@ -57,7 +57,7 @@ def test_a_schedule(name, monkeypatch):
 
 
 def test_the_planner_searches_a_new_schedule(monkeypatch):
-    job = scenario(DENSE, devices=8, tp=1, cp=1, pp=4, micro_batch=1, zero=1)
+    job = scenario(DENSE, devices=8, changes={"software.framework": "any"}, tp=1, cp=1, pp=4, micro_batch=1, zero=1)
     winner = pangusim.best_plans(job, top=1)[0]
     assert winner.plan.schedule != "1f1b"
     monkeypatch.setitem(SCHEDULES, "clone", SCHEDULES[winner.plan.schedule])
