@@ -1,16 +1,12 @@
 """What is particular to writing Megatron-LM's flags."""
 
 from pangusim.formats.launch.read_flags import SHARDING
-from pangusim.formats.launch.read_memory_flags import MEGATRON_MODULES
+from pangusim.formats.launch.read_memory_flags import MEGATRON_MODULES, OFFLOAD_MODULES
 from pangusim.formats.launch.write_flags import FlagWriter
 from pangusim.formats.launch.write_model_flags import Arguments
 from pangusim.spec.frameworks.core import SPARSE_TYPES, halves_master_weights, has_attention
 from pangusim.spec.frameworks.megatron import gathers_eight_bit_weights
 
-_OFFLOADED = {
-    "attention": ("attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm"),
-    "expert_input": ("expert_fc1",),
-}
 _OFFLOADS_IN_FLIGHT = 4
 """A graph of the whole step needs some limit on the copies to the host that are under way."""
 
@@ -24,7 +20,7 @@ class MegatronWriter(FlagWriter):
     @property
     def offloaded(self) -> tuple[str, ...]:
         """The modules whose inputs go to the host."""
-        return tuple(module for option in self.plan.swap for module in _OFFLOADED.get(option, ()))
+        return tuple(module for option in self.plan.swap for module in OFFLOAD_MODULES.get(option, ()))
 
     def environment(self) -> dict[str, str]:
         # One connection keeps the tp collectives in order, and a second stream of traffic needs more.

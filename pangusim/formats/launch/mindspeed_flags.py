@@ -2,6 +2,7 @@
 
 from pangusim.formats.launch.read_flags import SHARDING
 from pangusim.formats.launch.read_layout_flags import LAYOUT, PER_CHUNK
+from pangusim.formats.launch.read_memory_flags import MINDSPEED_SWAPS
 from pangusim.formats.launch.write_flags import FlagWriter
 from pangusim.formats.launch.write_mindspeed_model import MindSpeedModelWriter
 from pangusim.formats.launch.write_model_flags import Arguments, PaddedLayers
@@ -11,13 +12,6 @@ from pangusim.spec.frameworks.mindspeed import takes_torch_fsdp
 from pangusim.spec.frameworks.mindspeed_layers import layer_positions
 from pangusim.spec.layout import format_layout
 from pangusim.spec.scenario import Scenario
-
-_SWAP_FLAGS = {
-    "attention": "swap-attention",
-    "attention_output": "mla-swap-core-attn-out",
-    "probs": "moe-unperm2-mem-optim-swap",
-    "optimizer": "swap-optimizer",
-}
 
 
 class MindSpeedWriter(FlagWriter):
@@ -104,7 +98,7 @@ class MindSpeedWriter(FlagWriter):
             under_tp = self.plan.tp > 1
             flags |= {"recompute-mla-up-proj": True, "mla-up-proj-tp-overlap": under_tp, "mla-mm-split": under_tp}
         flags["enable-recompute-layers-per-pp-rank"] = bool(self.recompute_count) and counts_in_ranks(self.plan)
-        return flags | {flag: option in self.plan.swap for option, flag in _SWAP_FLAGS.items()}
+        return flags | {flag: option in self.plan.swap for option, flag in MINDSPEED_SWAPS.items()}
 
     def swapped_blocks(self) -> Arguments:
         """The flags that, while attention is swapped, count the layers whose feed-forward block is recomputed."""

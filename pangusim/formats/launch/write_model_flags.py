@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pangusim.formats.launch.layer_patterns import format_pattern
 from pangusim.formats.launch.read_model_flags import INDEXER_FLAGS, LINEAR_ATTENTION_FLAGS, MLA_FLAGS
+from pangusim.formats.launch.read_training_keys import MEGATRON_LLAMA_3, MEGATRON_MLA_YARN
 from pangusim.spec.frameworks.core import has_every_bias
 from pangusim.spec.model import Layer, RopeScaling
 from pangusim.spec.scenario import Scenario
@@ -16,8 +17,6 @@ PaddedLayers = Sequence[Layer | None]
 
 _GPT_OSS_ACTIVATION = "swigluoai"
 SILU, GELU = ("silu", "swish", "swiglu"), ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-_LLAMA_3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
-_MLA_YARN = {"beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 4096}
 
 
 class ModelWriter:
@@ -135,8 +134,8 @@ class ModelWriter:
     def fixed_scaling(self, scaling: RopeScaling) -> Mapping[str, float]:
         """The keys of this kind of scaling that no flag sets, with the values that the framework then takes."""
         if scaling.rope_type == "llama3":  # pretrain_gpt.py does not pass on --rope-scaling-factor.
-            return _LLAMA_3
-        return _MLA_YARN if self.model.is_mla else {}
+            return MEGATRON_LLAMA_3
+        return MEGATRON_MLA_YARN if self.model.is_mla else {}
 
     def latent_attention(self) -> Arguments:
         """The flags of MLA."""

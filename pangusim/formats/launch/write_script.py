@@ -8,13 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pangusim.formats.launch.flag_sets import FlagSet
-from pangusim.formats.launch.script import HARDWARE_COMMENT
+from pangusim.formats.launch.script import HARDWARE_COMMENT, SETTING_COMMENT
 from pangusim.formats.launch.write_flags import FlagWriter
 from pangusim.io.controls import visible
 from pangusim.spec.profiles import profile_names
 from pangusim.spec.scenario import Scenario
 
-SETTING_COMMENT = "# pangusim set: "
 _COMMENT_WIDTH = 116
 _WITHOUT_FLAGS = {
     "cluster": {"scale", "network"},

@@ -95,7 +95,7 @@ class Framework:
             )
         return found
 
-    def layout_refusals(self, plan: Plan, model: Model | None = None) -> list[Problem]:
+    def layout_refusals(self, plan: Plan, model: Model) -> list[Problem]:
         """Why it cannot place the model's layers as `plan.layout` says."""
         if plan.layout is None:
             return []
@@ -106,7 +106,7 @@ class Framework:
             where = "the last stage" if last_stages == 1 else "a last chunk"
             message = f"{self.title} keeps the MTP layers together in {where}"
             return [Problem(message, "put every m beside L", "plan.layout")]
-        return list(self.layout_problems(plan, model)) if model else []
+        return list(self.layout_problems(plan, model))
 
     def nearest_layout(self, plan: Plan, model: Model) -> tuple[str, ...] | None:
         """The stages to use in place of `plan.layout`, which is a balanced one that no user asked for.

@@ -291,9 +291,12 @@ def gathers_eight_bit_weights(scenario: Scenario) -> bool:
 
 
 def _cautions(scenario: Scenario) -> Iterator[str]:
+    plan = scenario.plan
+    if plan.cp > plan.ulysses and "cp" not in plan.overlap:
+        yield "Megatron always overlaps the traffic of cp, so it is faster than estimated: add cp to plan.overlap"
     if scenario.training.eight_bit and not gathers_eight_bit_weights(scenario):
         yield "this plan excludes --fp8-param-gather, so Megatron keeps up to 2 bytes a weight more than estimated"
-    narrow_moments = scenario.software.moment_bytes == 2 and "optimizer" not in scenario.plan.swap
+    narrow_moments = scenario.software.moment_bytes == 2 and "optimizer" not in plan.swap
     if narrow_moments and scenario.training.precision == "bf16" and not halves_master_weights(scenario):
         yield (
             "with BF16 moments Megatron keeps only the remainders of the master weights, and needs less memory than "
