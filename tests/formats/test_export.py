@@ -170,7 +170,8 @@ def test_megatrons_sparse_attention_gathers_its_keys_and_master_weights_keep_the
 
 
 def test_compressed_attention_is_written_for_mindspeed():
-    launch = pangusim.export_launch(CASES / "compressed_tp.yaml", "mindspeed")
+    scenario = pangusim.load_scenario(CASES / "compressed_tp.yaml", {"model.attention_sinks": "all"})
+    launch = pangusim.export_launch(scenario, "mindspeed")
     assert_parses(launch)
     assert_passes(launch, f"--spec {SPECS}.deepseek4_spec layer_spec, --hc-mult 4, --o-groups 4")
     assert "pretrain_deepseek4.py" in launch.script

@@ -424,6 +424,9 @@ def _cautions(scenario: Scenario) -> Iterator[str]:
             "software.host is tuned, which takes more than MindSpeed's task queue and core binding: without changes "
             "to its code that remove synchronisations, expect the time of eager"
         )
+    recomputed = {*plan.recomputed, *plan.recompute_rest}
+    if _mixes_blocks(scenario.model) and recomputed & {"moe_act", "mlp_act", "mlp", "permute"} == {"moe_act"}:
+        yield "MindSpeed recomputes mlp_act along with moe_act, so it needs a little less memory than estimated"
     if plan.zero > 1 and not takes_torch_fsdp(scenario):
         yield "MindSpeed-LLM takes --use-custom-fsdp but leaves out MindSpeed's patches for it: try a short job first"
     elif plan.zero > 1:
