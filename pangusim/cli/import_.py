@@ -1,4 +1,4 @@
-"""`pangusim import`: a launch script, a training log or a MindFormers YAML as a scenario."""
+"""`pangusim import`: a launch script, a training log or a job's YAML as a scenario."""
 
 import sys
 from pathlib import Path
@@ -11,13 +11,15 @@ from pangusim.io.documents import to_yaml
 
 
 def command(
-    file: Annotated[Path, typer.Argument(help="A Megatron or MindSpeed-LLM script or log, or a MindFormers YAML.")],
+    file: Annotated[
+        Path, typer.Argument(help="A script, log or YAML of Megatron, MindSpeed-LLM, ms-swift or MindFormers.")
+    ],
     hardware: Annotated[str | None, typer.Option(metavar="NAME", help="The profile that it runs on.")] = None,
     devices: Annotated[str | None, typer.Option(metavar="N", help="Replaces the file's device count.")] = None,
     changes: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Turn a launch script, a training log or a MindFormers YAML into a scenario. Nothing is run."""
+    """Turn a launch script, a training log or a job's YAML into a scenario. Nothing is run."""
     from pangusim.formats.launch.importing import import_scenario
 
     imported = import_scenario(file, hardware=hardware, devices=devices, changes=parse_settings(changes or []))

@@ -46,6 +46,10 @@ _HARMLESS = _any_of(
     "*profile* nvtx-ranges record-* memory-snapshot-path otel-* app-tag-* *straggler* *flight-recorder* check-* "
     "no-check-* rerun-* inprocess-* ft-* *-ft-* adlr-* replication* enable-high-availability enable-worker-reboot "
     "enable-hbmfault-repair enable-elastic-training *-msc *inference* max-batch-size max-new-tokens "
+    "async-strategy verify-integrity test-mode pack fc-type group-by-length new-special-tokens add-non-thinking-* "
+    # The settings of adapters and of preference training, which have a caveat of their own.
+    "lora-* dpo-* grpo-* rl-* ref-* use-rslora target-modules beta *-alpha loss-type *vllm* *generation* *reward* "
+    "*teacher* max-completion-length temperature top-k top-p epsilon-high *desirable-weight importance-sampling-* "
     # Process groups and the host.
     "distributed-backend distributed-timeout-* ddp-timeout ddp-backend local-rank disable-gloo-* hccl-* use-mcore-* "
     "transformer-impl enable-experimental manual-gc* te-rng-tracker cuda-graph-warmup-steps *-bootstrap-backend "
@@ -61,7 +65,7 @@ _HARMLESS = _any_of(
     "kv-head-repeat-* *attention-mask-type megatron-cp-in-bnsd tp-comm-overlap-cfg tp-x tp-y fp8-param-gather "
     "reuse-grad-buf-* fine-grained-offloading-max-* overlap-cpu-optimizer-d2h-h2d use-torch-optimizer-for-* "
     "swap-optimizer-times use-nccl-ub fsdp-double-buffer fsdp-manual-registration loss-chunk-size fp4-recipe "
-    "num-layers-at-*-in-bf16 wgrad-deferral-limit lora-* dpo-* use-rslora target-modules optimizer-selection "
+    "num-layers-at-*-in-bf16 wgrad-deferral-limit optimizer-selection "
     "freeze-vit freeze-aligner *overlap-p2p-comm"
 )
 _ONLY_WITH_EXPERTS = _any_of("*moe* *expert* first-k-dense-replace fix-router")
@@ -155,6 +159,10 @@ _EFFECTS = (
         "mtp-use-repeated-layer mtp-shared-weights", "the MTP depths share one layer, so there are fewer parameters"
     ),
     _effect("moe-expert-rank-capacity-factor moe-router-force-biased", "the experts' load differs from `routing.skew`"),
+    _effect("task-type", "its head is far smaller than the language model's, which is costed", "causal_lm"),
+    _effect(
+        "outer-dp-sharding-strategy", "state is sharded over fewer ranks, so the run needs more memory", "no_shard"
+    ),
     _effect("cla-share-factor", "layers share keys and values, so the run is slightly faster and smaller", "1"),
     _effect("ai-framework", "that runtime has other kernels and overheads than PyTorch, which was fitted", "pytorch"),
 )

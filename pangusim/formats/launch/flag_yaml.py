@@ -29,6 +29,14 @@ def holds_megatron_flags(document: Document) -> bool:
     return any(key.startswith("--") or canonical(key) in _JOB_FLAGS for key in keys)
 
 
+def without_repeats(text: str) -> str:
+    """The YAML with only the last line of each `--flag:`, since a repeated flag wins. No line moves."""
+    lines = text.split("\n")
+    names = [found[1] if (found := re.match(r"\s*(--[\w-]+):\s+[^\s|>#]", line)) else None for line in lines]
+    last = {name: number for number, name in enumerate(names)}
+    return "\n".join(line if not names[n] or last[names[n]] == n else "" for n, line in enumerate(lines))
+
+
 def flags_in(document: Document, *, dotted: bool = False) -> Flags:
     """The document's keys as flags, whatever heading they are under. If `dotted`, a name includes its heading.
 
@@ -46,4 +54,6 @@ def flags_in(document: Document, *, dotted: bool = False) -> Flags:
             value = True
         if value is not None and value != []:
             found[canonical(name)] = flag_of(value, line)
-    return Flags(found, document.name)
+    flags = Flags(found, document.name)
+    flags.require_known_values()
+    return flags

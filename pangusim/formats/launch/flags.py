@@ -93,6 +93,12 @@ class Flags:
         """Pass each of these flags, unless it is already passed or switched off."""
         self.fill_from(Flags({canonical(name): flag_of(value) for name, value in defaults.items()}))
 
+    def require_known_values(self) -> None:
+        """Where switches have values, a flag whose value is not known may be off. Reading it then raises."""
+        for name, flag in self.flags.items():
+            if not flag.doubt and (sources := origins("".join(flag.values[:1]))):
+                self.flags[name] = flag._replace(doubt=f"{sources[0]}, which cannot be known from the file")
+
     def fill_from(self, other: "Flags") -> None:
         """Take over the flags of a file that this command reads, where the command does not set them itself."""
         own = self._off | self.flags.keys()

@@ -1,17 +1,18 @@
 """From a job's flags to a draft scenario, whether a script or a YAML file held them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pangusim.errors import InputError
 from pangusim.formats.launch.draft import Draft, Unknown
 from pangusim.formats.launch.flag_sets import flags_of, framework_whose_flags
-from pangusim.formats.launch.flag_yaml import flags_in, holds_megatron_flags
+from pangusim.formats.launch.flag_yaml import flags_in, holds_megatron_flags, without_repeats
 from pangusim.formats.launch.flags import Flags
 from pangusim.formats.launch.mindformers import read_mindformers
 from pangusim.formats.launch.read_fsdp2 import is_fsdp2_job, read_fsdp2_job
 from pangusim.formats.launch.read_swift import SwiftReader
-from pangusim.io.documents import Document
+from pangusim.io.documents import Document, parse_document, strict
 from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.frameworks.framework import Framework
 from pangusim.spec.profiles import load_profile
@@ -53,10 +54,14 @@ def read_job_yaml(document: Document, text: str, changes: Mapping[str, Any]) -> 
     """A draft scenario from a YAML of flags, an FSDP2 job or a MindFormers config, with the user's `changes`."""
     if "parallel_config" in document.data:
         return read_mindformers(document, changes)
-    flags = flags_in(document, dotted=True)
-    if not is_fsdp2_job(flags.flags):
+    flags = flags_in(replace(document, problems=()), dotted=True)
+    if is_fsdp2_job(flags.flags):
+        strict(document)
+    else:
         if not holds_megatron_flags(document):
             return read_mindformers(document, changes)  # which says what was expected
+        if document.problems:
+            document = parse_document(without_repeats(text), document.name)
         flags = flags_in(document)
     draft = Draft(document.name, changes)
     draft.put("cluster.devices", lambda: devices_among(flags))

@@ -21,24 +21,33 @@ def beside(file: str, name: str) -> Path | None:
     return next((path for path in candidates if is_readable(path) and is_file(path)), None)
 
 
+def find_model(file: str, name: str) -> str | None:
+    """What `load_model` takes for the model that `file` calls `name`, or None if it is not to be had here.
+
+    That is the folder's config if it is there, and otherwise the preset of the same name.
+    """
+    for config in (Path(name, CONFIG_FILE), Path(file).parent / name / CONFIG_FILE):
+        if name and is_readable(config) and is_file(config):
+            return str(config)
+    preset = _VARIANT.sub("", Path(name[-200:]).name.lower().replace("_", "-"))
+    return preset if preset in preset_names() else None
+
+
 def read_named_model(flags: Flags, draft: Draft, *names: str) -> None:
     """Give the draft the model that the first of these flags names, unless the user gave one.
 
-    That is the folder's config if it is there, and otherwise the preset of the same name. Raises `InputError` if there
-    is neither.
+    Raises `InputError` if that model cannot be found.
     """
-    named = next(iter(flags.unchecked(*names).values()), "").rstrip("/")
+    named = next(iter(flags.unchecked(*names).values()), "")
     if draft.has_whole_model:
         return
-    for config in (Path(named, CONFIG_FILE), Path(draft.name).parent / named / CONFIG_FILE):
-        if named and is_readable(config) and is_file(config):
-            draft.use_model(str(config))
-            return
-    preset = _VARIANT.sub("", named.rpartition("/")[2].lower().replace("_", "-"))
-    if preset not in preset_names():
-        message = f"{named[:200]} has no {CONFIG_FILE} here, and is not a preset" if named else "is not in the file"
+    if not (source := find_model(draft.name, named)):
+        message = (
+            f"{named[:200]} has no {CONFIG_FILE} here, and is not a preset" if named else "is not known from the file"
+        )
         raise InputError(
             Problem(message, f"give `changes=model=NAME`, a preset or a {CONFIG_FILE}", "model", draft.name)
         )
-    draft.use_model(preset)
-    draft.note(f"{named} is taken to be the preset {preset}; `changes=model=NAME` gives another")
+    draft.use_model(source)
+    if source in preset_names():
+        draft.note(f"{named} is taken to be the preset {source}; `changes=model=NAME` gives another")

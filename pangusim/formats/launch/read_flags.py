@@ -198,6 +198,7 @@ class FlagReader(ABC):
         """The sequences in a step. A batch that grows is taken at its final size."""
         flags, draft = self.flags, self.draft
         if steps := flags.words("step-batch-size-schedule"):
+            flags.unchecked("global-batch-size")
             if not (found := re.fullmatch(r".+:([1-9]\d{0,7})", steps[-1], re.ASCII)):
                 raise flags.fault("step-batch-size-schedule", "does not end like 400B:1152")
             return int(found[1])

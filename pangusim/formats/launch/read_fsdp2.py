@@ -75,6 +75,7 @@ def _readers(flags: Flags, draft: Draft) -> dict[str, Callable[[], object]]:
 
 def read_fsdp2_job(flags: Flags, draft: Draft) -> None:
     """Fill the draft, whose `cluster.devices` is already set."""
+    flags.require_known_values()
     draft.assume_hardware(MINDSPEED)
     read_named_model(flags, draft, "model.model-name-or-path", "model.tokenizer-name-or-path")
     fixed = {"pp": 1, "vpp": 1, "etp": 1, "sequence_parallel": False, "dispatcher": "alltoall", "overlap": ["dp"]}

@@ -32,6 +32,11 @@ class MindSpeedReader(FlagReader):
     def fuses_attention_by_default(self) -> bool:
         return False
 
+    def flash_attention(self) -> bool:
+        # Sparse and compressed attention always need --use-flash-attn, and have a switch of their own for the kernel.
+        fused = super().flash_attention()
+        return self.flags.on("use-sparse-flash-attn") if self.draft.get("model.index_topk") else fused
+
     def ignores_moe_layer_freq(self) -> bool:
         """Whether the flag asks for dense layers that MindSpeed-LLM would not build."""
         frequency, beside_count = (

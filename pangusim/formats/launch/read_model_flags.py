@@ -6,7 +6,9 @@ from functools import partial
 from pangusim.formats.launch.draft import Draft, Unknown
 from pangusim.formats.launch.flags import Flags
 from pangusim.formats.launch.layer_patterns import parse_pattern
+from pangusim.formats.launch.named_models import find_model
 from pangusim.spec.model import MAX_LAYERS, Layer
+from pangusim.spec.model_sources import load_model
 
 # Scenario key: (flag, the framework's default). Export writes the same flags.
 MLA_FLAGS = {
@@ -82,7 +84,7 @@ def noop_layers(flags: Flags) -> set[int]:
 
 
 def _layer_count(flags: Flags) -> int:
-    layers, empty = flags.size("num-layers", len("".join(hybrid_stages(flags))) or None), noop_layers(flags)
+    layers, empty = len("".join(hybrid_stages(flags))) or flags.size("num-layers"), noop_layers(flags)
     if empty and (max(empty) >= layers or len(empty) == layers):
         raise flags.fault("noop-layers", f"must name some of the layers 0 to {layers - 1}")
     return layers - len(empty)
@@ -155,25 +157,29 @@ class _ModelReader:
         put("caveats", self.note_caveats)
 
     def mtp_layers(self) -> int | None:
-        return self.flags.text(_HYBRID).count("/") or self.flags.count("mtp-num-layers")
+        return self.flags.count("mtp-num-layers") or self.flags.text(_HYBRID).count("/")
 
-    def vocabulary(self) -> int:
+    def vocabulary(self) -> int | None:
         flags = self.flags
         padded, size = flags.count("padded-vocab-size", 1), flags.count("vocab-size", 1)
         if size and (not padded or 0 <= padded - size < flags.size("tensor-model-parallel-size", 1)):
             return size  # The estimate itself rounds it up to tp.
         if padded:
             return padded
-        tokenizer = flags.text("tokenizer-type")
-        if (
-            tokenizer not in _CUSTOMARY_VOCABULARY
-            or self.draft.has_whole_model
-            or "model.vocab_size" in self.draft.changes
-        ):
+        return None if self.draft.has_whole_model or "model.vocab_size" in self.draft.changes else self.tokenizer_size()
+
+    def tokenizer_size(self) -> int:
+        """The vocabulary of the model whose tokenizer is named, or else the one that is usual for its type."""
+        flags = self.flags
+        named = next(iter(flags.unchecked("tokenizer-name-or-path", "tokenizer-model").values()), "")
+        if source := find_model(self.draft.name, named):
+            size, whose = load_model(source).vocab_size, source
+        elif (whose := flags.text("tokenizer-type")) in _CUSTOMARY_VOCABULARY:
+            size = _CUSTOMARY_VOCABULARY[whose]
+        else:
             raise Unknown("the vocabulary comes from the tokenizer and is not in the file")
-        size = _CUSTOMARY_VOCABULARY[tokenizer]
         self.draft.note(
-            f"the vocabulary is assumed to be {tokenizer}'s usual {size:,}; `changes=model.vocab_size=N` gives another"
+            f"the vocabulary is assumed to be {size:,}, as for {whose}; `changes=model.vocab_size=N` gives another"
         )
         return size
 
@@ -240,7 +246,7 @@ class _ModelReader:
             for key, (flag, default) in table.items():
                 put(key, partial(self.count_or, flag, default), when)
                 flags.unchecked(flag)  # Where its kind of attention is absent, it does nothing.
-        flags.unchecked("kv-channels", "moe-router-group-topk", "dsa-indexer-topk-freq", "hc-mult")
+        flags.unchecked("num-layers", "kv-channels", "moe-router-group-topk", "dsa-indexer-topk-freq", "hc-mult")
         put("linear_num_value_heads", self.mamba_heads, partial(self.in_hybrid, "mamba"))
         put("layer_types", self.mixers)
 

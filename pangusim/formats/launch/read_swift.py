@@ -42,6 +42,7 @@ class SwiftReader(MegatronReader):
     """Reads Megatron's flags with ms-swift's defaults. The model is named, not described."""
 
     def __init__(self, flags: Flags, draft: Draft, task: str | None = None) -> None:
+        flags.require_known_values()
         flags.set_defaults(_DEFAULTS | ({"rlhf_type": "dpo"} if task == "rlhf" else {}))
         if "max-length" in flags.flags:
             flags.flags["seq-length"] = flags.flags.pop("max-length")
@@ -49,7 +50,7 @@ class SwiftReader(MegatronReader):
 
     def read_model(self) -> None:
         flags, draft = self.flags, self.draft
-        if flags.unchecked("num-layers"):  # Releases before 3.10 could also describe it.
+        if flags.unchecked("num-layers"):  # Older releases could also describe it.
             super().read_model()
             return
         read_named_model(flags, draft, "model", "load", "mcore-model")

@@ -41,7 +41,7 @@ def _training_command(script: Script) -> Command:
         hidden = [origin for command in script.commands for word in command.words for origin in origins(word)]
         unseen = f" (not known: {', '.join(list(dict.fromkeys(hidden))[:5])})" if hidden else ""
         message = f"no command is passed Megatron's flags, such as --num-layers{unseen}"
-        remedy = "give the script that calls the training program, its log, or a MindFormers YAML"
+        remedy = "give the script that calls the training program, its log, or the job's YAML"
         raise InputError(Problem(message, remedy, place=script.name))
     most = max(map(marks, found))
     found = [command for command in found if marks(command) == most]

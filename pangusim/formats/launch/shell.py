@@ -10,7 +10,8 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from pangusim.errors import InputError, Problem
-from pangusim.formats.launch.launchers import launcher_flags, sbatch_options, slurm_variables
+from pangusim.formats.launch.flags import Flags
+from pangusim.formats.launch.launchers import sbatch_options, slurm_variables
 from pangusim.formats.launch.shell_words import (
     MAX_VALUE_LENGTH,
     RESERVED,
@@ -215,7 +216,7 @@ class Script(Expander):
             self.variables |= {word: (unknown(f"read {word}"),) for word in words[1:]}
         elif name == "eval":
             self._nested(" ".join(words[1:]), line)
-        elif name == "sbatch" and (job := launcher_flags(words).flags.get("wrap")):
+        elif name == "sbatch" and (job := Flags.parse(words).flags.get("wrap")):
             self._submit(" ".join(job.values[:1]), words, line)
         elif inner := next((b for a, b in pairwise(words) if a in ("-c", "-lc") and "--" in b), ""):
             self._nested(inner, line, words[: words.index(inner)])

@@ -17,6 +17,7 @@ SYNONYMS: Mapping[str, str] = {
     "num_hidden_layers": "n_layers num_layers",
     "hidden_size": "d_model",
     "intermediate_size": "ffn_hidden_size",
+    "moe_latent_size": "routed_expert_hidden_size",
     "num_attention_heads": "n_heads",
     "num_key_value_heads": "attn_config.kv_n_heads num_attention_groups",
     "head_dim": "attention_head_dim",
@@ -56,6 +57,11 @@ SYNONYMS: Mapping[str, str] = {
     "decoder_sparse_step": "interleave_moe_layer_step moe_layer_interval",
 }
 """Other names of each key, tried in order after our own."""
+_PREFERRED = {"intermediate_size": "dense_intermediate_size"}
+"""Names that are tried before our own, since a config that has them means something else by ours."""
+
+MISTRAL_PARAMS = "mistral_params"
+"""The family of Mistral's own `params.json`, which names none."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ class Family:
 
     def spellings(self, key: str) -> list[str]:
         """The names that this family's configs may give one of `Model`'s keys, in order of preference."""
-        names = self.names.get(key, f"{key} {SYNONYMS.get(key, '')}").split()
+        names = self.names.get(key, f"{_PREFERRED.get(key, '')} {key} {SYNONYMS.get(key, '')}").split()
         if key == "moe_intermediate_size" and (key in self.defaults or key in self.required):
             names.remove("intermediate_size")  # in this family that is the width of the dense layers
         return names
@@ -113,6 +119,22 @@ _ROWS: Mapping[str, Family] = {
     "mixtral": _MIXTRAL,
     "ministral3": _MIXTRAL.but(head_dim=128),
     "mistral4": _DEEPSEEK_V3.but(first_k_dense_replace=0, q_lora_rank=1024, kv_lora_rank=256),
+    MISTRAL_PARAMS: PLAIN.but(
+        {
+            "hidden_size": "dim",
+            "intermediate_size": "hidden_dim",
+            "num_key_value_heads": "n_kv_heads",
+            "tie_word_embeddings": "tied_embeddings",
+            "n_routed_experts": "moe.num_experts",
+            "num_experts_per_tok": "moe.num_experts_per_tok",
+            "moe_intermediate_size": "moe.expert_hidden_dim hidden_dim",
+            "n_shared_experts": "moe.num_shared_experts",
+            "first_k_dense_replace": "moe.first_k_dense_replace",
+            "moe_layer_freq": "moe.route_every_n",
+            "n_group": "moe.num_expert_groups",
+            "topk_group": "moe.num_expert_groups_per_tok",
+        }
+    ),
     "dbrx": PLAIN,
     "qwen2 qwen2_vl qwen2_5_vl": _QWEN2,
     "qwen2_moe": _QWEN2.but(shared_expert_gate=True),

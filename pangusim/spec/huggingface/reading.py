@@ -9,19 +9,26 @@ from pangusim.errors import InputError, Problem
 from pangusim.io.documents import Document, KeyPath
 from pangusim.spec.attention_types import ATTENTION_TYPES
 from pangusim.spec.fields import validate
-from pangusim.spec.huggingface.families import FAMILIES, OWN_TYPE, PLAIN, UNSUPPORTED, Family
+from pangusim.spec.huggingface.families import FAMILIES, MISTRAL_PARAMS, OWN_TYPE, PLAIN, UNSUPPORTED, Family
 from pangusim.spec.huggingface.patterns import Pattern, PatternError, layers_of
 from pangusim.spec.huggingface.training_keys import NEEDS, SPELLINGS, with_training_keys
 from pangusim.spec.model import TRAINING_KEYS, Layer, Model
 
 _WRAPPERS = ("thinker_config", "text_config", "llm_config", "language_config")
-_TOWERS = ("vision_config", "audio_config")
+_TOWERS = ("vision_config", "audio_config", "vision_encoder")
 _TIED, _TIE_DISPUTED = "tie_word_embeddings", "tie disputed"
 _FROM_PATTERN = ("name", "layer_types", "feed_forward_types", "first_k_dense_replace", "caveats", *TRAINING_KEYS)
 _ONE_LAYER = {"num_hidden_layers": 1, "intermediate_size": 1, "head_dim": 1}
 _EXPERT_KEYS = re.compile(r"expert|^moe_|rout|^n_group|topk_group")
-_STRUCTURAL = re.compile(r"mamba|ssm|linear_|conv|expert|moe|lora|latent|index_|compress|layer_|_layers|share")
+_STRUCTURAL = re.compile(
+    r"mamba|ssm|linear_|conv|expert|moe|lora|latent|index_|compress|layer_|_layers|share|sparse|intermediate"
+)
 _HARMLESS = re.compile(r"eps|loss|coef|dtype|jitter|drop|scal|token_i|norm_topk|renormal|rope|\.")
+_KNOWN_TO_FAMILIES = re.compile(
+    r".*(share_factor|mlp_intermediate_size|hash_layers|expand|chunk_size|capacity|limits).*"
+)
+"""Keys of known families that change no cost, or only repeat what the family's row says."""
+_SPARSE_SECTIONS = ("sparse_attention_config.use_sparse_attention", "sparse_config")
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,11 @@ class _Config(Document):
 
 def _family_name(model_type: object) -> str:
     return str(model_type).strip().lower().replace("-", "_").removesuffix("_text")
+
+
+def is_config(data: Mapping[str, Any]) -> bool:
+    """Whether the mapping is a Hugging Face config or Mistral's `params.json`, and not a model in our own keys."""
+    return "model_type" in data or data.keys() >= {"dim", "n_layers"}
 
 
 def _unwrap(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, KeyPath], list[str]]:
@@ -145,20 +157,38 @@ def _unused(values: Mapping[str, Any], pattern: Pattern, layers: list[Layer]) ->
     return unused
 
 
+def _unread_keys(config: _Config) -> list[str]:
+    """The keys that sound as if they shaped the model, and that are not read under any name."""
+    keys = (*Model.model_fields, *Pattern.model_fields)
+    read = SPELLINGS.union(*(family.spellings(key) for family in (PLAIN, config.family) for key in keys))
+    return [
+        key
+        for key, value in config.data.items()
+        if value
+        and key not in read
+        and not any(name.startswith(f"{key}.") for name in read)
+        and _STRUCTURAL.search(key)
+        and not _HARMLESS.search(key)
+    ]
+
+
+def _is_size(value: object) -> bool:
+    """Whether a value could be a size or a list of layers, unlike a switch, a name or a factor."""
+    return isinstance(value, list | Mapping) or (isinstance(value, int) and value > 1)
+
+
 def _caveats(config: _Config, types: list[str]) -> list[str]:
-    caveats = []
+    caveats, unread = [], _unread_keys(config)
     if not FAMILIES.keys() & types:
-        read = {name for key in (*Model.model_fields, *Pattern.model_fields) for name in PLAIN.spellings(key)}
-        unread = [
-            key
-            for key, value in config.data.items()
-            if value and key not in read | SPELLINGS and _STRUCTURAL.search(key) and not _HARMLESS.search(key)
-        ]
         caveats.append(
             f"unknown model_type {types[0][:40]!r}: read by its familiar keys, with gated MLPs and two "
             "norms a layer; parts that no key announces are missing"
             + (f", and these keys were not understood: {', '.join(unread[:12])}" if unread else "")
         )
+    elif new := [key for key in unread if _is_size(config.data[key]) and not _KNOWN_TO_FAMILIES.fullmatch(key)]:
+        caveats.append(f"these keys were not understood, and may change the model: {', '.join(new[:12])}")
+    if any(config.data.get(key) for key in _SPARSE_SECTIONS):
+        caveats.append("block-sparse attention is costed as full attention, which is far slower on long sequences")
     if any(config.data.get(tower) for tower in _TOWERS):
         caveats.append("only the text model is counted, without its vision or audio encoder")
     if _TIE_DISPUTED in config.data:
@@ -169,7 +199,7 @@ def _caveats(config: _Config, types: list[str]) -> list[str]:
 
 
 def _open(data: Mapping[str, Any], document: Document, at: KeyPath) -> tuple[_Config, list[str]]:
-    values, paths, types = _unwrap(data)
+    values, paths, types = _unwrap({"model_type": MISTRAL_PARAMS, **data})
     type_key = (*at, "model_type")
     if not types:
         raise InputError(document.problem(type_key, "is empty", "name the model's family, such as llama"))
