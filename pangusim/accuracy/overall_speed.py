@@ -19,7 +19,7 @@ JOB_NOISE = 0.04
 scatter of the errors within families of published runs."""
 MAX_FACTOR = 20.0
 _SECTIONS = ("kernels", "scale_up", "scale_out", "host")
-_RATE = re.compile(r"(?!.*\.(fp8|scan)_).*efficiency")  # those two are ratios of other rates
+_RATE = re.compile(r"(?!.*\.(fp8|scan|grouped|plain)_).*efficiency")  # those are ratios of other rates
 _TIME = re.compile(r".*(_s|gemm_memory_share)")
 _SKEW = "stack.typical_skew"
 _UNFELT = 1e-4
