@@ -276,6 +276,15 @@ def test_log(run_import, tmp_path):
     assert (run.step_time_s, run.peak_memory_gib, run.set) == (0.5, 10.0, "gpu-moe")
 
 
+def test_a_log_lists_every_spelling_and_every_default(run_import):
+    more = {"use_ascend_mc2": True, "use_mc2": False, "step_batch_size_schedule": "0:32 1B:64 2B:128"}
+    more |= {"schedules_method": "dualpipev", "muon_num_ns_steps": 5, "optimizer_offload_fraction": 1.0, "lora_r": 16}
+    dump = "".join(f"  {name} {'.' * 20} {value}\n" for name, value in more.items())
+    result = run_import(LOG + dump, "--hardware", "ascend-910b2", name="train.log")
+    assert (result.json()["plan"]["overlap"], result.json()["training"]["global_batch"]) == (["tp", "pp"], 64)
+    assert result.err.count("not modelled") == 1
+
+
 @needs_third_party
 def test_a_real_log_excerpt_needs_the_rest_by_hand(cli):
     path = THIRD_PARTY / "samples" / "megatron_log_excerpt.txt"

@@ -66,7 +66,7 @@ _HARMLESS = _any_of(
     "reuse-grad-buf-* fine-grained-offloading-max-* overlap-cpu-optimizer-d2h-h2d use-torch-optimizer-for-* "
     "swap-optimizer-times use-nccl-ub fsdp-double-buffer fsdp-manual-registration loss-chunk-size fp4-recipe "
     "num-layers-at-*-in-bf16 wgrad-deferral-limit optimizer-selection "
-    "freeze-vit freeze-aligner *overlap-p2p-comm"
+    "freeze-vit freeze-aligner *overlap-p2p-comm add-bias-linear"
 )
 _ONLY_WITH_EXPERTS = _any_of("*moe* *expert* first-k-dense-replace fix-router")
 _IDLE = ("0", "0.0", "-1", "none", "default")

@@ -60,11 +60,13 @@ def is_megatron_log(text: str) -> bool:
 
 
 def _flags(arguments: Mapping[str, tuple[str, int]]) -> dict[str, Flag]:
-    flags = {}
+    flags: dict[str, Flag] = {}
     for name, (value, line) in arguments.items():
         if value.lower() not in ("none", "", "[]", "set()"):
             plain = re.sub(r"^[A-Za-z]+\.(?=[a-z])", "", value)  # torch.bfloat16, AttnBackend.auto
-            flags[_STORED_AS.get(name, canonical(name))] = Flag((plain,), line=line)
+            flag = _STORED_AS.get(name, canonical(name))
+            if value.lower() != "false" or flag not in flags:  # A dump lists each spelling of a switch.
+                flags[flag] = Flag((plain,), line=line)
     if arguments.get("schedules-method", ("",))[0] == "dualpipev":  # It overlaps transfers whatever Megatron stores.
         flags.pop("overlap-p2p-comm", None)
     return flags
@@ -96,6 +98,8 @@ def read_megatron_log(text: str, name: str, changes: Mapping[str, Any]) -> Draft
     for flag, pattern in (("padded-vocab-size", _PADDED_VOCABULARY), ("global-batch-size", _BATCH)):
         if values := pattern.findall(text):
             given[flag] = Flag((values[-1],))
+    if _BATCH.search(text):  # The batch that was timed counts, not the one at which the schedule ends.
+        given.pop("step-batch-size-schedule", None)
     if "tensor-model-parallel-size" not in arguments:
         draft.note("the log holds only part of the arguments; the others take Megatron's defaults")
     flags = Flags(given, name)
