@@ -4,7 +4,7 @@ import base64
 import re
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from plotly.offline import get_plotlyjs
 
@@ -29,10 +29,10 @@ def _download(frame: pd.DataFrame) -> str:
     return "data:text/csv;base64," + base64.b64encode(csv_file(frame)).decode()
 
 
-def to_html(report: Report) -> str:
-    """The report as one HTML page, with Plotly's script and every table's CSV file inside it."""
+def environment(*packages: str) -> Environment:
+    """The templates of reports and those of any further `packages`, with what `blocks.html` needs to draw a block."""
     templates = Environment(
-        loader=PackageLoader("pangusim.report.render"),
+        loader=ChoiceLoader([PackageLoader(package) for package in ("pangusim.report.render", *packages)]),
         autoescape=True,
         finalize=_without_controls,
         undefined=StrictUndefined,
@@ -40,12 +40,11 @@ def to_html(report: Report) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"prose": _prose, "download": _download, "kind": lambda block: type(block).__name__}
-    return templates.get_template("report.html").render(
-        report=report,
-        version=__version__,
-        plotly=Markup(get_plotlyjs()),
-        figure=figure,
-        legend=legend,
-        shown=shown,
-        missing=MISSING,
-    )
+    templates.globals |= {"version": __version__, "figure": figure, "legend": legend, "shown": shown}
+    templates.globals["missing"] = MISSING
+    return templates
+
+
+def to_html(report: Report) -> str:
+    """The report as one HTML page, with Plotly's script and every table's CSV file inside it."""
+    return environment().get_template("report.html").render(report=report, plotly=Markup(get_plotlyjs()))

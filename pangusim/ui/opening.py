@@ -1,0 +1,144 @@
+"""What the page can start from: the example, a published run, uploaded files, or a path on the command line."""
+
+import json
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pangusim
+from pangusim.errors import InputError, Problem
+from pangusim.io.documents import read_document
+from pangusim.io.files import read_text, shipped
+from pangusim.spec.model_sources import CONFIG_FILE, load_model, preset_names
+from pangusim.spec.profiles import load_profile, profile_names
+from pangusim.spec.scenario import Scenario
+from pangusim.ui.call import Answer, Call, Request
+from pangusim.ui.fields import HARDWARE, LOADS, MODEL, TOKENS
+from pangusim.ui.files import Files
+from pangusim.ui.values import Values, edited, model_values, values_of
+
+EXAMPLE_RUN = "pangu-ultra-moe-6k"
+EXAMPLE_EXTRAS = {TOKENS: "13T", "cluster.price": "1"}
+"""What the example adds to its published run, so that it shows days and a cost."""
+_DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
+_LOADS_SUFFIXES = (".csv", ".tsv", ".npy", ".npz")
+_KINDS = {
+    "launch": {"parallel_config", "runner_config"},
+    "scenario": {"cluster", "training", "plan"},
+    "model": {"model_type", "architectures", "num_hidden_layers"},
+    "profile": {"extends", "chip"},
+    "loads": set(),
+}
+"""The top-level keys that tell each kind of file. Of several files, that of the earliest kind is the one to open."""
+
+
+@cache
+def published_runs() -> dict[str, dict[str, Any]]:
+    """The shipped measured runs by their ids, as they are stored."""
+    return {run["id"]: run for run in map(json.loads, read_text(shipped("runs.jsonl")).splitlines())}
+
+
+def published(call: Call) -> Answer:
+    """The fields of a published run, with what was measured."""
+    if (run := published_runs().get(call.option("id"))) is None:
+        raise InputError(Problem("there is no such published run", "choose one from the list"))
+    scenario = pangusim.load_scenario(run["scenario"])
+    name = run.get("model_name") or run["id"]
+    values = values_of(scenario, call.files) | {"model.name": name}
+    if name in preset_names():
+        ours = pangusim.load_scenario(run["scenario"] | {"model": name})
+        if pangusim.estimate(ours).step_time_s == pangusim.estimate(scenario).step_time_s:
+            values = values_of(ours, call.files)
+    measured = f"{run['id']} was measured at {run['measured']['step_time_s']:.4g} s a step ({run['source']})."
+    return {"values": values, "notes": [f"{measured} {run.get('note', '')}"]}
+
+
+def _kind(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix in _LOADS_SUFFIXES:
+        return "loads"
+    try:
+        keys = read_document(path).data.keys() if suffix not in (".sh", ".log") else set()
+    except InputError:
+        if suffix in _DOCUMENT_SUFFIXES:
+            raise
+        return "launch"
+    fallback = "scenario" if suffix in _DOCUMENT_SUFFIXES else "launch"
+    return next((kind for kind, telling in _KINDS.items() if telling & keys), fallback)
+
+
+def _imported(path: Path, call: Call) -> tuple[Scenario, list[str]]:
+    if (hardware := call.option("hardware")) and hardware not in profile_names():
+        raise InputError(Problem("is not a shipped profile", "choose one from the list", "hardware"))
+    imported = pangusim.import_scenario(path, hardware=hardware, devices=call.option("devices"))
+    measured = [f"The log measured {imported.measured.summary()}."] if imported.measured else []
+    return imported.scenario, [*measured, *imported.warnings]
+
+
+def _opened(path: Path, kind: str, call: Call) -> tuple[Values, list[str]]:
+    """The fields after opening a file. A model, a profile or loads take their place in the present scenario."""
+    present, files = call.request.values, call.files
+    if kind == "scenario":
+        return values_of(pangusim.load_scenario(path), files), []
+    if kind == "launch":
+        scenario, notes = _imported(path, call)
+        return values_of(scenario, files), notes
+    if kind == "model":
+        model = load_model(str(path)).model_dump(mode="json", exclude_defaults=True)
+        others = {key: text for key, text in present.items() if not key.startswith("model.")}
+        return edited(others | {MODEL: path.name}, {MODEL: ""} | model_values(model), call.request.locked), []
+    if kind == "profile":
+        load_profile(str(path))
+        return present | {HARDWARE: files.name(str(path))}, []
+    return present | {LOADS: files.name(str(path)), "routing.skew": ""}, []
+
+
+def upload(call: Call) -> Answer:
+    """Open the files of one upload. A scenario can name the others by their file names."""
+    paths = sorted((call.files.uploads / call.option("folder")).iterdir())
+    kinds = {path: "loads" if call.option("key") == LOADS else _kind(path) for path in paths}
+    path = min(paths, key=lambda path: list(_KINDS).index(kinds[path]))
+    try:
+        values, notes = _opened(path, kinds[path], call)
+    except InputError as error:
+        problems = [problem.to_dict() for problem in error.problems]
+        if any(problem.key in (MODEL, HARDWARE, LOADS) for problem in error.problems) and kinds[path] == "scenario":
+            problems.append(Problem("If it names other files, open them together with it.").to_dict())
+        return {"problems": problems, "asks_for_cluster": kinds[path] == "launch"}
+    return {"values": values, "notes": [f"Opened {path.name}.", *notes]}
+
+
+def _files_of(job: Mapping[str, Any], uploads: Path, search: Path | None) -> Files:
+    """The files that a scenario from the command line uses, which the page may go on using."""
+    hardware, loads = job["cluster"]["hardware"], job.get("routing", {}).get("loads")
+    paths, inherited = [Path(loads)] if loads else [], set()
+    if hardware not in profile_names():
+        paths.append(Path(hardware))
+        inherited = {constant.file for constant in load_profile(hardware).constants.values()}
+    return Files(uploads, {path.name: path for path in paths}, tuple(inherited), search)
+
+
+def start(source: Path | None, uploads: Path) -> tuple[Files, Answer]:
+    """The files that the page may use and the fields that it opens with, given the path on the command line."""
+    files = Files(uploads)
+    example = published(Call(Request(options={"id": EXAMPLE_RUN}), files))["values"] | EXAMPLE_EXTRAS
+    if source is None:
+        return files, {"values": example, "notes": []}
+    search = None
+    if source.is_dir() and (not (source / CONFIG_FILE).exists() or (source / "search.json").exists()):
+        search, best = source, pangusim.open_search(source).to_dict()["recommended"]
+        if not (best and best["scenario"]):
+            return Files(uploads, search=search), {"values": example, "notes": []}
+        scenario = pangusim.load_scenario(best["scenario"])
+    elif (kind := "model" if source.is_dir() else _kind(source)) == "scenario":
+        scenario = pangusim.load_scenario(source)
+    else:
+        source = source.resolve()
+        inherited = load_profile(str(source)).constants.values() if kind == "profile" else ()
+        named = {source.name: source} if kind in ("profile", "loads") else {}
+        files = Files(uploads, named, tuple({constant.file for constant in inherited}))
+        values, notes = _opened(source, kind, Call(Request(values=example), files))
+        return files, {"values": {TOKENS: example[TOKENS]} | values, "notes": notes}
+    files = _files_of(scenario.to_dict(), uploads, search)
+    return files, {"values": {TOKENS: example[TOKENS]} | values_of(scenario, files), "notes": []}
