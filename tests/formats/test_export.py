@@ -187,6 +187,12 @@ def test_the_header_lists_what_is_not_known_and_what_has_no_flag():
     assert export("kimi-k2", "megatron").warnings[0].endswith("rope_scaling.beta_fast 1 (32)")
 
 
+@pytest.mark.parametrize("framework", PARSERS)
+@pytest.mark.parametrize("preset", ["pangu-ultra-moe-718b", "pangu-pro-moe-72b"])
+def test_a_part_that_users_supply_is_not_lost_on_import(preset, framework):
+    assert_imports_alike(export(preset, framework))
+
+
 def test_left_out_keys_are_searched_when_their_defaults_do_not_fit(cli):
     result = cli("export", CASES / "no-plan.yaml", "--to", "mindspeed", "--json")
     assert "they were searched" in result.err

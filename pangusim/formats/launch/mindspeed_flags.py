@@ -8,8 +8,8 @@ from pangusim.formats.launch.write_mindspeed_model import MindSpeedModelWriter
 from pangusim.formats.launch.write_model_flags import Arguments, PaddedLayers
 from pangusim.spec.frameworks.core import COMPRESSED_TYPES, SPARSE_TYPES, halves_master_weights, has_attention
 from pangusim.spec.frameworks.framework import common_swap_layers, counts_in_ranks
-from pangusim.spec.frameworks.mindspeed import takes_torch_fsdp
 from pangusim.spec.frameworks.mindspeed_layers import layer_positions
+from pangusim.spec.frameworks.mindspeed_memory import takes_torch_fsdp
 from pangusim.spec.layout import format_layout
 from pangusim.spec.scenario import Scenario
 

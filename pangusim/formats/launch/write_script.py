@@ -50,7 +50,8 @@ def _header(scenario: Scenario, repository: str, unknowns: Mapping[str, str], wa
         lines += _comment(f"Warning: {warning}.")
     if scenario.cluster.hardware in profile_names():
         lines.append(f"{HARDWARE_COMMENT}{scenario.cluster.hardware}")
-    assumed = _dotted(scenario.model_dump(mode="json", include=_WITHOUT_FLAGS, exclude_defaults=True))
+    unsaid = _WITHOUT_FLAGS | {"model": set(scenario.framework.missing_parts(scenario.model))}
+    assumed = _dotted(scenario.model_dump(mode="json", include=unsaid, exclude_defaults=True))
     return lines + [f"{SETTING_COMMENT}{key}={json.dumps(value)}" for key, value in assumed.items()]
 
 

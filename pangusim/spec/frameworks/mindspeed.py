@@ -3,66 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from numpy import logical_not
-
-from pangusim.spec.frameworks import mindspeed_layers
+from pangusim.spec.frameworks import mindspeed_layers, mindspeed_memory
 from pangusim.spec.frameworks.core import (
     COMPRESSED_TYPES,
     SPARSE_TYPES,
     core_overlap,
     dispatches,
     ep_overlap,
-    halves_master_weights,
     has_attention,
     has_every_bias,
     interleaved,
     job_rule,
-    lacks,
     megatron_core_rules,
     moe_overlap,
     packs_documents,
     parts_without_flags,
-    searched,
     simple_rule,
 )
 from pangusim.spec.frameworks.framework import Framework
-from pangusim.spec.layout import parse_layout
 from pangusim.spec.model import Model
-from pangusim.spec.plan import Plan
-from pangusim.spec.rules import PlanView, Rule
+from pangusim.spec.rules import Rule
 
 if TYPE_CHECKING:
     from pangusim.spec.scenario import Scenario
-
-COUNTED_MODULES = ("moe_act", "mlp_act", "layernorm")
-"""The targets that have a count of layers of their own. They skip the layers that `--recompute-num-layers` counts."""
-
-
-def _dualpipe_v(v: PlanView) -> bool:
-    return v.schedule == "dualpipe_v"
-
-
-def _mixes_blocks(model: Model) -> bool:
-    return {"dense", "moe"} <= {layer.feed_forward for layer in model.layers}
-
-
-def _recomputes_blocks(v: PlanView) -> Any:
-    return v.recomputes("mlp") | v.recomputes("moe")
-
-
-def _recomputes_counted(v: PlanView, but: tuple[str, ...] = ()) -> Any:
-    found: Any = False
-    for module in COUNTED_MODULES:
-        found = found | (module not in but and v.recomputes(module))
-    return found
-
-
-def _needs_layout_string(v: PlanView) -> Any:
-    """Whether the scenario gives a layout that no-op layers cannot pad under interleaved forward-backward overlap."""
-    counts = [stage.count("t") for stage in parse_layout(v.scenario.plan.layout or "EL")]
-    return (interleaved(v) and set(counts[:-1]) - {max(counts)} != set()) & ep_overlap(v)
 
 
 def _has_short_window(scenario: Scenario) -> bool:
@@ -74,13 +39,6 @@ def _can_overlap_tp(scenario: Scenario) -> bool:
     """CoC needs the local layers, which have no 8-bit formats. MC2 excludes grouped GEMM, and of those takes mxfp8."""
     grouped = scenario.model.is_moe and scenario.software.grouped_gemm
     return not scenario.training.eight_bit or (scenario.training.precision == "mxfp8" and not grouped)
-
-
-def takes_torch_fsdp(scenario: Scenario) -> bool:
-    """Whether PyTorch's FSDP2 can shard this plan's weights. Otherwise only Megatron core's own FSDP can."""
-    plan = scenario.plan
-    plain = not scenario.model.tie_word_embeddings and scenario.training.precision != "fp16"
-    return plan.zero == 3 and plan.pp == plan.ep == 1 and plain
 
 
 _MODEL_RULES = (
@@ -109,15 +67,19 @@ _MODEL_RULES = (
         lambda v: (not has_attention(v.scenario.model, COMPRESSED_TYPES)) & (v.scenario.model.kv_heads % v.tp != 0),
         "use a smaller tp",
     ),
-    *(
-        simple_rule(
-            f"plan.{key}",
-            key,
-            f"MindSpeed's gated delta layers take no {key}",
-            lambda v, key=key: has_attention(v.scenario.model, ["gated_delta"]) & (getattr(v, key) > 1),  # type: ignore[misc]
-            "use 1",
-        )
-        for key in ("tp", "cp")
+    simple_rule(
+        "plan.tp",
+        "tp",
+        "MindSpeed's gated delta layers take no tp",
+        lambda v: has_attention(v.scenario.model, ["gated_delta"]) & (v.tp > 1),
+        "use 1",
+    ),
+    simple_rule(
+        "plan.cp",
+        "cp",
+        "MindSpeed's gated delta layers take no cp",
+        lambda v: has_attention(v.scenario.model, ["gated_delta"]) & (v.cp > 1),
+        "use 1",
     ),
     simple_rule(
         "plan.cp",
@@ -201,7 +163,7 @@ _PIPELINE_RULES = (
         "plan.overlap",
         "tp pp ep schedule overlap",
         "MindSpeed has no dp overlap under DualPipeV or forward-backward overlap",
-        lambda v: ("dp" in v.overlap) & (v.devices > v.tp * v.pp) & (ep_overlap(v) | _dualpipe_v(v)),
+        lambda v: ("dp" in v.overlap) & (v.devices > v.tp * v.pp) & (ep_overlap(v) | mindspeed_memory.dualpipe_v(v)),
         "remove dp",
     ),
     simple_rule(
@@ -215,14 +177,14 @@ _PIPELINE_RULES = (
         "plan.cp",
         "cp schedule",
         "MindSpeed's DualPipeV has no context parallelism",
-        lambda v: _dualpipe_v(v) & (v.cp > 1),
+        lambda v: mindspeed_memory.dualpipe_v(v) & (v.cp > 1),
         "use cp 1, or schedule 1f1b",
     ),
     simple_rule(
         "plan.schedule",
         "schedule",
         "MindSpeed's DualPipeV needs untied embeddings",
-        lambda v: _dualpipe_v(v) and v.scenario.model.tie_word_embeddings,
+        lambda v: mindspeed_memory.dualpipe_v(v) and v.scenario.model.tie_word_embeddings,
         "use 1f1b",
     ),
     job_rule(
@@ -230,158 +192,10 @@ _PIPELINE_RULES = (
     ),
 )
 
-_RECOMPUTE_RULES = (
-    lacks("MindSpeed", "recompute", "shared_experts", "use moe, or remove it"),
-    simple_rule(
-        "plan.recompute",
-        "recompute ep overlap dispatcher",
-        "MindSpeed recomputes permute only with moe_act, and an all-to-all under ep or moe overlap",
-        lambda v: (
-            v.recomputes("permute")
-            & (
-                logical_not(v.recomputes("moe_act"))
-                | logical_not(ep_overlap(v) | moe_overlap(v))
-                | (v.dispatcher == "allgather")
-            )
-        ),
-        "use those, or remove permute",
-    ),
-    simple_rule(
-        "plan.recompute",
-        "recompute",
-        "MindSpeed frees the experts' activation only with grouped GEMM",
-        lambda v: v.recomputes("moe_act") & (searched(v, "recompute") and not v.scenario.software.grouped_gemm),
-        "remove it, or set software.grouped_gemm",
-    ),
-    simple_rule(
-        "plan.recompute",
-        "recompute",
-        "MindSpeed recomputes the activations of experts and of dense MLPs together",
-        lambda v: (
-            _mixes_blocks(v.scenario.model)
-            & (
-                (v.recomputes("mlp_act") & logical_not(v.recomputes("moe_act") | v.recomputes("moe")))
-                | (
-                    searched(v, "recompute")
-                    & v.recomputes("moe_act")
-                    & logical_not(v.recomputes("mlp_act") | v.recomputes("mlp") | v.recomputes("permute"))
-                )
-            )
-        ),
-        "name both moe_act and mlp_act",
-    ),
-    simple_rule(
-        "plan.recompute",
-        "recompute swap ep overlap",
-        "MindSpeed's overlapped layers do not recompute their feed-forward block",
-        lambda v: (
-            logical_not(v.swaps("attention"))
-            & ((ep_overlap(v) & _recomputes_blocks(v)) | (moe_overlap(v) & v.recomputes("moe")))
-        ),
-        "recompute full, or permute and the activations",
-    ),
-    simple_rule(
-        "plan.recompute",
-        "recompute ep vpp schedule overlap",
-        "MindSpeed cannot recompute norms or activations under this uneven layout with interleaved ep overlap",
-        lambda v: _needs_layout_string(v) & _recomputes_counted(v),
-        "give every stage but the last the same number of layers, or leave plan.layout out",
-    ),
-    simple_rule(
-        "plan.sequence_parallel",
-        "tp sequence_parallel recompute",
-        "MindSpeed recomputes mla_up_proj under tp only with sequence parallelism",
-        lambda v: v.recomputes("mla_up_proj") & (v.tp > 1) & logical_not(v.sequence_parallel),
-        "set it to true",
-    ),
-)
-
-_STATE_RULES = (
-    lacks("MindSpeed", "swap", "expert_input", "recompute permute and moe_act instead"),
-    simple_rule(
-        "plan.swap",
-        "swap ep overlap",
-        "MindSpeed swaps probs only under forward-backward overlap",
-        lambda v: v.swaps("probs") & logical_not(ep_overlap(v)),
-        "add ep to plan.overlap, or remove probs",
-    ),
-    simple_rule(
-        "plan.swap",
-        "swap ep schedule overlap",
-        "MindSpeed swaps attention_output only for MLA under DualPipeV with forward-backward overlap",
-        lambda v: (
-            v.swaps("attention_output") & logical_not(ep_overlap(v) & (_dualpipe_v(v) and v.scenario.model.is_mla))
-        ),
-        "use those, or remove attention_output",
-    ),
-    simple_rule(
-        "plan.swap",
-        "swap ep schedule overlap",
-        "MindSpeed does not swap attention under DualPipeV or forward-backward overlap",
-        lambda v: v.swaps("attention") & (ep_overlap(v) | _dualpipe_v(v)),
-        "remove attention",
-    ),
-    simple_rule(
-        "plan.recompute",
-        "swap recompute",
-        "MindSpeed, while it swaps attention, recomputes either whole feed-forward blocks or smaller modules",
-        lambda v: (
-            v.swaps("attention")
-            & (
-                v.recomputes("full")
-                | v.recomputes("core_attn")
-                | (_mixes_blocks(v.scenario.model) & (v.recomputes("mlp") != v.recomputes("moe")))
-                | (_recomputes_blocks(v) & _recomputes_counted(v, but=v.scenario.plan.recompute_rest))
-            )
-        ),
-        "recompute just mlp and moe, or remove attention from plan.swap",
-    ),
-    simple_rule(
-        "plan.swap",
-        "swap zero",
-        "MindSpeed swaps only a ZeRO 1 optimizer that keeps its own fp32 parameters",
-        lambda v: v.swaps("optimizer") & ((v.zero != 1) | halves_master_weights(v.scenario)),
-        "use plan.zero 1 with FP32 master weights, or remove optimizer",
-    ),
-    job_rule(
-        "software.reuse_fp32_param",
-        "MindSpeed halves the master weights only beside bf16 weights",
-        lambda s: halves_master_weights(s) and s.training.precision == "fp16",
-        "keep FP32 master weights",
-    ),
-    simple_rule(  # Its parser takes the flags, but no recipe of MindSpeed-LLM's Megatron back end uses them.
-        "plan.zero",
-        "zero",
-        "MindSpeed's FSDP is used only where the scenario asks for it",
-        lambda v: searched(v, "zero") & (v.zero > 1),
-        "use 1",
-    ),
-    simple_rule(
-        "plan.zero",
-        "zero ep schedule overlap",
-        "MindSpeed's FSDP excludes DualPipeV, forward-backward overlap and narrow master weights",
-        lambda v: (v.zero > 1) & (ep_overlap(v) | (_dualpipe_v(v) or halves_master_weights(v.scenario))),
-        "use 1",
-    ),
-)
-
 
 def _usable_overlap(scenario: Scenario, schedule: str, vpp: int, ep_overlap: bool) -> tuple[str, ...]:
     allowed = {"tp": _can_overlap_tp(scenario), "dp": not (ep_overlap or schedule == "dualpipe_v")}
     return tuple(name for name in core_overlap(scenario, schedule, vpp) if allowed.get(name, True))
-
-
-def _per_layer_recompute(swap: tuple[str, ...]) -> set[str]:
-    return {"full", *COUNTED_MODULES, *(("mlp", "moe") if "attention" in swap else ())}
-
-
-def _swaps_recomputed_layers(plan: Plan) -> bool:
-    return set(plan.swap) - {"optimizer"} == {"attention"} and not {"mlp", "moe"}.isdisjoint(plan.recomputed)
-
-
-def _rest_recompute(recomputed: tuple[str, ...], swap: tuple[str, ...]) -> set[str]:
-    whole_blocks = "attention" in swap and not {"mlp", "moe"}.isdisjoint(recomputed)
-    return set(COUNTED_MODULES) if "full" in recomputed or whole_blocks else set()
 
 
 def layer_spec(model: Model) -> str | None:
@@ -418,19 +232,12 @@ def _missing_parts(model: Model) -> list[str]:
 
 
 def _cautions(scenario: Scenario) -> Iterator[str]:
-    plan = scenario.plan
     if scenario.software.host == "tuned":
         yield (
             "software.host is tuned, which takes more than MindSpeed's task queue and core binding: without changes "
             "to its code that remove synchronisations, expect the time of eager"
         )
-    recomputed = {*plan.recomputed, *plan.recompute_rest}
-    if _mixes_blocks(scenario.model) and recomputed & {"moe_act", "mlp_act", "mlp", "permute"} == {"moe_act"}:
-        yield "MindSpeed recomputes mlp_act along with moe_act, so it needs a little less memory than estimated"
-    if plan.zero > 1 and not takes_torch_fsdp(scenario):
-        yield "MindSpeed-LLM takes --use-custom-fsdp but leaves out MindSpeed's patches for it: try a short job first"
-    elif plan.zero > 1:
-        yield "no recipe of MindSpeed-LLM uses --use-torch-fsdp2: try a short job first"
+    yield from mindspeed_memory.cautions(scenario)
 
 
 MINDSPEED = Framework(
@@ -443,14 +250,13 @@ MINDSPEED = Framework(
         *_MODEL_RULES,
         *_EXPERT_RULES,
         *_PIPELINE_RULES,
-        *_RECOMPUTE_RULES,
-        *_STATE_RULES,
+        *mindspeed_memory.RULES,
     ),
     usable_overlap=_usable_overlap,
-    per_layer_recompute=_per_layer_recompute,
-    rest_recompute=_rest_recompute,
+    per_layer_recompute=mindspeed_memory.per_layer_recompute,
+    rest_recompute=mindspeed_memory.rest_recompute,
     per_layer_swap=False,
-    swaps_recomputed_layers=_swaps_recomputed_layers,
+    swaps_recomputed_layers=mindspeed_memory.swaps_recomputed_layers,
     per_rank_counts=False,
     mtp_in_one_chunk=True,
     mtp_with_head=("1f1b", "dualpipe_v"),
