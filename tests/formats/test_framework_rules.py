@@ -72,6 +72,7 @@ def test_both_refuse(framework, plan, changes, key):
         ({"pp": 2, "vpp": 2}, "qwen", {}, "plan.overlap"),
         ({"ep": 8, "overlap": ["ep"], "recompute": "full"}, "qwen", {}, "plan.overlap"),
         ({"ep": 8, "overlap": ["moe"], "recompute": ["shared_experts"]}, "deepseek", {}, "plan.overlap"),
+        (INTERLEAVED | {"zero": 2}, "qwen", {}, "plan.zero"),
         ({"recompute": ["mlp_act"]}, "dense", {}, "plan.recompute"),
         (
             {"recompute": "full", "recompute_layers": 2, "recompute_rest": ["layernorm"]},

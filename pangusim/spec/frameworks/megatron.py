@@ -167,6 +167,13 @@ _EXPERT_RULES = (
         "remove one of them",
     ),
     simple_rule(
+        "plan.zero",
+        "pp ep zero overlap",
+        "Megatron's FSDP takes ep overlap only without a pipeline and without graphs of a layer",
+        lambda v: ep_overlap(v) & (v.zero > 1) & ((v.pp > 1) | (v.scenario.software.host == "tuned")),
+        "use 1, or remove ep from plan.overlap",
+    ),
+    simple_rule(
         "plan.overlap",
         "ep overlap",
         "Megatron's ep overlap takes one MTP layer at most",
