@@ -13,14 +13,14 @@ from pathlib import Path
 
 import numpy as np
 
+from pangusim.search.designs import Values
 from pangusim.search.front import Trial, non_dominated
-from pangusim.search.grid import Architecture, Grid, Point
-from pangusim.search.run import explore
-from pangusim.search.samplers import SAMPLERS
+from pangusim.search.grid import Architecture, Grid
+from pangusim.search.samplers import Proposer
 from pangusim.search.scoring import Score, score
 from pangusim.search.space import load_space
+from pangusim.search.trials import explore
 from pangusim.spec.plan import Plan
-from pangusim.step import COST_MODEL_VERSION
 
 SCORES = Path(__file__).parent.parent / "tests" / "search" / "data" / "small-moe-scores.csv"
 SEEDS = range(10)
@@ -31,9 +31,8 @@ def rescore(grid: Grid) -> None:
     with SCORES.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow([*grid.space.axes, "tokens_per_s"])
-        for point in filter(grid.admits, map(grid.point, range(grid.size))):
-            values = grid.values(point)
-            found = score(grid.scenario(values), COST_MODEL_VERSION, refine=False)
+        for values in filter(grid.admits, map(grid.values, map(grid.point, range(grid.size)))):
+            found = score(grid.scenario(values).model_copy(update={"serving": None}), grid.space.reliability, False)
             writer.writerow([*values.values(), round(found.tokens_per_s)])
 
 
@@ -48,14 +47,13 @@ def sample(grid: Grid, sampler: str, seed: int, trials: int, speed: Speed) -> li
     """The search's own loop, with `speed` in place of the planner."""
     plan = Plan()
 
-    def scored(points: Iterable[Point], first_number: int) -> list[Trial]:
-        architectures = [grid.architecture(grid.values(point)) for point in points]
+    def scored(proposals: Iterable[Values], numbers: range) -> list[Trial]:
         return [
-            Trial(number, each, Score(tokens_per_s=speed(each), mfu=1, plan=plan))
-            for number, each in enumerate(architectures, first_number)
+            Trial.of(number, grid, values, Score(tokens_per_s=speed(grid.architecture(values)), mfu=1, plan=plan))
+            for number, values in zip(numbers, proposals, strict=False)
         ]
 
-    return explore(SAMPLERS[sampler](grid, seed), trials, scored)
+    return explore(Proposer(grid, sampler, seed), trials, scored)
 
 
 def hypervolume(costs: np.ndarray, worst: np.ndarray) -> float:

@@ -21,12 +21,9 @@ vary:
   moe_intermediate_size: {min: 1024, max: 2560, step: 256}
   n_shared_experts: [1, 2, 3, 4]
 
-limits:
+limits:  # proportions keep to the defaults, which are those of published models
   total_params: {min: 60B, max: 80B}
   active_params: {min: 8B, max: 22B}
-  hidden_per_layer: {min: 40, max: 135}
-  granularity: {min: 4, max: 12}
-  attention_share: {min: 20%, max: 50%}
 
 cluster:
   hardware: ascend-910b2
@@ -36,5 +33,11 @@ training:
   global_batch: 1024
 software:
   host: tuned
+
+serving:  # assumed traffic
+  input_len: 2048
+  output_len: 1024
+  weights: int8
+  tpot_ms: 100
 
 trials: 300

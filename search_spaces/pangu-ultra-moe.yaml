@@ -13,14 +13,9 @@ vary:
   num_experts_per_tok: [4, 6, 8, 10]
   n_shared_experts: [1, 2]
 
-limits:
+limits:  # proportions keep to the defaults, which are those of published models
   total_params: {min: 640B, max: 790B}
   active_params: {min: 25B, max: 50B}
-  # The proportions of published models, beyond which the loss laws say nothing.
-  active_share: {min: 3%}
-  hidden_per_layer: {min: 40, max: 135}
-  granularity: {min: 4, max: 12}
-  attention_share: {min: 20%, max: 50%}
 
 cluster:
   hardware: ascend-910b4-64g
@@ -30,5 +25,11 @@ training:
   global_batch: 6144
 software:
   host: tuned
+
+serving:  # The paper ranks by inference throughput too, but gives no traffic, so this is assumed.
+  input_len: 4096
+  output_len: 1024
+  weights: int8
+  tpot_ms: 100
 
 trials: 300

@@ -14,10 +14,7 @@ vary:
 limits:
   total_params: {min: 13B, max: 19B}
   active_params: {max: 3.5B}
-  active_share: {min: 3%}
-  hidden_per_layer: {min: 40, max: 135}
   granularity: {min: 2.5, max: 12}  # the reference has 2.9
-  attention_share: {min: 20%, max: 50%}
 
 loss:
   tokens: 2T
@@ -28,5 +25,9 @@ cluster:
 training:
   seq_len: 4096
   global_batch: 256
+
+serving:  # assumed traffic
+  input_len: 2048
+  output_len: 512
 
 trials: 120

@@ -26,23 +26,28 @@ INTERRUPTED = 130
 
 
 def _print(result: "SearchResult", out: Path) -> None:
-    from pangusim.report.content.search_summaries import answer, effort
+    from pangusim.report.content.search_doubts import designs_table
+    from pangusim.report.content.search_front import front_table
+    from pangusim.report.content.search_summaries import answer, default_limits, effort
     from pangusim.report.render.tables import shown
-    from pangusim.report.search import front_table
 
     for paragraph in answer(result):
         say(paragraph)
         print()
-    front = shown(front_table(result, FRONT_ROWS))
-    print(f"The Pareto front: {front.caption}" if front.caption else "The Pareto front")
-    print_table(front.headings, front.rows, text_columns=())
-    print(f"\n{effort(result)}\nOpen {out / 'report.html'}. The scenario is {out / 'recommended.yaml'}.")
+    designs = list(result.choices)
+    for table in [front_table(result, designs[0], FRONT_ROWS), *([designs_table(result)] if designs[1:] else [])]:
+        cells = shown(table)
+        say(f"{table.title}: {cells.caption}" if cells.caption else table.title)
+        print_table(cells.headings, cells.rows, text_columns=())
+        print()
+    say(*filter(None, [effort(result), default_limits(result)]))
+    print(f"Open {out / 'report.html'}. The scenario is {out / 'recommended.yaml'}.")
 
 
 def command(
     space: Annotated[
         str,
-        typer.Argument(metavar="SPACE", help="A space file, or pangu-ultra-moe, pangu-pro-moe or small-moe."),
+        typer.Argument(metavar="SPACE", help="A space file, or a shipped one such as pangu-ultra-moe or small-moe."),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for results. A rerun resumes from it.")],
     trials: Annotated[

@@ -10,19 +10,22 @@ from pangusim.io.units import format_amount
 from pangusim.report.content.charts import Bars, Points, Scatter, Series
 from pangusim.report.content.document import Block, Code, Column, Headline, Report, Section, Table
 from pangusim.report.content.palette import ACCENT, HIGHLIGHT, NEUTRAL
+from pangusim.report.content.search_front import AXES, MAX_DOTS, plotted
 from pangusim.report.content.search_summaries import KEYS
-from pangusim.report.search import AXES, MAX_DOTS
+from pangusim.search.designs import ATTENTION
 from pangusim.search.folder import SPEED_KEYS, Summary
-from pangusim.search.space import OBJECTIVE_COLUMNS, Objective
+from pangusim.search.sections import OBJECTIVE_COLUMNS
 from pangusim.search.stored import StoredSearch
 
 _COLUMNS = {
     "model": Column("Model"),
     "trial": Column("Trial", "d"),
-    **{key: Column(heading, "d") for key, (heading, _) in KEYS.items()},
+    **{key: Column(heading) for key, (heading, _) in KEYS.items()},
     "loss_gap": Column("Loss proxy", "+.3%"),
     "tokens_per_s": Column("Tokens/s", ",.0f"),
     "mfu": Column("MFU", ".1%"),
+    "days": Column("Days", ",.1f"),
+    "serving_device_s": Column("Serving (device-s)", ".3g"),
     "plan": Column("Plan"),
     "reason": Column("Why it has no plan"),
 }
@@ -35,9 +38,11 @@ def _table(name: str, title: str, frame: pd.DataFrame) -> Table:
 
 
 def _trade_off(run: Summary, trials: pd.DataFrame) -> Section:
-    x: Objective = "mfu" if run.objectives[0] == "mfu" else "throughput"
-    y: Objective = "mfu" if run.objectives == ["throughput", "mfu"] else "loss"
-    front = trials[trials["pareto"]].sort_values(OBJECTIVE_COLUMNS[x], ascending=False)
+    x, y = plotted([name for name in OBJECTIVE_COLUMNS if name in run.objectives])
+    fronts = trials[trials["pareto"]].sort_values(OBJECTIVE_COLUMNS[x], ascending=False)
+    if design := run.output["recommended"]["values"].get(ATTENTION):  # Losses do not compare across designs.
+        trials, fronts = trials[trials[ATTENTION] == design], fronts.sort_values(ATTENTION, kind="stable")
+    front = fronts[fronts.index.isin(trials.index)]
 
     def points(name: str, rows: pd.DataFrame, colour: str, style: Literal["dot", "front", "star"]) -> Points:
         xs, ys = ((rows[OBJECTIVE_COLUMNS[axis]] * AXES[axis][1]).tolist() for axis in (x, y))
@@ -51,7 +56,7 @@ def _trade_off(run: Summary, trials: pd.DataFrame) -> Section:
         points("Recommended", trials[trials["recommended"]], HIGHLIGHT, "star"),
     ]
     chart = Scatter("The trials, as they were scored", AXES[x][0], AXES[y][0], layers)
-    return Section("The trade-off", [chart, _table("front", "The Pareto front", front)])
+    return Section("The trade-off", [chart, _table("front", "The Pareto front", fronts)])
 
 
 def _known_models(output: Mapping[str, Any]) -> Section:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, IntDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.storages.journal import BaseJournalBackend
 from optuna.trial import FrozenTrial, TrialState
 
@@ -16,7 +16,8 @@ from pangusim.io.files import write_file
 from pangusim.search.folder import CONFIG, SCENARIO, STUDY
 from pangusim.search.front import Trial
 from pangusim.search.result import SearchResult
-from pangusim.search.space import OBJECTIVE_COLUMNS, SearchSpace
+from pangusim.search.sections import MAXIMISED, OBJECTIVE_COLUMNS
+from pangusim.search.space import SearchSpace
 from pangusim.spec.huggingface import to_config
 
 
@@ -33,7 +34,9 @@ class _JournalInMemory(BaseJournalBackend):
         self.logs += logs
 
 
-def _distribution(values: tuple[int, ...]) -> BaseDistribution:
+def _distribution(values: tuple[Any, ...]) -> BaseDistribution:
+    if isinstance(values[0], str):
+        return CategoricalDistribution(values)
     step = math.gcd(*(value - values[0] for value in values))
     return IntDistribution(values[0], values[-1], step=step or 1)
 
@@ -41,7 +44,7 @@ def _distribution(values: tuple[int, ...]) -> BaseDistribution:
 def _frozen(trial: Trial, space: SearchSpace, distributions: dict[str, BaseDistribution]) -> FrozenTrial:
     plan = trial.score.plan
     return optuna.trial.create_trial(
-        state=TrialState.COMPLETE if plan else TrialState.FAIL,
+        state=TrialState.COMPLETE if plan else TrialState.PRUNED if trial.bounded else TrialState.FAIL,
         params=dict(trial.architecture.values),
         distributions=distributions,
         values=[trial.value(objective) for objective in space.objectives] if plan else None,
@@ -56,7 +59,7 @@ def study_journal(result: SearchResult) -> str:
     study = optuna.create_study(
         storage=optuna.storages.JournalStorage(journal),
         study_name=space.name,
-        directions=["minimize" if objective == "loss" else "maximize" for objective in space.objectives],
+        directions=["maximize" if objective in MAXIMISED else "minimize" for objective in space.objectives],
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from pangusim.errors import InputError, Problem
 from pangusim.io.files import read_bytes, read_text
@@ -50,6 +50,8 @@ class Manifest(BaseModel):
 class StoredScore(BaseModel):
     """A `scoring.Score` as it was stored. Its plan is plain data, and need not be valid today."""
 
+    model_config = ConfigDict(extra="allow")  # The fields that release 0.1.0 did not have.
+
     tokens_per_s: float = Field(ge=0, allow_inf_nan=False)
     mfu: float = Field(ge=0, allow_inf_nan=False)
     step_time_s: float = Field(ge=0, allow_inf_nan=False)
@@ -61,8 +63,8 @@ class StoredScore(BaseModel):
 class Record(BaseModel):
     """One line of results.jsonl."""
 
-    values: dict[str, int]
-    """The value of each varied key."""
+    values: dict[str, int | str]
+    """The value of each varied key. That of `attention` is the name of a design."""
     refined: bool
     """Whether this is the second, finer plan search that a finalist gets."""
     score: StoredScore

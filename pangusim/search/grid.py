@@ -1,35 +1,37 @@
-"""The points of a space: the scenario that each stands for, its sizes, and the limits that it breaks."""
+"""The points of a space: the scenario that each stands for, its sizes, its losses, and the limits that it breaks."""
 
 import math
+import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import Any, NamedTuple
 
-from pangusim.cost.counts import count_model
 from pangusim.errors import InputError
 from pangusim.progress import Progress, no_progress
-from pangusim.search.loss import Sizes, losses
+from pangusim.search.designs import ATTENTION, Values
+from pangusim.search.limits import SERVING_LIMIT
+from pangusim.search.loss import losses
+from pangusim.search.sizes import SizeCounter, Sizes, sizes_of
 from pangusim.search.space import JOB_SECTIONS, SearchSpace
-from pangusim.spec.fields import validate
 from pangusim.spec.model import Model
 from pangusim.spec.scenario import Scenario
 
 Point = tuple[int, ...]
-"""An architecture's place in the grid: for each varied key, the index of its value."""
-Values = Mapping[str, int]
-"""The value of each varied key."""
-LAYERS = "num_hidden_layers"
+"""An architecture's place in a lattice: for each varied key, the index of its value."""
 NOT_A_MODEL = "not a valid model"
 POINTS_PER_REPORT = 256
+MAX_SURVEYED, SURVEY_SAMPLE = 16384, 2048
+"""What the default limits remove is counted in a grid of up to so many points, and else in a sample of so many."""
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that is known of a model without planning it."""
+    """A model's sizes, and its loss after some tokens."""
 
     values: Values
     sizes: Sizes
+    tokens: float
     losses: Mapping[str, float]
     """The loss that each law predicts."""
     loss_gaps: Mapping[str, float]
@@ -37,45 +39,33 @@ class Architecture:
 
     @property
     def loss_gap(self) -> float:
-        """The loss proxy. It is the largest of the gaps, because each law misses something that the other sees."""
+        """The loss proxy. It is the largest of the gaps, because each law misses something that the others see."""
         return max(self.loss_gaps.values())
 
-
-def sizes_of(model: Model, seq_len: int) -> Sizes:
-    """Count the parameters and FLOPs that the loss laws and the limits need."""
-    counts = count_model(model, seq_len)
-    return Sizes(
-        total_params=counts.total_params,
-        active_params=counts.active_params,
-        embedding_params=counts.embedding_params * (1 if model.tie_word_embeddings else 2),
-        top_k=model.num_experts_per_tok,
-        shared_experts=model.shared_width / (model.moe_intermediate_size or 1),
-        attention_flops=sum(f for part, f in counts.forward_flops.items() if part.startswith("attention")),
-        flops=sum(counts.forward_flops.values()),
-    )
-
-
-class Grid:
-    """Every combination of a space's varied values. Points are worked out on demand, as there may be billions."""
-
-    def __init__(self, space: SearchSpace) -> None:
-        self.space = space
-        self.shape = tuple(len(values) for values in space.axes.values())
-        self.size = math.prod(self.shape)
-        self.removed: Counter[str] = Counter()
-        """For each limit, how many of the points looked at so far break it."""
-        self.model_problem = ""
-        """The first problem of the latest point that was not a valid model."""
-        self._admitted: dict[Point, bool] = {}
-        self._base = space.base.model.model_dump(exclude_defaults=True, exclude={"name"})
-        self._bounds = [(name, bounds.min, bounds.max) for name, bounds in space.limits if bounds]
-        self._reference = losses(sizes_of(space.reference, space.base.training.seq_len), space.loss)
-        self._counted = lru_cache(maxsize=2**16)(self._count)
-
     @property
-    def looked_at(self) -> int:
-        """How many points have been checked against the limits."""
-        return len(self._admitted)
+    def design(self) -> str:
+        """The name of its attention design, which is empty if the space has none."""
+        return str(self.values.get(ATTENTION, ""))
+
+
+class Removal(NamedTuple):
+    """What the default limits remove from the points that the space's own limits admit."""
+
+    removed: int
+    points: int
+    by_limit: dict[str, int]
+    """How many break each default limit, most first. A point that breaks two counts under both."""
+    is_exact: bool
+    """Whether every point was looked at. If not, the counts are scaled up from a random sample."""
+
+
+class Lattice:
+    """Every combination of some values of the varied keys. Points are worked out on demand: there may be billions."""
+
+    def __init__(self, axes: Mapping[str, Sequence[Any]]) -> None:
+        self.axes = axes
+        self.shape = tuple(map(len, axes.values()))
+        self.size = math.prod(self.shape)
 
     def point(self, position: int) -> Point:
         """The point at this position in grid order, where the first axis turns fastest."""
@@ -85,19 +75,51 @@ class Grid:
             indexes.append(index)
         return tuple(indexes)
 
-    def values(self, point: Point) -> dict[str, int]:
+    def values(self, point: Point) -> dict[str, Any]:
         """The value of each varied key at `point`."""
-        return {key: values[i] for (key, values), i in zip(self.space.axes.items(), point, strict=True)}
+        return {key: values[i] for (key, values), i in zip(self.axes.items(), point, strict=True)}
+
+    def point_of(self, values: Values) -> Point:
+        """The point that has these values."""
+        return tuple(axis.index(values[key]) for key, axis in self.axes.items())
+
+
+def _model_values(values: Values) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in JOB_SECTIONS and key != ATTENTION}
+
+
+class Grid(Lattice):
+    """The lattice of all of a space's values, with what is known of each point without planning it.
+
+    Under a deadline, the reference trains at `reference_tokens_per_s`, after goodput.
+    """
+
+    def __init__(self, space: SearchSpace, reference_tokens_per_s: float | None = None) -> None:
+        super().__init__(space.axes)
+        self.space = space
+        self.reference_tokens_per_s = reference_tokens_per_s
+        self.removed: Counter[str] = Counter()
+        """For each limit, how many of the points looked at so far break it."""
+        self.model_problem = ""
+        """The first problem of the latest point that was not a valid model."""
+        seq_len = space.base.training.seq_len
+        self._admitted: dict[tuple[Any, ...], Sizes | None] = {}
+        self._bounds = [(name, bounds) for name, bounds in space.limits if bounds and name != SERVING_LIMIT]
+        self._counters = {name: SizeCounter(design, seq_len) for name, design in space.designs.items()}
+        self._reference = losses(sizes_of(space.reference, seq_len), space.loss, space.tokens(reference_tokens_per_s))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker is sent the space, and none of what has been counted."""
+        return Grid, (self.space, self.reference_tokens_per_s)
+
+    @property
+    def looked_at(self) -> int:
+        """How many points have been checked against the limits."""
+        return len(self._admitted)
 
     def model(self, values: Values) -> Model:
         """The base model with these values. Raises InputError if they do not make a valid model."""
-        base = self.space.base.model
-        keys = self._base | {key: value for key, value in values.items() if key not in JOB_SECTIONS}
-        if "n_shared_experts" in values:
-            keys.pop("shared_expert_intermediate_size", None)
-        if "num_key_value_heads" not in values and base.num_key_value_heads == base.num_attention_heads:
-            keys["num_key_value_heads"] = keys["num_attention_heads"]
-        return validate(Model, keys)
+        return self.space.designs[values.get(ATTENTION, "")].model(_model_values(values))
 
     def scenario(self, values: Values, model: Model | None = None) -> Scenario:
         """The base scenario with these values. `model` takes the place of the model that they describe."""
@@ -109,20 +131,31 @@ class Grid:
         }
         return base.model_copy(update=sections | {"model": model or self.model(values)})
 
-    def architecture(self, values: Values, model: Model | None = None) -> Architecture:
-        """The sizes and losses of the model with these values, or of `model` if it is given."""
-        sizes = sizes_of(model, self.space.base.training.seq_len) if model else self._sizes(values)
-        by_law = losses(sizes, self.space.loss)
-        gaps = {law: loss / self._reference[law] - 1 for law, loss in by_law.items()}
-        return Architecture(values, sizes, by_law, gaps)
+    def sizes(self, values: Values) -> Sizes:
+        """The sizes of the model with these values. Raises InputError if they do not make a valid model."""
+        known = self._admitted.get(tuple(map(values.get, self.axes)))
+        return known or self._counters[values.get(ATTENTION, "")].sizes(_model_values(values))
 
-    def admits(self, point: Point) -> bool:
-        """Whether the point is a valid model within the limits. One that is not is counted once in `removed`."""
-        if point not in self._admitted:
-            broken = self.broken_limits(self.values(point))
+    def architecture(
+        self, values: Values, useful_tokens_per_s: float | None = None, sizes: Sizes | None = None
+    ) -> Architecture:
+        """The sizes and losses of the model with these values, or of one with these `sizes`.
+
+        Under a deadline it trains at `useful_tokens_per_s`, which is after goodput, or else as fast as the reference.
+        """
+        sizes = sizes or self.sizes(values)
+        tokens = self.space.tokens(self.reference_tokens_per_s if useful_tokens_per_s is None else useful_tokens_per_s)
+        by_law = losses(sizes, self.space.loss, tokens)
+        gaps = {law: loss / self._reference[law] - 1 for law, loss in by_law.items()}
+        return Architecture(values, sizes, tokens, by_law, gaps)
+
+    def admits(self, values: Values) -> bool:
+        """Whether these values make a valid model within the limits. If not, they are counted once in `removed`."""
+        if (key := tuple(map(values.get, self.axes))) not in self._admitted:
+            sizes, broken = self._checked(values)
             self.removed.update(broken)
-            self._admitted[point] = not broken
-        return self._admitted[point]
+            self._admitted[key] = None if broken else sizes
+        return self._admitted[key] is not None
 
     def count(self, progress: Progress = no_progress) -> int:
         """How many points are within the limits. `progress` counts the points that have been checked."""
@@ -130,45 +163,35 @@ class Grid:
         for position in range(self.size):
             if position % POINTS_PER_REPORT == 0:
                 progress(position, self.size)
-            admitted += self.admits(self.point(position))
+            admitted += self.admits(self.values(self.point(position)))
         return admitted
 
     def broken_limits(self, values: Values) -> list[str]:
         """The limits that these values break, as keys such as "limits.total_params.max"."""
+        return self._checked(values)[1]
+
+    def removed_by_defaults(self) -> Removal:
+        """Count the points that only the default limits remove."""
+        is_exact, rng = self.size <= MAX_SURVEYED, random.Random(0)
+        positions = range(self.size) if is_exact else [rng.randrange(self.size) for _ in range(SURVEY_SAMPLE)]
+        defaults = {f"limits.{name}.{end}" for name in self.space.default_limits for end in ("min", "max")}
+        checked = (self.broken_limits(self.values(self.point(position))) for position in positions)
+        within_own = [broken for broken in checked if defaults.issuperset(broken)]
+        by_limit = Counter(key.rpartition(".")[0] for broken in within_own for key in broken)
+        scale = self.size / len(positions)
+        return Removal(
+            removed=round(scale * sum(map(bool, within_own))),
+            points=round(scale * len(within_own)),
+            by_limit={key: round(scale * count) for key, count in by_limit.most_common()},
+            is_exact=is_exact,
+        )
+
+    def _checked(self, values: Values) -> tuple[Sizes | None, list[str]]:
         try:
-            measures = self.measures(values)
+            sizes = self.sizes(values)
         except InputError as error:
             self.model_problem = error.problems[0]
-            return [NOT_A_MODEL]
-        broken = []
-        for name, low, high in self._bounds:
-            if low is not None and measures[name] < low:
-                broken.append(f"limits.{name}.min")
-            if high is not None and measures[name] > high:
-                broken.append(f"limits.{name}.max")
-        return broken
-
-    def measures(self, values: Values) -> dict[str, float]:
-        """The value of each quantity that `limits` can bound."""
-        sizes, keys = self._sizes(values), {**self._base, **values}
-        return {
-            "total_params": sizes.total_params,
-            "active_params": sizes.active_params,
-            "active_share": sizes.active_params / sizes.total_params,
-            "hidden_per_layer": keys["hidden_size"] / keys[LAYERS],
-            "granularity": 2 * keys["hidden_size"] / keys.get("moe_intermediate_size", math.inf),
-            "attention_share": sizes.attention_flops / sizes.flops,
-        }
-
-    def _count(self, values: tuple[tuple[str, int], ...]) -> Sizes:
-        return sizes_of(self.model(dict(values)), self.space.base.training.seq_len)
-
-    def _sizes(self, values: Values) -> Sizes:
-        shape = tuple(item for item in values.items() if item[0] != LAYERS and item[0] not in JOB_SECTIONS)
-        if LAYERS not in values:
-            return self._counted(shape)
-        # After the dense layers every layer adds the same, so two counts serve all depths.
-        first = min(self.space.base.model.first_k_dense_replace + 1, values[LAYERS])
-        one, two = (self._counted((*shape, (LAYERS, depth))) for depth in (first, first + 1))
-        more = values[LAYERS] - first
-        return Sizes._make(a + (b - a) * more for a, b in zip(one, two, strict=True))
+            return None, [NOT_A_MODEL]
+        measures = sizes.measures
+        ends = ((name, bounds.broken_end(measures[name])) for name, bounds in self._bounds)
+        return sizes, [f"limits.{name}.{end}" for name, end in ends if end]

@@ -6,8 +6,10 @@ So an identity records each setting's value, and also whether the user gave it.
 """
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from pydantic import BaseModel
 
 from pangusim import step
 from pangusim.io.files import read_bytes, shipped
+from pangusim.search.designs import ATTENTION
 from pangusim.search.folder import MAX_RESULTS_BYTES
 from pangusim.search.space import SearchSpace
 from pangusim.spec.model import Model
@@ -58,11 +61,17 @@ class Differences:
 def _dotted(data: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in data.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and (value or prefix != "limits."):  # An empty limit lifts a default.
             flat |= _dotted(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def _keys_within(data: Mapping[str, Any], names: Iterable[str]) -> set[str]:
+    """The dotted keys of `data` that one of the dotted `names` sets, wholly or in part."""
+    pairs = product(_dotted(data), names)
+    return {key for key, name in pairs if f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")}
 
 
 def _settings(data: Mapping[str, Any], given: Iterable[str], shipped: str = "") -> dict[str, Any]:
@@ -88,31 +97,37 @@ def _hardware(scenario: Scenario) -> dict[str, Any]:
     return _settings(data, own, " ".join(sorted({file.stem for file in inherited} & set(profile_names()))))
 
 
+def _digest(path: str | None) -> str | None:
+    return path and hashlib.sha256(read_bytes(Path(path), MAX_RESULTS_BYTES)).hexdigest()[:16]
+
+
 def identity(space: SearchSpace, sampler: str, seed: int) -> dict[str, Any]:
     """Everything that decides which architectures are proposed and what they score, as JSON data."""
-    base, loads = space.base, space.base.routing.loads
+    base = space.base
     job = base.model_dump(mode="json", exclude=NOT_THE_JOB) | {"plan": base.plan.given()}
     given_job = base.model_dump(exclude=NOT_THE_JOB, exclude_unset=True) | {"plan": base.plan.given()}
+    designs = json.dumps({name: design.changes for name, design in space.designs.items()}, sort_keys=True)
     searched = {
-        "vary": dict(space.axes),
+        "vary": {**space.axes, **({ATTENTION: designs} if ATTENTION in space.axes else {})},
         "limits": space.limits.model_dump(mode="json"),
         "objectives": space.objectives,
-        "loss": space.loss.model_dump(mode="json", exclude={"tolerance"}),
+        "loss": space.loss.model_dump(mode="json", exclude={"tolerance"}) | {"runs": _digest(space.loss.runs)},
+        "deadline": space.deadline_s,
+        "reliability": space.reliability.model_dump(mode="json"),
     }
     given_searched = {key: value for key, value in space.given.items() if key in searched}
 
     def of_the_space(data: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         if not space.is_shipped:
-            return _settings(data, _dotted(given))
+            return _settings(data, _keys_within(data, _dotted(given)))
         # Of a shipped space, the user chose only the name and the changes.
-        changed = [key for key in _dotted(data) for name in space.changes if f"{key}.".startswith(f"{name}.")]
-        return _settings(data, changed, space.name)
+        return _settings(data, _keys_within(data, space.changes), space.name)
 
     return {
         VERSION: step.COST_MODEL_VERSION,
         "sampler": sampler,
         "seed": seed,
-        "loads file": loads and hashlib.sha256(read_bytes(Path(loads), MAX_RESULTS_BYTES)).hexdigest()[:16],
+        "loads file": _digest(base.routing.loads),
         "space": of_the_space(searched, given_searched),
         "job": of_the_space(job, given_job),
         "model": _model(base.model),

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from pangusim.arrays import Floats
+from pangusim.search.cutoffs import is_always_exact
+from pangusim.search.designs import ATTENTION
 from pangusim.search.front import Trial
-from pangusim.search.space import Objective
+from pangusim.search.sections import Objective
 
 TRIALS_PER_TERM = 4
 
@@ -38,6 +40,8 @@ class Importance:
     effects: tuple[Effect, ...]
     explained: float
     """The share of the objective's variance that the fit reproduces."""
+    trials: int
+    """How many trials were fitted."""
 
 
 def _terms(column: Floats, by_value: bool) -> Floats:
@@ -46,12 +50,19 @@ def _terms(column: Floats, by_value: bool) -> Floats:
 
 
 def importance(trials: Sequence[Trial], objective: Objective) -> Importance | None:
-    """Fit an objective to the varied keys. Returns None if the trials are too few or too alike to tell."""
-    trials = [trial for trial in trials if trial.feasible]
+    """Fit an objective to the numeric keys of one design's trials. Returns None if they are too few or too alike.
+
+    Where trials were bounded, the other ones are the fast ones, so only those that could not be bounded are fitted.
+    """
+    any_bounded = any(trial.bounded for trial in trials)
+    trials = [trial for trial in trials if trial.feasible and (is_always_exact(trial.number) or not any_bounded)]
+    if not trials:
+        return None
     columns = {
         key: column
         for key in trials[0].architecture.values
-        if np.ptp(column := np.array([trial.architecture.values[key] for trial in trials], dtype=float))
+        if key != ATTENTION
+        and np.ptp(column := np.array([trial.architecture.values[key] for trial in trials], dtype=float))
     }
     offset = 1 if objective == "loss" else 0  # A loss gap plus 1 is a ratio, which has a logarithm.
     target = np.log([trial.value(objective) + offset for trial in trials])
@@ -74,4 +85,4 @@ def importance(trials: Sequence[Trial], objective: Objective) -> Importance | No
         )
         for (key, column), part in zip(columns.items(), parts, strict=True)
     )
-    return Importance(effects, explained=float(np.sum(parts, axis=0).var() / target.var()))
+    return Importance(effects, explained=float(np.sum(parts, axis=0).var() / target.var()), trials=len(trials))

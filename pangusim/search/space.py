@@ -1,215 +1,45 @@
 """A search space: a base scenario, the keys that vary over it, and the limits on the result."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import Field
 
 from pangusim.errors import InputError, Problem, suggest
 from pangusim.io.documents import Document, KeyPath, read_document
 from pangusim.io.files import is_file, shipped
-from pangusim.io.units import may_be_list, parse_number, parse_size
-from pangusim.spec.fields import (
-    MAX_DEVICES,
-    MAX_DIMENSION,
-    Amount,
-    Count,
-    NonNegative,
-    Share,
-    Size,
-    Spec,
-    choices,
-    validate,
+from pangusim.search.designs import (
+    ATTENTION,
+    LAYERS,
+    UNSEEN_KEYS,
+    Design,
+    Values,
+    preferred_designs,
+    preferred_values,
 )
+from pangusim.search.law_fit import LawFits, fit_laws
+from pangusim.search.limits import SERVING_LIMIT, Limits, default_limits
+from pangusim.search.loss import LAWS, Loss
+from pangusim.search.sections import Objective, SearchSections, Vary
+from pangusim.search.sizes import sizes_of
+from pangusim.serving.scenario import serving_problems
+from pangusim.spec.fields import validate
 from pangusim.spec.loading import apply_changes, resolve_scenario
-from pangusim.spec.model import MAX_EXPERTS, MAX_LAYERS, Model
+from pangusim.spec.model import Model
 from pangusim.spec.model_sources import load_model
 from pangusim.spec.rules import given_key_problems
 from pangusim.spec.scenario import Job, Scenario
+from pangusim.step.goodput import Reliability
 
-FORMAT = 1
-MAX_VALUES = 1024
-MAX_LANDMARKS = 16
 JOB_SECTIONS = {"devices": "cluster", "global_batch": "training"}
 """Where the varied keys that are not the model's sit in a scenario."""
-
-Objective = Literal["throughput", "mfu", "loss"]
-OBJECTIVE_COLUMNS: dict[Objective, str] = {"throughput": "tokens_per_s", "mfu": "mfu", "loss": "loss_gap"}
-"""The column of trials.csv that holds each objective."""
-Law = Literal["zhao", "ludziejewski"]
-Coefficient = Annotated[float, BeforeValidator(parse_number), Field(ge=-1e9, le=1e9)]
-Exponent = Annotated[float, BeforeValidator(parse_number), Field(ge=-2, le=2)]
 T = TypeVar("T")
 
 
-def _invalid(message: str, remedy: str) -> InputError:
-    return InputError(Problem(message, remedy))
-
-
-def _stepped(ends: Mapping[str, Any]) -> range:
-    if not {"min", "max"} <= set(ends) <= {"min", "max", "step"}:
-        raise _invalid("a range has the keys min, max and step", "write it as {min: 6144, max: 8192, step: 256}")
-    low, high, step = (parse_size(ends.get(key, 1)) for key in ("min", "max", "step"))
-    if step < 1 or low > high:
-        raise _invalid("the range is empty", "use a min no greater than max, and a step of 1 or more")
-    if (high - low) % step:
-        raise _invalid(f"steps of {step} from {low} miss {high}", f"use max: {high - (high - low) % step}")
-    return range(low, min(high + 1, low + step * (MAX_VALUES + 1)), step)
-
-
-def _values(least: int = 1, most: int = MAX_DIMENSION) -> BeforeValidator:
-    def parse(given: object) -> tuple[int, ...]:
-        if isinstance(given, Mapping):
-            values = list(_stepped(given))
-        else:
-            items = given if isinstance(given, list | tuple) else [given]
-            if text := next(filter(may_be_list, items), None):
-                parts = re.findall(r"\d+", str(text))
-                remedy = f"write [{', '.join(parts)}] for a list, or {''.join(parts)} for one value"
-                raise _invalid(f"{text} could be a list, or one number with a thousands separator", remedy)
-            values = [parse_size(item) for item in items]
-        if not 1 <= len(values) <= MAX_VALUES:
-            raise _invalid(f"needs from 1 to {MAX_VALUES:,} values", "use a list, or a range with a wider step")
-        if min(values) < least or max(values) > most:
-            raise _invalid("has a value that is out of range", f"use values from {least} to {most:,}")
-        return tuple(sorted(set(values)))
-
-    return BeforeValidator(parse)
-
-
-Values = Annotated[tuple[int, ...], _values()]
-
-
-class Vary(Spec):
-    """The values that each key takes in the search: a range, a list or one value. An empty key does not vary."""
-
-    num_hidden_layers: Annotated[tuple[int, ...], _values(most=MAX_LAYERS)] = ()
-    hidden_size: Values = ()
-    intermediate_size: Values = ()
-    num_attention_heads: Values = ()
-    num_key_value_heads: Values = ()
-    q_lora_rank: Values = ()
-    kv_lora_rank: Values = ()
-    n_routed_experts: Annotated[tuple[int, ...], _values(most=MAX_EXPERTS)] = ()
-    moe_intermediate_size: Values = ()
-    num_experts_per_tok: Values = ()
-    n_shared_experts: Annotated[tuple[int, ...], _values(least=0)] = ()
-    devices: Annotated[tuple[int, ...], _values(most=MAX_DEVICES)] = ()
-    global_batch: Values = ()
-
-
-class Bounds(Spec, Generic[T]):
-    """The least and the greatest value that a quantity may have. Either can be left out."""
-
-    min: T | None = None
-    max: T | None = None
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        low, high = vars(self).values()
-        if low is not None and high is not None and low > high:
-            raise _invalid("min is above max", "swap them")
-        return self
-
-
-class Limits(Spec):
-    """Bounds on an architecture's sizes and proportions. One that breaks a limit is never planned."""
-
-    total_params: Bounds[Amount] | None = None
-    """All parameters, with the embeddings and without MTP."""
-    active_params: Bounds[Amount] | None = None
-    """The parameters that one token uses, with the embeddings and without MTP."""
-    active_share: Bounds[Share] | None = None
-    """Active parameters divided by total parameters."""
-    hidden_per_layer: Bounds[NonNegative] | None = None
-    """The hidden size divided by the number of layers."""
-    granularity: Bounds[NonNegative] | None = None
-    """Twice the hidden size, divided by the expert width."""
-    attention_share: Bounds[Share] | None = None
-    """Attention's share of a token's FLOPs, including its projections."""
-
-
-class Zhao(Spec):
-    """The coefficients that Zhao et al. 2025 fitted (arXiv 2509.23678), as two secondary sources quote them."""
-
-    e: Coefficient = 0.1577
-    f: Coefficient = 7.2446
-    m: Coefficient = 5.1395
-    n: Coefficient = -3.2363
-    k: Coefficient = 0.0013
-    h: Coefficient = 0.0450
-    a: Coefficient = 38.0510
-    alpha: Exponent = 0.2383
-    b: Coefficient = 27129.0488
-    beta: Exponent = 0.4694
-    c: Coefficient = 31.0958
-    eps: Coefficient = 1.8182
-
-
-class Ludziejewski(Spec):
-    """The coefficients that Ludziejewski et al. 2025 fitted (arXiv 2502.05172)."""
-
-    a: Coefficient = 35.91
-    alpha: Exponent = -0.1889
-    delta: Exponent = -0.2285
-    gamma: Exponent = 0.0098
-    b: Coefficient = 35.98
-    beta: Exponent = -0.1775
-    omega: Exponent = 0.5529
-    zeta: Exponent = -0.0259
-    e_start: Annotated[Coefficient, Field(ge=1, le=16)] = 2.0732
-    e_max: Annotated[Coefficient, Field(ge=17, le=1e4)] = 290.4521
-    c: Coefficient = 1.3637
-
-
-class Loss(Spec):
-    """How the loss of an architecture is predicted and compared with the reference's."""
-
-    tokens: Annotated[Amount, Field(ge=1e6, le=1e18)] = 15e12
-    """The length of training at which losses are compared."""
-    laws: Annotated[tuple[Law, ...], choices(Law)] = ()
-    """The scaling laws to use. The default is both, or Ludziejewski's alone if the base or the reference is dense."""
-    tolerance: Share = 0.0
-    """The largest loss gap to the reference that the recommendation may have."""
-    zhao: Zhao = Zhao()
-    ludziejewski: Ludziejewski = Ludziejewski()
-
-
-def _with_a_speed(objectives: tuple[Objective, ...]) -> tuple[Objective, ...]:
-    if not set(objectives) - {"loss"}:
-        raise _invalid("must include throughput or mfu", "use a list such as [throughput, loss]")
-    return objectives
-
-
-def _readable(version: int) -> int:
-    if version != FORMAT:
-        raise _invalid(f"this version of pangusim reads format {FORMAT}", "upgrade it, or write format: 1")
-    return version
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
-
-
-class _SearchSections(Spec):
-    format: Annotated[Count, AfterValidator(_readable)] = FORMAT
-    vary: Vary = Field(examples=["{num_hidden_layers: {min: 56, max: 64}}"])
-    limits: Limits = Limits()
-    objectives: Annotated[tuple[Objective, ...], choices(Objective), AfterValidator(_with_a_speed)] = (
-        "throughput",
-        "loss",
-    )
-    loss: Loss = Loss()
-    reference: Any = None
-    landmarks: Annotated[tuple[Any, ...], BeforeValidator(_listed), Field(max_length=MAX_LANDMARKS)] = ()
-    trials: Size = 300
-
-
-class _SpaceFile(_SearchSections, Job):
+class _SpaceFile(SearchSections, Job):
     model: Any = Field(examples=["deepseek-v3"])
 
 
@@ -220,11 +50,22 @@ class SearchSpace:
     name: str
     base: Scenario
     """The scenario in which each architecture replaces the varied keys."""
-    axes: Mapping[str, tuple[int, ...]]
-    """The varied keys, each with its values in rising order."""
+    axes: Mapping[str, tuple[Any, ...]]
+    """The varied keys, each with its values in rising order. Those of `attention` are the names of the designs."""
+    designs: Mapping[str, Design]
+    """The attention designs, from the one that the recommendation keeps. Without any, there is one with no name."""
+    unseen: Mapping[str, tuple[int, ...]]
+    """The varied numeric keys that no law sees, each with its values from the one that the recommendation keeps."""
     limits: Limits
+    """The limits that apply, with the defaults."""
+    default_limits: tuple[str, ...]
+    """The names of the limits that the space does not set itself."""
     objectives: tuple[Objective, ...]
     loss: Loss
+    law_fits: LawFits | None
+    """How well the laws fit `loss.runs`, if the space has them. `loss` then has the fitted coefficients."""
+    deadline_s: float | None
+    reliability: Reliability
     reference: Model
     """The model that losses are compared with."""
     landmarks: tuple[Model, ...]
@@ -237,6 +78,17 @@ class SearchSpace:
     """The dotted keys that the caller changed."""
     is_shipped: bool
 
+    def tokens(self, useful_tokens_per_s: float | None) -> float:
+        """The tokens that a model trains on at this rate after goodput. Without a rate, they are `loss.tokens`."""
+        if self.deadline_s is None:
+            return self.loss.tokens
+        reached = self.loss.tokens if useful_tokens_per_s is None else max(useful_tokens_per_s * self.deadline_s, 1)
+        return min(reached, self.loss.max_tokens or reached)
+
+    def departure(self, values: Values) -> int:
+        """How far the unseen keys are from the values that a recommendation keeps. It is 0 if they have those."""
+        return sum(order.index(values[key]) for key, order in self.unseen.items())
+
 
 def space_names() -> list[str]:
     """The names of the search spaces that ship with pangusim."""
@@ -248,25 +100,32 @@ def _find(source: str | Path) -> Path:
         return Path(source)
     if (name := str(source).strip().lower()) in space_names():
         return shipped("search_spaces") / f"{name}.yaml"
-    raise _invalid(f"{str(source)[:200]!r} is not a file or a shipped space", suggest(name, space_names()))
+    raise InputError(Problem(f"{str(source)[:200]!r} is not a file or a shipped space", suggest(name, space_names())))
 
 
-def _with_base_values(document: Document) -> Document:
-    """Give each varied key its first value in the base scenario, so that a file need not repeat the key there."""
+def _with_base_values(document: Document) -> tuple[Document, set[str]]:
+    """Give each varied key its first value in the base scenario, so that a file need not repeat the key there.
+
+    Also returns the model keys that were filled in so.
+    """
     try:
         vary = validate(Vary, document.data.get("vary"))
     except InputError:
-        return document  # The problem is reported later, with all the others.
-    data = dict(document.data)
+        return document, set()  # The problem is reported later, with all the others.
+    data, filled = dict(document.data), set()
     for key, values in vary:
         section = JOB_SECTIONS.get(key, "model")
-        if values and isinstance(given := data.get(section), Mapping) and "model_type" not in given:
+        given = data.get(section)
+        if values and key != ATTENTION and isinstance(given, Mapping) and not given.keys() & {"model_type", key}:
             data[section] = {key: values[0], **given}
-    return dataclasses.replace(document, data=data)
+            filled.add(key)
+    return dataclasses.replace(document, data=data), filled - JOB_SECTIONS.keys()
 
 
-def _why_it_cannot_vary(key: str, model: Model) -> tuple[str, str] | None:
+def _why_it_cannot_vary(key: str, model: Model, design: Design) -> tuple[str, str] | None:
     """A message and a remedy, if varying `key` makes no sense for this base model."""
+    if key in design.changes:
+        return "is set by the design too", "remove one of them"
     if key in ("q_lora_rank", "kv_lora_rank") and not model.is_mla:
         return "needs a base model with MLA", "remove it, or use model: deepseek-v3"
     if key == "num_key_value_heads" and model.is_mla:
@@ -275,31 +134,86 @@ def _why_it_cannot_vary(key: str, model: Model) -> tuple[str, str] | None:
         return "needs a base model with experts", "remove it, or use model: deepseek-v3"
     if key == "intermediate_size" and all(layer.feed_forward != "dense" for layer in model.layers):
         return "has no effect without dense layers", "vary moe_intermediate_size instead"
-    if key == "num_hidden_layers" and (model.layer_types or model.feed_forward_types):
+    if key == "sliding_window" and not model.sliding_window:
+        return "needs a base model with a sliding window", "remove it, or give the model one"
+    if key == LAYERS and (model.feed_forward_types or (model.layer_types and "layer_types" not in design.changes)):
         return "cannot vary, because the base model lists the type of each layer", "remove it"
     return None
 
 
-def _conflicts(space: SearchSpace, document: Document) -> Iterator[Problem]:
-    model = space.base.model
+def _vary_conflicts(space: SearchSpace, document: Document) -> Iterator[Problem]:
     if not space.axes:
         yield document.problem(("vary",), "is empty", "add a key, such as num_hidden_layers: [56, 61]")
+    for name, design in space.designs.items():
+        for key in space.axes:
+            if found := _why_it_cannot_vary(key, design.model({}), design):
+                message, remedy = found
+                yield document.problem(("vary", key), f"{message} (in the design {name})" if name else message, remedy)
     for key in space.axes:
-        if message_and_remedy := _why_it_cannot_vary(key, model):
-            yield document.problem(("vary", key), *message_and_remedy)
         if (fixed := f"{JOB_SECTIONS.get(key, 'model')}.{key}") in space.changes:
             yield Problem("cannot be changed, because the space varies it", f"set vary.{key} instead", fixed)
+
+
+def _serving_conflicts(space: SearchSpace, document: Document) -> Iterator[Problem]:
+    if (serving := space.base.serving) is None:
+        remedy = "add one, such as serving: {input_len: 4096, output_len: 1024}"
+        if "serving" in space.objectives:
+            yield document.problem(("objectives",), "serving needs a serving section", remedy)
+        if space.limits.serving_device_s:
+            yield document.problem(("limits", SERVING_LIMIT), "needs a serving section", remedy)
+        return
+    if serving.phase:
+        yield document.problem(("serving", "phase"), "a search costs whole requests, with both phases", "remove it")
+    # Whether tp and ep suit the model and the devices is found out for each architecture.
+    any_layout = space.base.model_copy(update={"serving": serving.model_copy(update={"tp": None, "ep": None})})
+    yield from map(document.locate, serving_problems(any_layout))
+
+
+def _conflicts(space: SearchSpace, document: Document) -> Iterator[Problem]:
+    model = space.base.model
+    yield from _vary_conflicts(space, document)
+    yield from _serving_conflicts(space, document)
     if space.limits.granularity and not model.is_moe:
         yield document.problem(("limits", "granularity"), "needs a base model with experts", "remove it")
-    if "zhao" in space.loss.laws and not (model.is_moe and space.reference.is_moe):
-        yield document.problem(("loss", "laws"), "zhao does not hold for dense models", "use [ludziejewski]")
+    for name in space.loss.laws:
+        if not (LAWS[name].holds_for_dense or (model.is_moe and space.reference.is_moe)):
+            yield document.problem(("loss", "laws"), f"{name} does not hold for dense models", "use [ludziejewski]")
+    if not (set(space.objectives) - {"loss"} or space.deadline_s):
+        message = "must include throughput or mfu or serving, unless there is a deadline"
+        yield document.problem(("objectives",), message, "use a list such as [throughput, loss]")
+    if space.loss.max_tokens and not space.deadline_s:
+        yield document.problem(("loss", "max_tokens"), "needs a deadline", "add one, or set loss.tokens instead")
+    if space.base.training.phases:
+        remedy = "remove them, or choose one with training.phase=NAME"
+        yield document.problem(("training", "phases"), "a search plans one phase", remedy)
 
 
 def _named(model: Model, name: str) -> Model:
     return model if model.name else model.model_copy(update={"name": name})
 
 
-def _resolve(document: Document, changes: Mapping[str, Any]) -> SearchSpace:
+def _designs(file: _SpaceFile, known: Sequence[Model], document: Document) -> dict[str, Design]:
+    """The designs in the order in which a recommendation keeps them. `known` has the reference and the base."""
+    designs = {name: Design.of(known[-1], keys) for name, keys in (file.vary.attention or {"": {}}).items()}
+    models = {
+        name: validate(Model, design.model_keys({}), document, ("vary", ATTENTION, name))
+        for name, design in designs.items()
+    }
+    return {name: designs[name] for name in preferred_designs(models, known)}
+
+
+def _loss(file: _SpaceFile, known: Sequence[Model], document: Document) -> tuple[Loss, LawFits | None]:
+    """The `loss` section with its default laws, and with the coefficients that fit its runs."""
+    have_experts = all(model.is_moe for model in known)
+    laws = file.loss.laws or tuple(name for name, law in LAWS.items() if have_experts or law.holds_for_dense)
+    loss = file.loss.model_copy(update={"laws": laws})
+    if loss.runs is None:
+        return loss, None
+    fits = fit_laws(document.folder / loss.runs, loss)
+    return loss.model_copy(update=fits.coefficients | {"runs": str(fits.path)}), fits
+
+
+def _resolve(document: Document, changes: Mapping[str, Any], filled: set[str]) -> SearchSpace:
     problems: list[Problem] = []
 
     def attempt(read: Callable[..., T], *arguments: Any) -> T | None:
@@ -324,18 +238,36 @@ def _resolve(document: Document, changes: Mapping[str, Any]) -> SearchSpace:
         _named(model, f"landmark {index}" if index else "the reference")
         for index, model in enumerate(dict.fromkeys(filter(None, models)))
     ]
-    laws = ("zhao", "ludziejewski") if base.model.is_moe and named[0].is_moe else ("ludziejewski",)
+    reference = named[0]
+    known = [reference, base.model]
+    designs = _designs(file, known, document)
+    loss, law_fits = _loss(file, known, document)
+    axes = {key: tuple(values) for key, values in file.vary if values}
+    # A base whose keys were filled in is a corner of the grid, and not a model that anyone chose.
+    bases = [] if filled else [base.model, *(design.model({}) for design in designs.values())]
+    admitted = [sizes_of(model, base.training.seq_len) for model in (reference, *bases)]
+    defaults = default_limits(file.limits, admitted, base.model.is_moe)
     return SearchSpace(
         name=Path(document.name).stem or "space",
         base=base,
-        axes={key: values for key, values in file.vary if values},
-        limits=file.limits,
-        objectives=file.objectives,
-        loss=file.loss.model_copy(update={"laws": file.loss.laws or laws}),
-        reference=named[0],
+        axes=axes,
+        designs=designs,
+        unseen={
+            key: preferred_values(key, axes[key], [reference] if key in filled else known)
+            for key in UNSEEN_KEYS
+            if key in axes
+        },
+        limits=validate(Limits, file.limits.model_dump() | defaults),
+        default_limits=tuple(defaults),
+        objectives=(*file.objectives, "loss") if file.deadline and "loss" not in file.objectives else file.objectives,
+        loss=loss,
+        law_fits=law_fits,
+        deadline_s=file.deadline,
+        reliability=file.reliability,
+        reference=reference,
         landmarks=tuple(named),
         trials=file.trials,
-        given=file.model_dump(include=set(_SearchSections.model_fields), exclude_unset=True),
+        given=file.model_dump(include=set(SearchSections.model_fields), exclude_unset=True),
         changes=changes,
         is_shipped=document.folder == shipped("search_spaces"),
     )
@@ -344,11 +276,12 @@ def _resolve(document: Document, changes: Mapping[str, Any]) -> SearchSpace:
 def load_space(source: str | Path | Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> SearchSpace:
     """Read a shipped space by name, a file or a mapping, and set the dotted keys in `changes`."""
     changes = dict(changes or {})
-    if isinstance(reference := changes.get("reference"), str) and is_file(Path(reference)):
-        changes["reference"] = str(Path(reference).resolve())
+    for key in ("reference", "loss.runs"):
+        if isinstance(path := changes.get(key), str | Path) and is_file(Path(path)):
+            changes[key] = str(Path(path).resolve())
     document = Document(source) if isinstance(source, Mapping) else read_document(_find(source))
-    document = _with_base_values(apply_changes(document, changes))
-    space = _resolve(document, changes)
+    document, filled = _with_base_values(apply_changes(document, changes))
+    space = _resolve(document, changes, filled)
     if problems := list(_conflicts(space, document)):
         raise InputError(*problems)
     return space

@@ -9,10 +9,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from pangusim.errors import InputError, Problem
 from pangusim.io.files import read_bytes, update_file
 from pangusim.search import format_1
+from pangusim.search.designs import Values
 from pangusim.search.folder import (
     EARLIER,
     FORMAT,
@@ -25,17 +27,17 @@ from pangusim.search.folder import (
     Manifest,
     Record,
     Row,
-    StoredScore,
     earlier_folders,
     read_manifest,
     read_results,
 )
-from pangusim.search.grid import Grid, Values
+from pangusim.search.grid import Grid
 from pangusim.search.identity import differences
-from pangusim.search.scoring import Score
+from pangusim.search.scoring import Request, Score
 from pangusim.step.estimate import estimate
 
-Key = tuple[frozenset[tuple[str, int]], bool]
+ROUNDING = 1e-9
+Key = tuple[frozenset[tuple[str, Any]], bool]
 """An architecture's varied values, and whether its plan was refined."""
 
 
@@ -63,8 +65,10 @@ class Store:
         """Whether an earlier run scored this architecture."""
         return _key(values, False) in self._found
 
-    def __contains__(self, values_and_refined: tuple[Values, bool]) -> bool:
-        return _key(*values_and_refined) in self._scores
+    def answers(self, request: Request) -> bool:
+        """Whether it has the score that is asked for. A bound serves only if it is as low as the request's cutoff."""
+        found = self._scores.get(_key(request.values, request.refine))
+        return found is not None and (found.max_tokens_per_s or 0) <= request.least_tokens_per_s * (1 + ROUNDING)
 
     def __getitem__(self, values_and_refined: tuple[Values, bool]) -> Score:
         return self._scores[_key(*values_and_refined)]
@@ -72,12 +76,11 @@ class Store:
     def add(self, values: Values, refined: bool, score: Score, row: Row) -> None:
         """Keep a score and append it to results.jsonl. `row` has the trial's other columns, as `Record` describes."""
         self._scores[_key(values, refined)] = score
-        stored = StoredScore(**score.model_dump(mode="json"))
-        line = Record(values=dict(values), refined=refined, score=stored, row=row).model_dump_json()
+        record = {"values": values, "refined": refined, "score": score, "row": row}
         path = self.folder / RESULTS
         try:
             with open(path, "ab") as file:
-                file.write(f"{line}\n".encode())
+                file.write(to_json(record) + b"\n")
         except OSError as error:
             message = f"cannot be written ({error.strerror})"
             raise InputError(Problem(message, "fix that and run the search again", place=str(path))) from None
@@ -118,7 +121,7 @@ def _current_scores(records: Sequence[Record], grid: Grid) -> dict[Key, Score] |
         for (values, _), score in scores.items():
             if score.plan is not None:
                 again = estimate(grid.scenario(dict(values)).with_plan(score.plan))
-                same = again.fits and math.isclose(again.tokens_per_s, score.tokens_per_s, rel_tol=1e-9)
+                same = again.fits and math.isclose(again.tokens_per_s, score.tokens_per_s, rel_tol=ROUNDING)
                 return scores if same else None
     except (InputError, ValidationError):
         return None

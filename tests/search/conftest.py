@@ -8,9 +8,18 @@ from types import SimpleNamespace
 import pytest
 
 from pangusim.cli import main
+from pangusim.search import choice
 
 TINY = Path(__file__).parent / "data" / "tiny.yaml"
 TRIALS = 40
+
+
+@pytest.fixture(scope="session", autouse=True)
+def few_draws():
+    """The draws of the constants would take most of the time of every small search."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice, "DRAWS", 2)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from pangusim.errors import InputError
-from pangusim.search.grid import sizes_of
-from pangusim.search.loss import losses, ludziejewski, zhao
-from pangusim.search.space import Loss, Ludziejewski, Zhao
+from pangusim.search.loss import Loss, Ludziejewski, Tian, Zhao, efficiency_leverage, losses, ludziejewski, zhao
+from pangusim.search.sizes import sizes_of
 from pangusim.spec.model_sources import load_model
 
 BOTH = Loss(laws=("zhao", "ludziejewski"))
@@ -53,6 +52,29 @@ def test_ludziejewski_has_the_papers_compute_optimal_sizes(experts, active):
 def test_known_models_at_15t_tokens(name, by_zhao, by_ludziejewski):
     found = losses(sizes_of(load_model(name), 4096), BOTH)
     assert found == pytest.approx({"zhao": by_zhao, "ludziejewski": by_ludziejewski}, abs=1e-4)
+
+
+def test_tian_has_its_published_example_and_best_granularity():
+    assert efficiency_leverage(Tian(), 0.031, 12, 1e22) == pytest.approx(7.24, abs=0.005)
+    assert 8 < best(np.arange(2, 16, 0.1), lambda g: -efficiency_leverage(Tian(), 0.031, g, 1e22)) < 12
+
+
+@pytest.mark.parametrize(
+    ("name", "leverage", "active"),
+    [("deepseek-v3", 6.71, 37.55e9), ("qwen3-235b-a22b", 4.95, 22.19e9), ("mixtral-8x7b", 1.57, 12.88e9)],
+)
+def test_tians_loss_is_that_of_the_dense_model_with_the_same_effective_compute(name, leverage, active):
+    dense = 1.8172 + 482.01 / (leverage * active) ** 0.3478 + 2085.43 / 15e12**0.3658
+    assert losses(sizes_of(load_model(name), 4096), Loss(laws=("tian",))) == pytest.approx({"tian": dense}, abs=2e-4)
+
+
+def test_only_tian_charges_for_fewer_and_wider_experts():
+    fine = load_model("qwen3-235b-a22b")
+    coarse = fine.model_copy(update={"n_routed_experts": 112, "num_experts_per_tok": 7, "moe_intermediate_size": 1755})
+    every = Loss(laws=("zhao", "ludziejewski", "tian"))
+    before, after = (losses(sizes_of(model, 4096), every) for model in (fine, coarse))
+    changes = {law: after[law] / before[law] - 1 for law in every.laws}
+    assert changes["tian"] > 10 * max(changes["zhao"], abs(changes["ludziejewski"]))
 
 
 def test_a_dense_model_by_ludziejewski():

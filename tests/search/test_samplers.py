@@ -9,9 +9,11 @@ from pangusim.search import samplers
 from pangusim.search.front import non_dominated
 from pangusim.search.grid import Grid
 from pangusim.search.importance import importance
+from pangusim.search.limits import PUBLISHED_PROPORTIONS
 from pangusim.search.space import load_space
 
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "sampler.py"))
+NO_DEFAULT_LIMITS = {f"limits.{name}": {} for name in PUBLISHED_PROPORTIONS}
 
 
 def by_flops(architecture):
@@ -41,14 +43,14 @@ def test_a_seed_fixes_the_proposals_however_many_are_asked_for(tiny, sampler):
 def test_a_vast_grid_is_sampled_without_being_listed(tiny, monkeypatch):
     wide = {"min": 1, "max": 1000}
     keys = ("num_hidden_layers", "moe_intermediate_size", "n_shared_experts", "devices", "global_batch")
-    space = load_space(tiny, {"vary": dict.fromkeys(keys, wide), "limits": {}, "plan": {}})
+    space = load_space(tiny, {"vary": dict.fromkeys(keys, wide), "limits": {}, "plan": {}} | NO_DEFAULT_LIMITS)
     assert len(set(proposed(Grid(space), "nsga2", 40))) == 40
     with pytest.raises(InputError, match="narrow the ranges"):
-        samplers.Exhaustive(Grid(space), 0)
+        samplers.Proposer(Grid(space), "exhaustive", 0)
 
     monkeypatch.setattr(samplers, "MAX_MISSES", 20)
     closed = load_space(tiny, {"vary": dict.fromkeys(keys, wide), "limits.total_params": {"max": 1}, "plan": {}})
-    sampler = samplers.Random(Grid(closed), 0)
+    sampler = samplers.Proposer(Grid(closed), "random", 0)
     assert sampler.ask() is None
     assert sampler.gave_up
 

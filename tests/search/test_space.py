@@ -8,7 +8,8 @@ from support import ROOT
 
 from pangusim.errors import InputError
 from pangusim.io.documents import read_document
-from pangusim.search.grid import NOT_A_MODEL, Grid, sizes_of
+from pangusim.search.grid import NOT_A_MODEL, Grid
+from pangusim.search.sizes import sizes_of
 from pangusim.search.space import load_space, space_names
 from pangusim.spec.loading import load_scenario
 
@@ -40,12 +41,12 @@ def test_the_papers_eight_are_in_the_pangu_space(pangu, layers, hidden, experts,
 
 
 def test_the_pangu_space_holds_well_over_10000(pangu):
-    within = filter(pangu.admits, map(pangu.point, range(pangu.size)))
+    within = filter(pangu.admits, map(pangu.values, map(pangu.point, range(pangu.size))))
     assert len(list(islice(within, 12_000))) == 12_000
 
 
 def test_the_pangu_space_has_the_pangu_job(pangu):
-    assert pangu.space.base == load_scenario(ROOT / "examples" / "pangu-job.yaml")
+    assert pangu.space.base.model_copy(update={"serving": None}) == load_scenario(ROOT / "examples" / "pangu-job.yaml")
     assert pangu.space.reference.name == "deepseek-v3"
 
 
@@ -53,7 +54,7 @@ def test_the_pangu_space_has_the_pangu_job(pangu):
 def test_shipped_spaces_fix_attention_and_hold_only_valid_models(name):
     grid = Grid(load_space(name))
     assert not {"num_attention_heads", "q_lora_rank", "kv_lora_rank"} & set(grid.space.axes)
-    assert sum(grid.admits(grid.point(i)) for i in range(0, grid.size, grid.size // 200 | 1)) > 5
+    assert sum(grid.admits(grid.values(grid.point(i))) for i in range(0, grid.size, grid.size // 200 | 1)) > 5
     assert NOT_A_MODEL not in grid.removed
 
 
@@ -121,9 +122,9 @@ def test_all_problems_come_at_once_with_their_lines(tiny, tmp_path):
     with pytest.raises(InputError) as failure:
         load_space(path)
     for expected in (
-        ":26: training.seqlen: unknown",
-        ":21: loss.token: unknown",
-        ":30: trials: repeats line 29",
+        ":29: training.seqlen: unknown",
+        ":24: loss.token: unknown",
+        ":33: trials: repeats line 32",
     ):
         assert str(failure.value).count(expected) == 1
 
@@ -147,7 +148,9 @@ JUNK = st.recursive(
 KEYS = (
     "format model vary vary.hidden_size vary.devices vary.num_experts_per_tok limits limits.granularity "
     "cluster limits.total_params.max objectives loss loss.laws loss.tokens loss.zhao.alpha "
-    "loss.ludziejewski.e_start loss.ludziejewski.gamma reference landmarks trials"
+    "loss.ludziejewski.e_start loss.ludziejewski.gamma reference landmarks trials deadline vary.attention "
+    "vary.attention.a vary.attention.a.layer_types vary.attention.a.num_attention_heads loss.tian.a loss.max_tokens "
+    "loss.runs limits.serving_device_s serving reliability"
 )
 
 
@@ -156,5 +159,5 @@ KEYS = (
 def test_damaged_spaces_raise_only_input_errors(changes):
     with contextlib.suppress(InputError):
         grid = Grid(load_space(TINY_DATA, changes))
-        if grid.admits(last := grid.point(grid.size - 1)):
-            assert grid.architecture(grid.values(last)).loss_gap > -1
+        if grid.admits(last := grid.values(grid.point(grid.size - 1))):
+            assert grid.architecture(last).loss_gap > -1

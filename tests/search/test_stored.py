@@ -63,7 +63,7 @@ def change_constant(monkeypatch, key="chip.memory_bandwidth", factor=0.5):
 def test_a_released_folder_gives_what_its_command_printed(monkeypatch):
     change_version(monkeypatch)
     change_constant(monkeypatch, "chip.memory_bytes", 0.01)
-    monkeypatch.setattr(loss, "_loss", None)
+    monkeypatch.setattr(loss, "LAWS", None)
     before = files(STORED / "finished")
     stored = pangusim.open_search(STORED / "finished")
     output = stored.to_dict()

@@ -13,7 +13,8 @@ import pytest
 
 from pangusim.errors import InputError
 from pangusim.search.folder import read_results
-from pangusim.search.scoring import score
+from pangusim.search.grid import Grid
+from pangusim.search.scoring import score_trials
 from pangusim.search.space import load_space
 from pangusim.search.workers import open_pool
 from pangusim.step import COST_MODEL_VERSION
@@ -133,4 +134,4 @@ def test_a_bad_scheduler_address_is_an_input_error(search):
 
 def test_a_worker_with_another_cost_model_refuses(tiny):
     with pytest.raises(InputError, match="same pangusim on every machine"):
-        score(load_space(tiny).base, COST_MODEL_VERSION + 1, refine=False)
+        score_trials(Grid(load_space(tiny)), COST_MODEL_VERSION + 1, [])

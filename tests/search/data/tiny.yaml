@@ -17,6 +17,9 @@ vary:
   moe_intermediate_size: [256, 512, 768]
 limits:
   total_params: {min: 200M, max: 600M}
+  hidden_per_layer: {}
+  granularity: {}
+  attention_share: {}
 loss:
   tokens: 100B
 cluster:
