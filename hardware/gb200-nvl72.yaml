@@ -9,7 +9,7 @@ chip:
   power_w: {value: 2000 W, kind: assumed, source: "145 kW a rack: an analyst estimate"}
 
 kernels:
-  gemm_efficiency: {value: 0.809, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  gemm_efficiency: {value: 0.806, kind: fitted, source: "GPU kernel timings, then published training runs"}
 
 scale_up:
   devices_per_node: {value: 4, kind: datasheet, source: "NVIDIA/dgxc-benchmarking 841f546"}
@@ -18,4 +18,4 @@ scale_up:
 host:
   bandwidth: {value: 180 GB/s, kind: assumed, source: "80% of half a 450 GB/s C2C link"}
   memory_bytes: {value: 768 GB, kind: assumed, source: "80% of two 480 GB Grace CPUs"}
-  launch_s: {value: 64.9 us, kind: fitted, source: "published training runs"}
+  launch_s: {value: 65 us, kind: fitted, source: "published training runs"}

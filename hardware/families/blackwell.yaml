@@ -8,7 +8,7 @@ chip:
 
 kernels:
   attention_efficiency: {value: 0.561, kind: fitted, source: "GPU kernel timings, then published training runs"}
-  attention_backward_efficiency: {value: 0.424, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  attention_backward_efficiency: {value: 0.423, kind: fitted, source: "GPU kernel timings, then published training runs"}
   scan_efficiency: {value: 0.143, kind: fitted, source: "published training runs"}
 
 scale_up:

@@ -3,13 +3,13 @@
 Expert parallelism shrinks none of its activations, because a rank receives about as many tokens as it sends.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from pangusim.cost.blocks.layers import activation, linear
 from pangusim.cost.blocks.mlp import mlp
-from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Gemm, Op, Segment, TokenDispatch, Vector
+from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Gemm, Link, Op, Segment, TokenDispatch, Vector
 from pangusim.cost.shard import Shard
 
 # Kernel counts are assumed, from reading Megatron's router and dispatchers.
@@ -129,6 +129,13 @@ def _latent(shard: Shard, name: str, inputs: int, outputs: int, **rest: Any) -> 
     return [op] if shard.model.moe_latent_size else []
 
 
+def _exchange(shard: Shard, direction: Literal["dispatch", "combine"], link: Link, segment: Segment) -> Op:
+    """One link's part of a dispatch or a combine, whose id is such as `dispatch_out` or `combine_up`."""
+    work = TokenDispatch(direction, link, shard.own_tokens, shard.model.expert_input_size)
+    modules = _PERMUTE if direction == "dispatch" else _MOE
+    return Op(f"{direction}_{link.removeprefix('scale_')}", work, modules=modules, segment=segment)
+
+
 def moe(shard: Shard) -> list[Op]:
     """The operators of the MoE block, sized for the rank whose experts receive the most tokens."""
     hidden = shard.model.expert_input_size
@@ -141,18 +148,8 @@ def moe(shard: Shard) -> list[Op]:
         *_router(shard),
         *_latent(shard, "latent_down", shard.model.hidden_size, hidden),
         Op("permute", _permute(shard, at_sender), modules=_PERMUTE),
-        Op(
-            "dispatch_out",
-            TokenDispatch("dispatch", "scale_out", shard.own_tokens, hidden),
-            modules=_PERMUTE,
-            segment=Segment.DISPATCH_OUT,
-        ),
-        Op(
-            "dispatch_up",
-            TokenDispatch("dispatch", "scale_up", shard.own_tokens, hidden),
-            modules=_PERMUTE,
-            segment=Segment.DISPATCH_UP,
-        ),
+        _exchange(shard, "dispatch", "scale_out", Segment.DISPATCH_OUT),
+        _exchange(shard, "dispatch", "scale_up", Segment.DISPATCH_UP),
         Op(
             "sort_by_expert",
             _permute(shard, at_experts),
@@ -165,18 +162,8 @@ def moe(shard: Shard) -> list[Op]:
         ),
         *_experts(shard),
         Op("sort_by_sender", _permute(shard, at_experts), modules=_MOE, segment=Segment.EXPERTS),
-        Op(
-            "combine_up",
-            TokenDispatch("combine", "scale_up", shard.own_tokens, hidden),
-            modules=_MOE,
-            segment=Segment.COMBINE_UP,
-        ),
-        Op(
-            "combine_out",
-            TokenDispatch("combine", "scale_out", shard.own_tokens, hidden),
-            modules=_MOE,
-            segment=Segment.COMBINE_OUT,
-        ),
+        _exchange(shard, "combine", "scale_up", Segment.COMBINE_UP),
+        _exchange(shard, "combine", "scale_out", Segment.COMBINE_OUT),
         *_shared_experts(shard),
         Op(
             "unpermute",
