@@ -15,8 +15,15 @@ ATTENTION = "attention"
 LAYERS = "num_hidden_layers"
 UNSEEN_KEYS = ("num_attention_heads", "num_key_value_heads", "q_lora_rank", "kv_lora_rank", "sliding_window")
 """The numeric keys whose effect on quality no loss law sees. No law sees the attention design either."""
+JOB_SECTIONS = {"devices": "cluster", "global_batch": "training"}
+"""Where the varied keys that are not the model's sit in a scenario."""
 _MLA_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _GQA_KEYS = ("num_key_value_heads", "head_dim")
+
+
+def model_values(values: Values) -> dict[str, Any]:
+    """Those of the varied keys that are keys of the model."""
+    return {key: value for key, value in values.items() if key not in JOB_SECTIONS and key != ATTENTION}
 
 
 def _keys_replaced(base: Model, changes: Mapping[str, Any]) -> Sequence[str]:

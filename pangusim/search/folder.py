@@ -45,6 +45,10 @@ class Manifest(BaseModel):
     """The command line that started the search. It is empty for a search that was started from Python."""
     identity: dict[str, Any] = {}
     """What `identity.identity` returned for the search. Format 1 has digests in place of the settings."""
+    scenario: dict[str, Any] | None = None
+    """The base scenario, as a file would give it. Format 1 did not store it."""
+    designs: dict[str, dict[str, Any]] = {}
+    """All the model keys of each named attention design."""
 
 
 class StoredScore(BaseModel):

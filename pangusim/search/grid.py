@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from pangusim.errors import InputError
 from pangusim.progress import Progress, no_progress
-from pangusim.search.designs import ATTENTION, Values
+from pangusim.search.designs import ATTENTION, JOB_SECTIONS, Values, model_values
 from pangusim.search.limits import SERVING_LIMIT
 from pangusim.search.loss import losses
 from pangusim.search.sizes import SizeCounter, Sizes, sizes_of
-from pangusim.search.space import JOB_SECTIONS, SearchSpace
+from pangusim.search.space import SearchSpace
 from pangusim.spec.model import Model
 from pangusim.spec.scenario import Scenario
 
@@ -84,10 +84,6 @@ class Lattice:
         return tuple(axis.index(values[key]) for key, axis in self.axes.items())
 
 
-def _model_values(values: Values) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key not in JOB_SECTIONS and key != ATTENTION}
-
-
 class Grid(Lattice):
     """The lattice of all of a space's values, with what is known of each point without planning it.
 
@@ -119,7 +115,7 @@ class Grid(Lattice):
 
     def model(self, values: Values) -> Model:
         """The base model with these values. Raises InputError if they do not make a valid model."""
-        return self.space.designs[values.get(ATTENTION, "")].model(_model_values(values))
+        return self.space.designs[values.get(ATTENTION, "")].model(model_values(values))
 
     def scenario(self, values: Values, model: Model | None = None) -> Scenario:
         """The base scenario with these values. `model` takes the place of the model that they describe."""
@@ -134,7 +130,7 @@ class Grid(Lattice):
     def sizes(self, values: Values) -> Sizes:
         """The sizes of the model with these values. Raises InputError if they do not make a valid model."""
         known = self._admitted.get(tuple(map(values.get, self.axes)))
-        return known or self._counters[values.get(ATTENTION, "")].sizes(_model_values(values))
+        return known or self._counters[values.get(ATTENTION, "")].sizes(model_values(values))
 
     def architecture(
         self, values: Values, useful_tokens_per_s: float | None = None, sizes: Sizes | None = None

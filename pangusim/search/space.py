@@ -13,6 +13,7 @@ from pangusim.io.documents import Document, KeyPath, read_document
 from pangusim.io.files import is_file, shipped
 from pangusim.search.designs import (
     ATTENTION,
+    JOB_SECTIONS,
     LAYERS,
     UNSEEN_KEYS,
     Design,
@@ -34,8 +35,6 @@ from pangusim.spec.rules import given_key_problems
 from pangusim.spec.scenario import Job, Scenario
 from pangusim.step.goodput import Reliability
 
-JOB_SECTIONS = {"devices": "cluster", "global_batch": "training"}
-"""Where the varied keys that are not the model's sit in a scenario."""
 T = TypeVar("T")
 
 

@@ -177,7 +177,13 @@ def _claim(folder: Path, grid: Grid, wanted: Mapping[str, Any], command: str, re
             command = stored.command or command
             if damaged:
                 warnings.append(f"{damaged:,} damaged lines of {RESULTS} were skipped, and their trials scored again.")
-    manifest = Manifest(pangusim_search_format=FORMAT, command=command, identity=dict(wanted))
+    manifest = Manifest(
+        pangusim_search_format=FORMAT,
+        command=command,
+        identity=dict(wanted),
+        scenario=grid.space.base.to_dict(),
+        designs={name: dict(design.keys) for name, design in grid.space.designs.items() if name},
+    )
     update_file(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
     return Store(folder, scores or {}, warnings)
 

@@ -13,6 +13,7 @@ from pangusim.errors import InputError, Problem
 from pangusim.io.files import is_file, read_text
 from pangusim.result import Result
 from pangusim.search import format_1
+from pangusim.search.designs import ATTENTION, JOB_SECTIONS, Design, model_values
 from pangusim.search.folder import (
     MANIFEST,
     MAX_RESULTS_BYTES,
@@ -20,6 +21,7 @@ from pangusim.search.folder import (
     SPEED_KEYS,
     SUMMARY,
     TABLE,
+    Manifest,
     Record,
     Row,
     Summary,
@@ -43,6 +45,8 @@ class StoredSearch(Result):
     sampler: str | None
     seed: int | None
     cost_model_version: int | None
+    manifest: Manifest
+    """The content of search.json."""
     records: tuple[Record, ...]
     """Every finished plan search, in the order of arrival, with its complete plan."""
     last_run: Summary | None
@@ -76,6 +80,32 @@ class StoredSearch(Result):
         rows = self._rows()
         frame = pd.DataFrame(rows) if rows else pd.DataFrame(columns=["trial", *SPEED_KEYS])
         return frame.astype({"trial": "Int64"} | dict.fromkeys(SPEED_KEYS, "float64"))
+
+    def scenario_of(self, row: int) -> dict[str, Any]:
+        """The scenario of the trial at position `row` of `to_frame()`, with its stored plan if it has one.
+
+        It is a mapping for `load_scenario`, and is not checked, so today's cost model may refuse it.
+        """
+        rows = self._rows()
+        if not 0 <= row < len(rows):
+            raise InputError(Problem(f"{row} is out of range", f"use a position below {len(rows):,}", "row"))
+        base = copy.deepcopy(self.manifest.scenario or (self.to_dict()["recommended"] or {}).get("scenario"))
+        own = [record for record in self.records if record.values.items() <= rows[row].items()]
+        if not base or not own:
+            message = "does not hold the scenario of this trial"
+            raise InputError(Problem(message, "run the search again to restore it", place=str(self.folder)))
+        record = sorted(own, key=lambda record: record.refined)[-1]
+        keys = self.manifest.designs.get(str(record.values.get(ATTENTION))) or base["model"]
+        base["model"] = Design(keys, {}).model_keys(model_values(record.values))
+        base["model"].pop("name", None)
+        for key, section in JOB_SECTIONS.items():
+            if key in record.values:
+                base[section][key] = record.values[key]
+        if record.score.plan:
+            base["plan"] = record.score.plan
+        elif not self.manifest.scenario:  # That plan is the recommendation's.
+            base.pop("plan", None)
+        return base
 
     def to_dict(self) -> dict[str, Any]:
         """What the command printed with `--json`. If no run finished, `recommended` is None and `pareto` is empty.
@@ -145,6 +175,7 @@ def open_search(folder: str | Path) -> StoredSearch:
         sampler=manifest.identity.get("sampler"),
         seed=manifest.identity.get("seed"),
         cost_model_version=manifest.identity.get(VERSION),
+        manifest=manifest,
         records=tuple(records),
         last_run=last_run,
         warnings=tuple(warnings),

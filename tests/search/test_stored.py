@@ -9,6 +9,7 @@ from support import ROOT
 
 import pangusim
 from pangusim import step
+from pangusim.cost.counts import count_model
 from pangusim.search import loss
 from pangusim.search.identity import differences, identity
 from pangusim.search.space import load_space
@@ -134,6 +135,17 @@ def test_a_folder_of_today_gives_the_commands_json(finished, tmp_path, monkeypat
     )
     assert "Train the model" in stored.write_report(tmp_path / "again.html")[0].read_text(encoding="utf-8")
     assert f"{finished.trials} architectures" in repr(stored)
+
+
+def test_each_trial_gives_its_scenario(finished):
+    today, released = pangusim.open_search(finished.folder), pangusim.open_search(STORED / "finished")
+    for row in (0, finished.json["recommended"]["trial"]):
+        found = pangusim.estimate(today.scenario_of(row))
+        assert found.tokens_per_s == pytest.approx(today.to_frame()["tokens_per_s"][row])
+    for row, total in enumerate(released.to_frame()["total_params"]):
+        assert count_model(pangusim.load_scenario(released.scenario_of(row)).model).total_params == total
+    with pytest.raises(pangusim.InputError, match="does not hold the scenario"):
+        pangusim.open_search(STORED / "interrupted").scenario_of(0)
 
 
 @pytest.mark.parametrize("change", [change_version, change_constant])
