@@ -33,9 +33,18 @@ MODEL_ARGS="
     --padded-vocab-size 129280 \
     --swiglu \
     --normalization RMSNorm \
+    --norm-epsilon 1e-6 \
     --disable-bias-linear \
     --untie-embeddings-and-output-weights \
     --position-embedding-type rope \
+    --rotary-base 10000 \
+    --rope-scaling-type yarn \
+    --rope-scaling-factor 40 \
+    --rope-scaling-original-max-position-embeddings 4096 \
+    --beta-fast 32 \
+    --beta-slow 1 \
+    --rope-scaling-mscale 1.0 \
+    --rope-scaling-mscale-all-dim 1.0 \
     --attention-dropout 0.0 \
     --hidden-dropout 0.0 \
     --multi-latent-attention \
@@ -57,6 +66,12 @@ MOE_ARGS="
     --first-k-dense-replace 3 \
     --moe-router-num-groups 8 \
     --moe-router-group-topk 4 \
+    --moe-router-score-function sigmoid \
+    --moe-router-enable-expert-bias \
+    --moe-router-topk-scaling-factor 2.5 \
+    --norm-topk-prob \
+    --moe-router-load-balancing-type seq_aux_loss \
+    --moe-aux-loss-coeff 0.0001 \
     --moe-grouped-gemm \
     --moe-token-dispatcher-type alltoall_seq \
     --moe-tp-extend-ep \
@@ -78,7 +93,7 @@ TRAIN_ARGS="
     --use-fused-rmsnorm \
     --use-fused-swiglu \
     --seq-length 4096 \
-    --max-position-embeddings 4096 \
+    --max-position-embeddings 163840 \
     --micro-batch-size ${MBS} \
     --global-batch-size ${GBS} \
     --lr 1.0e-5 \

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import groupby
 
 from pangusim.errors import InputError, Problem
@@ -11,6 +12,7 @@ _EXAMPLE = "write it like Et*3|(tt|)*14tmL"
 _TOO_LONG = Problem(f"repeats expand past the limit of {MAX_LAYOUT_LENGTH:,} symbols", _EXAMPLE)
 
 
+@lru_cache(maxsize=4096)
 def parse_layout(layout: str) -> tuple[str, ...]:
     """The symbols of each stage, with repeats expanded. Raises InputError if the string is not a layout."""
     text = re.sub(r"[,\s]", "", layout)

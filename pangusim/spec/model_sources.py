@@ -9,7 +9,7 @@ from pangusim.io.access import is_readable
 from pangusim.io.documents import Document, KeyPath, read_document, strict
 from pangusim.io.files import is_file, shipped
 from pangusim.spec.fields import validate
-from pangusim.spec.huggingface import from_config
+from pangusim.spec.huggingface import from_config, is_config
 from pangusim.spec.model import Model
 
 CONFIG_FILE = "config.json"
@@ -28,7 +28,7 @@ def _with_caveats(model: Model) -> Model:
 
 
 def _from_mapping(data: Mapping[str, object], document: Document, at: KeyPath) -> Model:
-    if "model_type" in data:
+    if is_config(data):
         return _with_caveats(from_config(data, document, at))
     if "architectures" in data:
         raise InputError(document.problem((*at, "model_type"), "is missing", "add it, such as llama"))
@@ -38,8 +38,8 @@ def _from_mapping(data: Mapping[str, object], document: Document, at: KeyPath) -
 def needs_own_keys(source: object, key: str) -> bool:
     """Whether the model `source` must be converted to `Model`'s keys before `key` is set on it. A name or a path has
     no keys to set, and a Hugging Face config would silently ignore a misspelt one."""
-    is_config = isinstance(source, Mapping) and "model_type" in source and key not in source
-    return isinstance(source, str) or (is_config and key not in Model.model_fields)
+    lacks_key = isinstance(source, Mapping) and is_config(source) and key not in source
+    return isinstance(source, str) or (lacks_key and key not in Model.model_fields)
 
 
 def _find(name: str, document: Document, at: KeyPath) -> Path:

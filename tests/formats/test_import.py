@@ -9,7 +9,6 @@ import pangusim
 from pangusim.formats.launch.importing import import_scenario
 from pangusim.measurements.reader import read_measurements
 from pangusim.spec.layout import parse_layout
-from pangusim.spec.model import TRAINING_KEYS
 
 MINDSPEED = ROOT / "examples" / "mindspeed-deepseek-v3.sh"
 MEGATRON = ROOT / "examples" / "megatron-mixtral.sh"
@@ -109,7 +108,7 @@ def test_mindspeed_example_is_deepseek_v3(cli):
     result = cli("import", MINDSPEED, "--hardware", "ascend-910b3", "--json")
     scenario = pangusim.load_scenario(result.json())
     preset = pangusim.load_scenario(result.json() | {"model": "deepseek-v3"}).model
-    ignored = {"name", "num_key_value_heads", *TRAINING_KEYS}
+    ignored = {"name", "num_key_value_heads"}
     assert scenario.model.model_dump(exclude=ignored) == preset.model_dump(exclude=ignored)
     assert (scenario.cluster.devices, scenario.training.global_batch) == (512, 3840)
     assert (scenario.plan.vpp, scenario.plan.ep, scenario.plan.etp) == (2, 64, 1)

@@ -5,10 +5,11 @@ Run it from the repository's root: `python -m tools.reports [NAME ...]`.
 
 import sys
 
-from tools.reports import accuracy, examples, fabric, pangu, placement
+from tools.reports import accuracy, calibration, examples, fabric, pangu, placement
 
 WRITERS = {
     "accuracy": accuracy.write,
+    "calibration": calibration.write,
     "pangu-ultra-moe": pangu.write,
     "expert-placement": placement.write,
     "fabric": fabric.write,

@@ -1,6 +1,6 @@
 """The table in docs/calibrate.md: calibrate on one published run, and predict the rest of its family.
 
-python -m tools.reports.calibration
+python -m tools.reports calibration
 """
 
 from collections import defaultdict
@@ -50,7 +50,3 @@ def write() -> None:
     headings = ["Runs", "Families", "Mean before", "Mean after", "Median before", "Median after"]
     headings += ["Families over 2 points worse", "Worst change, points"]
     fill("docs/calibrate.md", "one-run", markdown_table(headings, rows))
-
-
-if __name__ == "__main__":
-    write()
