@@ -1,145 +1,136 @@
-"""CPU time and memory of estimates and plan searches, as the Markdown table of docs/speed.md.
+"""CPU time against the last release, and plan quality beside time. It writes the tables of docs/speed.md.
 
-python benchmarks/speed.py   # about two minutes
+python benchmarks/speed.py                   # every table; about five minutes
+python benchmarks/speed.py plans quality     # some of: plans, quality, search
+python benchmarks/speed.py search --trials 10000 --jobs 2
 
-Each part runs in a process of its own, with one BLAS thread.
+It needs a git clone, from which it unpacks the release. The two versions run at the same time, so that whatever else
+the machine is doing slows both alike.
 """
 
+import argparse
 import json
 import os
-import random
-import resource
-import statistics
+import re
 import subprocess
 import sys
+import tarfile
+import tempfile
 import time
-from itertools import islice
 from pathlib import Path
 
+import yaml
+from speed_work import PARTS, peak_mb
+
 import pangusim
-from pangusim.formats.chrome_trace import chrome_trace
-from pangusim.io.files import shipped
 from pangusim.planner.ranking import rank_plans
-from pangusim.search.grid import Grid
-from pangusim.search.space import load_space
-from pangusim.step.retiming import Retimer
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
-WARMING, MEASURED = 200, 40  # architectures
-BYTES_PER_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+HERE = Path(__file__).resolve().parent
+ROOT, RELEASE = HERE.parent, "c50134f"
+WIDE_TOP = 40  # plans; refining this many shows what the usual ten miss
 
 
-def cpu_s(work):
-    start = time.process_time()
-    work()
-    return time.process_time() - start
+def unpack_release(folder):
+    archive = folder / "release.tar"
+    subprocess.run(["git", "archive", "-o", archive, RELEASE], cwd=ROOT, check=True)
+    with tarfile.open(archive) as files:
+        files.extractall(folder / "release", filter="data")
+    return folder / "release"
 
 
-def warm_s(work, repeats):
-    """The median, after one call that fills the caches."""
-    work()
-    return statistics.median(cpu_s(work) for _ in range(repeats))
+def start(tree, *arguments):
+    """Start Python on the package in `tree`, with one BLAS thread."""
+    settings = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")} | {"PYTHONPATH": str(tree)}
+    return subprocess.Popen([sys.executable, *arguments], cwd=tree, env=os.environ | settings, stdout=subprocess.PIPE)
 
 
-def peak_mb(who=resource.RUSAGE_SELF):
-    return resource.getrusage(who).ru_maxrss * BYTES_PER_RSS_UNIT / 1e6
+def finish(process):
+    """The output of a process, and what it and its workers used."""
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{process.args} failed")
+    return output, usage
 
 
-def deepseek():
-    runs = map(json.loads, shipped("runs.jsonl").read_text(encoding="utf-8").splitlines())
-    return pangusim.load_scenario(next(run for run in runs if run["id"] == "deepseek-v3-h800-001")["scenario"])
+def compile_kernels(trees):
+    """Let Numba fill its cache on disk, as the first use after an install does."""
+    for process in [start(tree, "-m", "pangusim", "plan", "examples/small-moe.yaml") for tree in trees]:
+        finish(process)
 
 
-def estimates():
-    job = deepseek()
-    times = job.cluster.devices, job.training.global_batch
-    large = pangusim.load_scenario(job, {"cluster.devices": 64 * times[0], "training.global_batch": 64 * times[1]})
-    for scenario, what in ((job, "one estimate of run `deepseek-v3-h800-001`, warm"), (large, None)):
-        time_s = warm_s(lambda scenario=scenario: pangusim.estimate(scenario), 21)
-        what = what or f"the same plan on {scenario.cluster.devices:,} devices"
-        yield what, f"{time_s * 1e3:.1f} ms", peak_mb()
+def comparison(rows):
+    """A table from {work: [(CPU seconds, peak MB) under the release, and now]}."""
+
+    def shown(seconds):
+        return f"{seconds * 1e3:.1f} ms" if seconds < 0.1 else f"{seconds:.{2 if seconds < 10 else 0}f} s"
+
+    yield f"| Work | {RELEASE} | Now | Times faster | Peak memory now |\n|---|--:|--:|--:|--:|"
+    for name, ((before_s, _), (now_s, memory_mb)) in rows.items():
+        yield f"| {name} | {shown(before_s)} | {shown(now_s)} | {before_s / now_s:.1f} | {memory_mb:,.0f} MB |"
 
 
-def command():
-    def children_s():
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime
+def plans(trees, _):
+    rows = {}
+    for part in PARTS:
+        processes = [start(tree, HERE / "speed_work.py", part) for tree in trees]
+        before, now = (json.loads(finish(process)[0]) for process in processes)
+        rows |= {name: [before[name], now[name]] for name in now}
+    return comparison(rows)
 
-    program, times_s = Path(sys.executable).with_name("pangusim"), []
-    for _ in range(5):
-        before_s = children_s()
-        subprocess.run([program, "estimate", EXAMPLES / "pangu-ultra-moe.yaml"], check=True, capture_output=True)
-        times_s.append(children_s() - before_s)
-    time_s = statistics.median(times_s)
-    yield (
-        "`pangusim estimate`, the whole process",
-        f"{time_s:.2f} s",
-        peak_mb(resource.RUSAGE_CHILDREN),
+
+def search(trees, options):
+    release, processes = trees[0], []
+    space = yaml.safe_load((release / "search_spaces" / "pangu-ultra-moe.yaml").read_text(encoding="utf-8"))
+    space["software"]["framework"] = "any"
+    (path := release / "space.json").write_text(json.dumps(space), encoding="utf-8")
+    for number, tree in enumerate(trees):
+        flags = f"--trials={options.trials}", f"--jobs={options.jobs}", f"--out={release / f'search-{number}'}"
+        processes.append(start(tree, "-m", "pangusim", "search", path, *flags))
+    usages = [finish(process)[1] for process in processes]
+    name = f"`search` of {options.trials:,} architectures with `--jobs {options.jobs}`, cold"
+    return comparison({name: [(usage.ru_utime + usage.ru_stime, peak_mb(usage)) for usage in usages]})
+
+
+def quality(*_):
+    yield f"| Job | Unrefined | `top=1` | `top=10` | `top={WIDE_TOP}` |\n|---|--:|--:|--:|--:|"
+    for name, source in yaml.safe_load((HERE / "plan_jobs.yaml").read_text(encoding="utf-8")).items():
+        job, cells = pangusim.load_scenario(source), []
+        widest_s = rank_plans(job, top=WIDE_TOP).plans[0].step_time_s
+        for effort in ({"top": 1, "refine": False}, {"top": 1}, {"top": 10}):
+            start_s = time.process_time()
+            gap = rank_plans(job, **effort).plans[0].step_time_s / widest_s - 1
+            cells.append(f"{gap:+.2%} in {time.process_time() - start_s:.2f} s")
+        yield f"| {name} | {' | '.join(cells)} | {widest_s:.2f} s a step |"
+
+
+TABLES = {table.__name__: table for table in (plans, quality, search)}
+
+
+def write(name, lines):
+    """Put a table between its marks in the page."""
+    page, marked = ROOT / "docs" / "speed.md", "\n".join([f"<!-- {name} -->", *lines, "<!-- end -->"])
+    print(marked, flush=True)
+    text = re.sub(
+        rf"<!-- {name} -->.*?<!-- end -->", lambda _: marked, page.read_text(encoding="utf-8"), flags=re.DOTALL
     )
-
-
-def plans():
-    job = deepseek().freed(["all"])
-    first_s = cpu_s(lambda: pangusim.best_plans(job))
-    yield "the ten best plans for that job, every key free, first call", f"{first_s:.1f} s", peak_mb()
-    yield "the same, warm", f"{warm_s(lambda: pangusim.best_plans(job), 3):.2f} s", peak_mb()
-    best_s = warm_s(lambda: pangusim.best_plans(job, top=1), 3)
-    yield "the best plan alone, refined, warm", f"{best_s:.2f} s", peak_mb()
-
-    found = rank_plans(job, refine=False)
-    search_s = warm_s(lambda: rank_plans(job, refine=False), 3)
-    what = f"plans screened one by one (own costs, bound and memory): {found.screened:,}"
-    yield what, f"{float(f'{found.screened / search_s:.2g}'):,.0f} a second", peak_mb()
-    retimer = Retimer(deepseek())
-    timer, terms_s = retimer.timer(retimer.assignment), retimer.costs.terms_s
-    timing_s = warm_s(lambda: [timer.timeline(terms_s, compiled=True) for _ in range(200)], 3) / 200
-    what = f"exact timings of that run's schedule (the search needed {found.timed})"
-    yield what, f"{round(1 / timing_s, -2):,.0f} a second", peak_mb()
-
-
-def architectures():
-    grid, rng = Grid(load_space("pangu-ultra-moe")), random.Random(0)
-    points = filter(grid.admits, map(grid.point, rng.sample(range(grid.size), grid.size)))
-    times_s = [
-        cpu_s(lambda point=point: rank_plans(grid.scenario(grid.values(point)), top=1, refine=False))
-        for point in islice(points, WARMING + MEASURED)
-    ]
-    for what, part in (
-        (f"one architecture of `pangu-ultra-moe`: mean of the first {WARMING}", times_s[:WARMING]),
-        (f"mean of the next {MEASURED}", times_s[WARMING:]),
-    ):
-        yield what, f"{statistics.mean(part):.2f} s", peak_mb()
-
-
-def trace():
-    changes = {"training.global_batch": 120 * 48 * 2}  # dp 48, and micro-batches of 2
-    job, made = pangusim.load_scenario(EXAMPLES / "pangu-ultra-moe.yaml", changes), []
-    step = pangusim.estimate(job)
-    time_s = cpu_s(lambda: made.append(chrome_trace(job)))
-    what = f"the trace of a {step.plan.pp}-stage, {step.micro_batches}-micro-batch step"
-    yield what, f"{time_s:.2f} s, {len(made[0]) / 1e6:.1f} MB", peak_mb()
-
-
-def what_if():
-    job = pangusim.load_scenario(EXAMPLES / "pangu-job.yaml")
-    axes = {"cluster.scale.scale_out_bandwidth": [0.5, 0.75, 1.5, 2, 4], "cluster.scale.compute": [1.25, 1.5]}
-    time_s = cpu_s(lambda: pangusim.what_if(job, vary=axes))
-    yield "a ten-point what-if on `examples/pangu-job.yaml`, first call", f"{time_s:.1f} s", peak_mb()
-
-
-PARTS = {part.__name__: part for part in (estimates, command, plans, architectures, trace, what_if)}
+    page.write_text(text, encoding="utf-8")
 
 
 def main():
-    print("| Work | CPU time | Peak memory |\n|---|---|---|", flush=True)
-    one_thread = os.environ | {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
-    for name in PARTS:
-        subprocess.run([sys.executable, __file__, name], check=True, env=one_thread)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="*", help=", ".join(TABLES))
+    parser.add_argument("--trials", type=int, default=300)
+    parser.add_argument("--jobs", type=int, default=1)
+    options = parser.parse_args()
+    if unknown := set(options.tables) - set(TABLES):
+        parser.error(f"there is no table {min(unknown)}")
+    with tempfile.TemporaryDirectory() as folder:
+        trees = unpack_release(Path(folder)), ROOT
+        compile_kernels(trees)
+        for name in options.tables or TABLES:
+            write(name, list(TABLES[name](trees, options)))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        main()
-    else:
-        for what, measured, memory_mb in PARTS[sys.argv[1]]():
-            print(f"| {what} | {measured} | {memory_mb:.0f} MB |", flush=True)
+    main()

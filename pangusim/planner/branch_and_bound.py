@@ -42,6 +42,7 @@ _DISTINGUISHING_KEYS = ("tp", "cp", "ep", "etp", "micro_batch")
 # NumPy is fastest on large batches, but work on a batch is wasted if a plan that is timed later would have pruned it.
 # These constants set the batches. They change how long the search takes, and never the times that it finds.
 PIPELINE_BATCH_SPAN = 1.3  # configs within this factor of a node's lowest bound branch on the pipeline together
+PATH_BATCH_SPAN = 1.1  # the same for the instances whose typical paths are found together
 POLICY_BATCH_SPAN = 1.04  # the same for branching on the memory policy
 POLICY_BATCH_SIZE = 24  # configs
 LOOKAHEAD_NODES = 24  # the policies of configs in this many waiting nodes are priced ahead of need
@@ -101,13 +102,12 @@ class _Pairs(NamedTuple):
     def below(self, threshold_s: float) -> "_Pairs":
         """Only the instances and the configs that are in some pair with a bound below `threshold_s`."""
         alive = self.bounds_s < threshold_s
-        rows = np.flatnonzero(alive.any(axis=1))
-        kept = self._replace(
-            instances=[self.instances[row] for row in rows.tolist()],
-            weights=self.weights[rows],
-            bounds_s=self.bounds_s[rows],
-        )
-        return kept.of_configs(np.flatnonzero(alive.any(axis=0)))
+        return self.of_instances(np.flatnonzero(alive.any(axis=1))).of_configs(np.flatnonzero(alive.any(axis=0)))
+
+    def of_instances(self, rows: Indices) -> "_Pairs":
+        """Only the instances at these positions."""
+        instances = [self.instances[row] for row in rows.tolist()]
+        return _Pairs(instances, self.weights[rows], self.configs, self.terms_s, self.bounds_s[rows])
 
     def of_configs(self, columns: Indices) -> "_Pairs":
         """Only the configs at these positions."""
@@ -206,6 +206,11 @@ class BranchAndBound:
 
         A long schedule keeps its bubble bound. It is slow to compile, and that bound is tight for it anyway.
         """
+        if self._threshold_s == math.inf:  # paths are slow to find, and a threshold will spare most of them
+            lowest_s = pairs.bounds_s.min(axis=1)
+            far = lowest_s > lowest_s.min() * PATH_BATCH_SPAN
+            self._push(self._bound_by_paths, pairs.of_instances(np.flatnonzero(far)), lowest_s[far])
+            pairs = pairs.of_instances(np.flatnonzero(~far))
         pairs = pairs.below(self._threshold_s)
         if short := [row for row, instance in enumerate(pairs.instances) if not instance.is_slow_to_compile]:
             paths = self._bounds.path_weights([pairs.instances[row] for row in short])
@@ -247,7 +252,8 @@ class BranchAndBound:
                 break
             plans = np.flatnonzero(bounds_s[row] < self._threshold_s)
             node = _Plans(pairs.instances[row], batch, plans, bounds_s[row, plans])
-            if len(self._best) < self._top:  # little is pruned until the list is full, so fill it quickly
+            # Little is pruned until the list is full, so it is filled quickly.
+            if len(self._best) < self._top and not node.instance.is_slow_to_compile:
                 self._check_plans(node)
             else:
                 self._push(self._check_plans, node, node.bounds_s)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -199,8 +199,12 @@ class ParallelConfigs:
         )
         self._limit_bytes = states.limit_bytes
         """[state group]"""
-        costs = [states.costs(zero, swapped) for swapped in space.optimizer_swaps for zero in space.zeros]
-        self._states = np.array([np.hstack([getattr(c, field.name) for c in costs]) for field in fields(StateCosts)])
+        settings = list(product(space.optimizer_swaps, space.zeros))
+        by_setting = np.empty((len(fields(StateCosts)), len(self._blocks), len(settings), len(example_mesh)))
+        for setting, (swapped, zero) in enumerate(settings):
+            for field, values in enumerate(vars(states.costs(zero, swapped)).values()):
+                by_setting[field, :, setting] = values
+        self._states = by_setting.reshape(*by_setting.shape[:2], -1)
         """[field of StateCosts, block, optimizer swap x ZeRO stage x state group] One array is quicker to index."""
         own = StateCosts(*self._states[..., : self._zero_count * len(self._limit_bytes)])
         self._fastest_states_s = np.array(

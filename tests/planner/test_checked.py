@@ -18,7 +18,8 @@ def only_1f1b_is_checked(monkeypatch):
 
 def search(micro_batches, **plan):
     changes = {"software.framework": "any", "training.global_batch": micro_batches, "cluster.scale.memory_capacity": 9}
-    return pangusim.search_plans(scenario(DENSE, "h100", 4, changes, **KEYS | plan), top=2)
+    model = DENSE | {"vocab_size": 1024}  # so that the stages are even
+    return pangusim.search_plans(scenario(model, "h100", 4, changes, **KEYS | plan), top=2)
 
 
 def test_a_small_lead_goes_to_the_checked_plan():
