@@ -193,6 +193,12 @@ def test_a_part_that_users_supply_is_not_lost_on_import(preset, framework):
     assert_imports_alike(export(preset, framework))
 
 
+def test_a_bias_on_attentions_output_comes_with_the_spec_that_builds_it():
+    assert_passes(
+        export("pangu-pro-moe-72b", "mindspeed"), f"--add-dense-bias, --spec {SPECS}.phi35_moe_spec layer_spec"
+    )
+
+
 def test_left_out_keys_are_searched_when_their_defaults_do_not_fit(cli):
     result = cli("export", CASES / "no-plan.yaml", "--to", "mindspeed", "--json")
     assert "they were searched" in result.err

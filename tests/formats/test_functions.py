@@ -46,10 +46,10 @@ def test_export_returns_what_the_command_prints(cli, tmp_path):
 
 
 def test_export_refuses_with_the_keys_at_fault():
-    zero_3 = pangusim.load_scenario(JOB, {"plan.zero": 3})
-    for to, key in (("mindspeed", "plan.zero"), ("any", "to")):
+    graph = pangusim.load_scenario(JOB, {"software.host": "graph"})
+    for to, key in (("mindspeed", "software.host"), ("any", "to")):
         with pytest.raises(pangusim.InputError) as raised:
-            pangusim.export_launch(zero_3, to)
+            pangusim.export_launch(graph, to)
         assert [problem.key for problem in raised.value.problems] == [key]
 
 

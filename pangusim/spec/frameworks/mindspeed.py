@@ -205,6 +205,7 @@ def layer_spec(model: Model) -> str | None:
         "deepseek_spec": model.is_mla,
         "qwen3_next_spec": has_attention(model, ["gated_delta"]),
         "gemma2_spec": model.sandwich_norm,
+        "phi35_moe_spec": model.attention_out_bias and not has_every_bias(model),
         "qwen3_spec": model.qk_norm,
     }
     return next((name for name, suits in specs.items() if suits), None)
@@ -212,7 +213,8 @@ def layer_spec(model: Model) -> str | None:
 
 def _missing_parts(model: Model) -> list[str]:
     spec, period = layer_spec(model), mindspeed_layers.full_attention_period(model)
-    keys, attention = ["attention_out_bias"], []
+    keys: list[str] = []
+    attention: list[str] = []
     if spec == "deepseek4_spec":
         keys += ["o_lora_rank", "o_groups", "hc_mult", "attention_sinks"]
         attention += COMPRESSED_TYPES
@@ -221,6 +223,8 @@ def _missing_parts(model: Model) -> list[str]:
         attention += ["gated_delta"] if period and model.attention_output_gate else []
     elif spec == "gemma2_spec":
         keys.append("sandwich_norm")
+    elif spec == "phi35_moe_spec":
+        keys.append("attention_out_bias")
     if set(model.attention_types) <= {"sparse"} or set(model.attention_types) == {"sliding"}:
         attention += model.attention_types
     elif spec == "gemma2_spec" and period == 2:
