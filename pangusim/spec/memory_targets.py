@@ -47,7 +47,9 @@ RECOMPUTE_TARGETS = {
     "core_attn": RecomputeTarget(
         "attention between Q, K and V", ("core_attn",), levels=range(8), unfused_attention_only=True
     ),
-    "mla_up_proj": RecomputeTarget("MLA's up-projections and RoPE", ("mla_up_proj",), MLA, levels=range(4, 8)),
+    "mla_up_proj": RecomputeTarget(
+        "MLA's latent norms, up-projections and RoPE", ("mla_up_proj",), MLA, levels=range(4, 8)
+    ),
     "mla_kv": RecomputeTarget("MLA's up-projection of K and V", ("mla_kv",), MLA, inside="mla_up_proj", levels=(3,)),
     "layernorm": RecomputeTarget("the norms before attention and the MLP", ("layernorm",), levels=range(2, 8)),
     "mlp": RecomputeTarget("the whole dense MLP", ("mlp",), DENSE_LAYERS, levels=(5, 7)),

@@ -40,7 +40,7 @@ def test_a_layer_saves_what_the_framework_saves(model, block, mib):
 
 @pytest.mark.parametrize(
     ("option", "freed_mib"),
-    [("layernorm", 112), ("mla_up_proj", 512), ("mla_kv", 320), ("moe_act", 128), ("permute", 448),
+    [("layernorm", 112), ("mla_up_proj", 512 + 16), ("mla_kv", 320), ("moe_act", 128), ("permute", 448),
      ("shared_experts", 48), ("core_attn", 2), ("moe", 8 + 448 + 256 + 128 + 48), ("full", 1786.5 - 56)],
 )  # fmt: skip
 def test_each_recomputation_frees_its_own_tensors(option, freed_mib):

@@ -3,8 +3,10 @@
 import pytest
 from scenarios import DENSE, MOE, run
 
+from pangusim import estimate
 from pangusim.cost.counts import count_model
 from pangusim.io.units import GIB
+from pangusim.measurements.reader import read_runs
 
 LLAMA_3_70B = DENSE | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 MIXTRAL_8X7B = DENSE | {
@@ -129,3 +131,18 @@ def test_swapped_tensors_must_fit_in_host_memory(tmp_path):
     assert result.peak_memory_gib < result.memory_limit_gib
     assert not result.fits
     assert any("host memory" in warning for warning in result.warnings)
+
+
+def published(name):
+    return next(row for row in read_runs() if row.id == name)
+
+
+def test_deepseek_v3_fits_in_the_plan_that_trained_it():
+    """arXiv 2412.19437, sections 3.2.3 and 3.3.3."""
+    assert estimate(published("deepseek-v3-h800-001").scenario).fits
+
+
+@pytest.mark.parametrize("name", ["msl-ci-deepseek-v32-vpp2", "msl-ci-deepseek-v4-flash"])
+def test_an_unfused_indexer_peaks_near_its_logged_memory(name):
+    row = published(name)
+    assert estimate(row.scenario).stages[0].peak_memory_gib == pytest.approx(row.peak_memory_gib, rel=0.04)

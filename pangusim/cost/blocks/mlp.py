@@ -14,6 +14,8 @@ def mlp(shard: Shard, part: str, width: int, modules: tuple[str, ...], segment: 
     fc1_width = local * (1 + shard.model.gated_mlp)
     fc1, fc2 = f"{part}_fc1", f"{part}_fc2"
     common: dict[str, Any] = {"modules": modules, "segment": segment}
+    # DeepSeek-V3 keeps only the 8-bit input of every SwiGLU in its MoE block, so `moe_act` covers the shared expert's.
+    with_routed = segment == Segment.SHARED and shard.software.narrow_activations and shard.eight_bit
     return [
         tp_gather(shard, hidden, fc1, **common),
         linear(
@@ -31,7 +33,8 @@ def mlp(shard: Shard, part: str, width: int, modules: tuple[str, ...], segment: 
             f"{part}_activation",
             activation(shard, tokens * local),
             saved_bytes=tokens * local * shard.linear_input_bytes,
-            **common,
+            modules=(*modules, "experts_activation") if with_routed else modules,
+            segment=segment,
         ),
         linear(shard, fc2, tokens, local, hidden, bias=shard.model.mlp_bias, part=part, **common),
         tp_reduce(shard, fc2, **common),

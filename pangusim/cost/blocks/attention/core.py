@@ -10,6 +10,7 @@ from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Attention, Collective, Col
 from pangusim.cost.shard import Shard
 from pangusim.cost.workload import FULL_MASK, Mask
 
+SAVED_SCORE_BYTES = 5  # of unfused attention: the softmax's output, the dropout mask and the dropout's output
 _RECOMPUTED: dict[str, Any] = {"modules": ("core_attn",)}
 
 
@@ -34,7 +35,7 @@ def unfused_attention(shard: Shard, qk_dim: int, v_dim: int, mask: Mask, tokens_
     common: dict[str, Any] = {**_RECOMPUTED, "swapped_by": "attention"}
     return [
         Op("attention", Gemm(queries, qk_dim, keys, groups, has_weights=False), **common),
-        Op("softmax", Vector(9 * scores, 11 * scores, kernels=2), saved_bytes=5 * scores, **common),
+        Op("softmax", Vector(9 * scores, 11 * scores, kernels=2), saved_bytes=SAVED_SCORE_BYTES * scores, **common),
         Op("context", Gemm(queries, keys, v_dim, groups, has_weights=False), **common),
     ]
 

@@ -18,10 +18,22 @@ def gated_delta(shard: Shard) -> list[Op]:
     key_dim, value_dim = model.linear_key_head_dim or 0, model.linear_value_head_dim or 0
     heads = (model.linear_num_value_heads or 0) / shard.tp
     keys, values = (model.linear_num_key_heads or 0) / shard.tp * key_dim, heads * value_dim
+    # Where value heads share a key head, the scan saves Q and K again, repeated for each of them.
+    shares_keys = model.linear_num_value_heads != model.linear_num_key_heads
+    repeated_bytes = shard.tokens * 2 * heads * key_dim * BF16_BYTES if shares_keys else 0
     return [
         *input_projection(shard, 2 * keys + 2 * values + 2 * heads),  # q, k; v, gate; decay, write strength
         short_convolution(shard, 2 * keys + values),
-        *scan(shard, heads, key_dim, value_dim, products=STATE_PRODUCTS, params=2 * heads, sweeps=SWEEPS),
+        *scan(
+            shard,
+            heads,
+            key_dim,
+            value_dim,
+            products=STATE_PRODUCTS,
+            params=2 * heads,
+            sweeps=SWEEPS,
+            saved_bytes=repeated_bytes,
+        ),
         gated_norm(shard, values, value_dim),
         *output_projection(shard, values),
     ]

@@ -34,6 +34,7 @@ def _compress(shard: Shard, name: str, rank: int, rope_dim: int) -> list[Op]:
             "latent_norms",
             params=rank,
             saved_bytes=tokens * rank * shard.linear_input_bytes,
+            modules=("mla_up_proj",),  # Megatron and MindSpeed both run the norm inside the function that they repeat
         ),
     ]
 

@@ -34,13 +34,22 @@ def short_convolution(shard: Shard, channels: Column) -> Op:
 
 
 def scan(
-    shard: Shard, heads: Column, key_dim: int, value_dim: int, *, products: int, params: Column, sweeps: int = 1
+    shard: Shard,
+    heads: Column,
+    key_dim: int,
+    value_dim: int,
+    *,
+    products: int,
+    params: Column,
+    sweeps: int = 1,
+    saved_bytes: Column = 0,
 ) -> list[Op]:
     """The recurrence, in which each token takes `products` matrix-vector products with its head's state.
 
     Only those products count as model FLOPs. The chunked kernels also form scores inside each chunk, and move the
     inputs, the output and each chunk's state through memory `sweeps` times. Context parallelism trades heads for the
-    whole sequence, as in Megatron. `heads` and `params` are this TP rank's.
+    whole sequence, as in Megatron. `heads` and `params` are this TP rank's. `saved_bytes` is any copy of its inputs
+    that it keeps.
     """
     head_tokens, one_state = shard.tokens * heads, key_dim * value_dim * FP32_BYTES
     out_bytes = head_tokens * value_dim * BF16_BYTES
@@ -61,7 +70,7 @@ def scan(
     return [
         Op("scan_scatter", Collective("cp", "all_to_all", group, in_bytes, in_bytes), **recomputed),
         Op("scan_scores", scores, saved_bytes=head_tokens * CHUNK_TOKENS * BF16_BYTES, **recomputed),
-        Op("scan_decay", decay, params=params, **held, **recomputed),
+        Op("scan_decay", decay, params=params, saved_bytes=saved_bytes, **held, **recomputed),
         Op("scan_state", state, "attention_core", **recomputed),
         Op("scan_gather", Collective("cp", "all_to_all", group, out_bytes, out_bytes), **recomputed),
     ]

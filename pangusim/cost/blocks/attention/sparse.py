@@ -2,15 +2,30 @@
 
 import numpy as np
 
-from pangusim.cost.blocks.attention.core import cache_bytes, fused_attention, gather_keys, gathered_keys, within_ulysses
+from pangusim.cost.blocks.attention.core import (
+    SAVED_SCORE_BYTES,
+    cache_bytes,
+    fused_attention,
+    gather_keys,
+    gathered_keys,
+    within_ulysses,
+)
 from pangusim.cost.blocks.attention.mla import absorbed_mla, latent_size, mla
 from pangusim.cost.blocks.layers import elementwise, linear
-from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Attention, KeyGather, Op, Vector
+from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Attention, Column, KeyGather, Op, Vector
 from pangusim.cost.shard import Shard
 from pangusim.cost.workload import Mask
 
 INDEX_BYTES = 4
 SCORED_AT_ONCE = 2048  # assumed: the queries whose scores a fused indexer holds in memory
+# Without fused kernels, MindSpeed-LLM makes the loss's target from every score. At the softmax it holds a BF16 buffer,
+# the BF16 scores, their FP32 copy and the FP32 result.
+TARGET_SCORE_BYTES = 2 * BF16_BYTES + 2 * FP32_BYTES
+
+
+def _scores_in_memory(shard: Shard, queries: Column, tokens_per_key: int) -> Column:
+    """The scores that plain operators make for `queries`: one for every key, masked or not. Fused kernels make none."""
+    return 0 if shard.software.flash_attention else queries * shard.workload.context_len / tokens_per_key
 
 
 def _index_loss(shard: Shard, key_dim: int, tokens_per_key: int) -> list[Op]:
@@ -21,7 +36,9 @@ def _index_loss(shard: Shard, key_dim: int, tokens_per_key: int) -> list[Op]:
     queries = shard.tokens * model.num_attention_heads / shard.tp
     target = Attention(queries, keys, keys, key_dim, 0, gather=gathered_keys(shard, key_dim, 0), has_backward=False)
     loss = Attention(shard.own_tokens * heads, keys, keys, dim, 0, gather=KeyGather(heads, dim, 0))
-    return [Op("index_target", target), Op("index_loss", loss)]
+    # Unfused attention has counted a part of these bytes already, as its saved scores.
+    scratch_bytes = _scores_in_memory(shard, queries, tokens_per_key) * (TARGET_SCORE_BYTES - SAVED_SCORE_BYTES)
+    return [Op("index_target", target, scratch_bytes=scratch_bytes), Op("index_loss", loss)]
 
 
 def choose_keys(shard: Shard, key_dim: int, tokens_per_key: int = 1) -> list[Op]:
@@ -36,12 +53,13 @@ def choose_keys(shard: Shard, key_dim: int, tokens_per_key: int = 1) -> list[Op]
     cached = cache_bytes(shard, dim / tokens_per_key)
     scores = Attention(tokens * heads, *keys, dim, 0, has_backward=False, read_bytes=shard.micro_batch * cached)
     held = np.minimum(tokens, SCORED_AT_ONCE) if shard.software.flash_attention else tokens
+    score_bytes = _scores_in_memory(shard, tokens * heads, tokens_per_key) * FP32_BYTES  # each head's, after the ReLU
     query_bytes = tokens * heads * dim * BF16_BYTES
     return [
         linear(shard, "index_q", tokens, model.q_lora_rank, heads * dim, part="indexer", saved_bytes=query_bytes),
         linear(shard, "index_weights", tokens, model.hidden_size, heads, part="indexer"),
         gather_keys(shard, "index_k_gather", dim / tokens_per_key),
-        Op("index_scores", scores, "indexer", cache_bytes=cached),
+        Op("index_scores", scores, "indexer", saved_bytes=score_bytes, cache_bytes=cached),
         Op(
             "index_top_k",
             Vector(2 * tokens * keys.causal * FP32_BYTES, 0, kernels=2),
