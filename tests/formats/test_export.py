@@ -199,9 +199,14 @@ def test_a_bias_on_attentions_output_comes_with_the_spec_that_builds_it():
     )
 
 
+def test_the_header_explains_no_op_layers():
+    script = export(DENSE, "mindspeed", {"pp": 2, "layout": "Et*7|t*5L"}).script
+    assert "--num-layers counts the model's 12 layers and 2 no-op layers" in script
+
+
 def test_left_out_keys_are_searched_when_their_defaults_do_not_fit(cli):
     result = cli("export", CASES / "no-plan.yaml", "--to", "mindspeed", "--json")
-    assert "they were searched" in result.err
+    assert "were searched, and this plan fits" in result.err
     scenario = pangusim.load_scenario(CASES / "no-plan.yaml", {"plan": result.json()["plan"]})
     assert pangusim.estimate(scenario).fits
 

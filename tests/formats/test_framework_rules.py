@@ -6,6 +6,8 @@ from support import DATA, RUNS
 import pangusim
 from pangusim.spec.frameworks import FRAMEWORKS, real_frameworks
 from pangusim.spec.layout import parse_layout
+from pangusim.spec.memory_targets import RECOMPUTE_TARGETS, SWAP_TARGETS
+from pangusim.spec.optimizers import OPTIMIZERS
 from pangusim.spec.rules import PlanView
 
 INTERLEAVED = {"pp": 2, "vpp": 2, "ep": 8, "overlap": ["pp", "ep"]}
@@ -139,6 +141,14 @@ def test_mindspeed_refuses(plan, model, changes, key):
 )
 def test_mindspeed_accepts(plan, model):
     assert refused_keys("mindspeed", scenario_of(plan, model)) == []
+
+
+@pytest.mark.parametrize("framework", real_frameworks())
+def test_a_new_entry_of_a_table_is_refused_until_it_has_a_flag(framework, monkeypatch):
+    for table, like in ((RECOMPUTE_TARGETS, "layernorm"), (SWAP_TARGETS, "attention"), (OPTIMIZERS, "adam")):
+        monkeypatch.setitem(table, "new", table[like])
+    scenario = scenario_of({"recompute": ["new"], "swap": ["new"]}, training__optimizer="new")
+    assert sorted(refused_keys(framework, scenario)) == ["plan.recompute", "plan.swap", "training.optimizer"]
 
 
 def test_mindspeed_has_no_sinks():

@@ -127,8 +127,9 @@ def _complete(scenario: Scenario, progress: Progress) -> tuple[Estimate, list[st
         if not given:
             raise
         return defaults, [f"this plan does not fit in memory: it needs {_shortfall(defaults)}"]
-    why = f"need {_shortfall(defaults)}" if isinstance(defaults, Estimate) else "make no plan that starts"
-    return best, [f"the defaults of the plan keys that are left out {why}; they were searched: {best.plan.summary()}"]
+    why = f"would need {_shortfall(defaults)}" if isinstance(defaults, Estimate) else "would not start"
+    chosen = f"the plan keys that are left out were searched, and this plan fits in {best.peak_memory_gib:,.1f} GiB"
+    return best, [f"{chosen}: {best.plan.summary()}. Their defaults {why}"]
 
 
 def _warnings(writer: FlagWriter) -> Iterator[str]:

@@ -12,7 +12,6 @@ from pangusim.formats.launch.script import HARDWARE_COMMENT, SETTING_COMMENT
 from pangusim.formats.launch.write_flags import FlagWriter
 from pangusim.io.controls import visible
 from pangusim.spec.profiles import profile_names
-from pangusim.spec.scenario import Scenario
 
 _COMMENT_WIDTH = 116
 _WITHOUT_FLAGS = {
@@ -36,14 +35,20 @@ def _comment(text: str) -> list[str]:
     return [f"# {line}" for line in lines]
 
 
-def _header(scenario: Scenario, repository: str, unknowns: Mapping[str, str], warnings: Sequence[str]) -> list[str]:
+def _header(writer: FlagWriter, repository: str, warnings: Sequence[str]) -> list[str]:
+    scenario, layers = writer.scenario, writer.padded_layers()
     lines = _comment(f"Written by pangusim for {repository}.") + _comment(f"Plan: {scenario.plan.summary()}.")
     lines += _comment(
         "Run it in that repository on every node, with NODE_RANK and MASTER_ADDR set. A scenario does not know the "
         "data, the tokenizer, the learning rate, the initialisation, the weights of the MTP and indexer losses or the "
         "checkpoints: add their flags as this script's arguments."
     )
-    if unknowns:
+    if empty := layers.count(None):
+        lines += _comment(
+            f"--num-layers counts the model's {len(layers) - empty} layers and {empty} no-op layers, which have no "
+            "weights and pad the pipeline's stages to one size."
+        )
+    if unknowns := writer.model_flags.unknowns():
         lines += _comment("The scenario does not give these settings of the model, so the framework's defaults apply:")
         lines += [f"#   model.{key}: {default}" for key, default in unknowns.items()]
     for warning in warnings:
@@ -63,7 +68,7 @@ def script_text(writer: FlagWriter, flag_set: FlagSet, warnings: Sequence[str]) 
     arrays = {f"{title}_ARGS": flags for title, flags in writer.groups().items() if flags}
     lines = [
         "#!/bin/bash",
-        *_header(scenario, flag_set.repository, writer.model_flags.unknowns(), warnings),
+        *_header(writer, flag_set.repository, warnings),
         "set -euo pipefail",
         "",
         *(f"export {name}={shlex.quote(value)}" for name, value in writer.environment().items()),

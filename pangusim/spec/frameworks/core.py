@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 from numpy import logical_not
@@ -37,14 +39,23 @@ def job_rule(key: str, reason: str, broken: Callable[[Scenario], object], remedy
     return simple_rule(key, "", reason, lambda v: bool(broken(v.scenario)), remedy)
 
 
-def lacks(title: str, key: str, option: str, remedy: str) -> Rule:
-    """A rule that refuses one option of `plan.recompute` or `plan.swap`, for which the framework has no flag."""
-    return simple_rule(
+def only_targets(title: str, key: str, has: Collection[str], remedies: Mapping[str, str]) -> Rule:
+    """A rule that refuses every target of `plan.recompute` or `plan.swap` but those that the framework `has` a flag
+    for. `remedies` says what to do about some of the others."""
+
+    def lacking(v: PlanView) -> dict[str, Any]:
+        return {name: on for name, on in (getattr(v, key) or {}).items() if name not in has}
+
+    def named(v: PlanView) -> list[str]:
+        return [name for name, on in lacking(v).items() if on]
+
+    return Rule(
         f"plan.{key}",
         key,
-        f"{title} cannot {key} {option}",
-        lambda v: v.recomputes(option) if key == "recompute" else v.swaps(option),
-        remedy,
+        f"{title} cannot {key} this",
+        lambda v: reduce(or_, lacking(v).values(), False),
+        lambda v: ", and ".join(remedies.get(name, f"remove {name}") for name in named(v)),
+        found=lambda v: ", ".join(named(v)),
     )
 
 
@@ -193,13 +204,18 @@ def megatron_core_rules(title: str, schedules: tuple[str, ...]) -> tuple[Rule, .
             lambda v: v.placement == "dynamic",
             "use static",
         ),
-        lacks(title, "recompute", "mla_kv", "use mla_up_proj"),
         simple_rule(
             "plan.zero",
             "zero",
             f"{title} does not shard gradients or weights under Muon",
             lambda v: (v.zero > 1) & uses_muon(v.scenario),
             "use 1",
+        ),
+        job_rule(
+            "training.optimizer",
+            f"{title} lacks this optimizer",
+            lambda s: s.training.optimizer not in ("adam", "muon"),
+            "use adam or muon",
         ),
         job_rule(
             "training.optimizer",

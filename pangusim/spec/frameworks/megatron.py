@@ -16,9 +16,9 @@ from pangusim.spec.frameworks.core import (
     has_every_bias,
     interleaved,
     job_rule,
-    lacks,
     megatron_core_rules,
     moe_overlap,
+    only_targets,
     packs_documents,
     parts_without_flags,
     simple_rule,
@@ -183,10 +183,13 @@ _EXPERT_RULES = (
 )
 
 _MEMORY_RULES = (
-    lacks("Megatron", "recompute", "permute", "use moe_act or moe"),
-    lacks("Megatron", "recompute", "mlp_act", "use mlp, or remove it"),
-    lacks("Megatron", "swap", "probs", "remove it"),
-    lacks("Megatron", "swap", "attention_output", "use attention"),
+    only_targets(
+        "Megatron",
+        "recompute",
+        ("full", "core_attn", "mla_up_proj", "layernorm", "mlp", "moe", "moe_act", "shared_experts"),
+        {"mla_kv": "use mla_up_proj", "permute": "use moe_act or moe", "mlp_act": "use mlp"},
+    ),
+    only_targets("Megatron", "swap", ("attention", "expert_input", "optimizer"), {"attention_output": "use attention"}),
     simple_rule(
         "plan.recompute",
         "recompute",

@@ -12,8 +12,8 @@ from pangusim.spec.frameworks.core import (
     halves_master_weights,
     interleaved,
     job_rule,
-    lacks,
     moe_overlap,
+    only_targets,
     searched,
     simple_rule,
 )
@@ -63,7 +63,12 @@ def takes_torch_fsdp(scenario: Scenario) -> bool:
 
 
 _RECOMPUTE_RULES = (
-    lacks("MindSpeed", "recompute", "shared_experts", "use moe, or remove it"),
+    only_targets(
+        "MindSpeed",
+        "recompute",
+        ("full", "core_attn", "mla_up_proj", "mlp", "moe", "permute", *_COUNTED_MODULES),
+        {"mla_kv": "use mla_up_proj", "shared_experts": "use moe"},
+    ),
     simple_rule(
         "plan.recompute",
         "recompute ep overlap dispatcher",
@@ -129,7 +134,12 @@ _RECOMPUTE_RULES = (
 )
 
 _SWAP_AND_SHARDING_RULES = (
-    lacks("MindSpeed", "swap", "expert_input", "recompute permute and moe_act instead"),
+    only_targets(
+        "MindSpeed",
+        "swap",
+        ("attention", "attention_output", "probs", "optimizer"),
+        {"expert_input": "recompute permute and moe_act instead"},
+    ),
     simple_rule(
         "plan.swap",
         "swap ep overlap",
