@@ -1,24 +1,11 @@
 """`pangusim ui`: the live what-if page."""
 
-import signal
-import socket
-import sys
 import threading
 import webbrowser
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-USUAL_PORT = 8765
-
-
-def _usual_or_any_port() -> int:
-    """The same port from run to run keeps saved links working. If it is taken, 0 asks for any free one."""
-    with suppress(OSError), socket.create_server(("127.0.0.1", USUAL_PORT)):
-        return USUAL_PORT
-    return 0
 
 
 def command(
@@ -30,7 +17,7 @@ def command(
     ] = None,
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, metavar="N", help=f"By default {USUAL_PORT}, or a free port if that is taken."),
+        typer.Option(min=0, max=65535, metavar="N", help="By default 8765, or a free port if that is taken."),
     ] = None,
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the page's address.")] = False,
 ) -> None:
@@ -42,5 +29,4 @@ def command(
         if not no_browser:  # a text browser would not return until it is closed
             threading.Thread(target=webbrowser.open, args=(address,), daemon=True).start()
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the uploads are removed
-    serve(source, _usual_or_any_port() if port is None else port, announce)
+    serve(source, port, announce)

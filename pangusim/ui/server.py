@@ -2,19 +2,23 @@
 
 import json
 import logging
+import os
 import secrets
 import shutil
+import signal
+import socket
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, cast
 
 from flask import Flask, Response, abort, request
 from plotly.offline import get_plotlyjs
 from pydantic import ValidationError
-from waitress.server import TcpWSGIServer, create_server
+from waitress.server import create_server
 
 from pangusim.errors import InputError, Problem
 from pangusim.formats.launch.importing import MAX_LOG_BYTES
@@ -28,6 +32,8 @@ from pangusim.ui.tasks import TASKS, UPLOAD, Task, refusal
 from pangusim.ui.workers import Workers
 
 LOOPBACK = "127.0.0.1"
+USUAL_PORT = 8765
+"""The same port from run to run keeps saved links working."""
 LIVE_WORKERS, BACKGROUND_WORKERS = 3, 4
 MAX_UPLOAD_BYTES = MAX_LOG_BYTES
 MAX_UPLOAD_FILES = 16
@@ -152,28 +158,32 @@ def create_app(files: Files, opening: Answer) -> Flask:
     return app
 
 
-def _listen(app: Callable[..., Any], port: int) -> TcpWSGIServer:
+def _listen(port: int | None) -> socket.socket:
+    if port is None:
+        with suppress(OSError):
+            return socket.create_server((LOOPBACK, USUAL_PORT))
     try:
+        return socket.create_server((LOOPBACK, port or 0))
+    except OSError as error:
+        cause = f"{port} cannot be used ({os.strerror(error.errno or 0)})"
+        raise InputError(Problem(cause, "choose another", "port")) from None
+
+
+def serve(source: Path | None, port: int | None, on_ready: Callable[[str], None]) -> None:
+    """Serve the page until Ctrl-C. `on_ready` is given its address.
+
+    `source` is a file that the page can open, a search folder, or None for the example. Port 0 stands for any free
+    one, and None for the usual one if it is free.
+    """
+    logging.getLogger("waitress").setLevel(logging.ERROR)
+    with _listen(port) as listener, TemporaryDirectory(prefix="pangusim-ui-") as uploads:
         server = create_server(
-            app,
-            host=LOOPBACK,
-            port=port,
+            create_app(*start(source, Path(uploads).resolve())),
+            sockets=[listener],
             threads=32,
             channel_request_lookahead=1,  # without it Waitress does not notice a closed connection
             max_request_body_size=MAX_UPLOAD_BYTES + MAX_DOCUMENT_BYTES,
         )
-    except OSError as error:
-        raise InputError(Problem(f"{port} cannot be used ({error.strerror})", "choose another", "port")) from None
-    return cast(TcpWSGIServer, server)
-
-
-def serve(source: Path | None, port: int, on_ready: Callable[[str], None]) -> None:
-    """Serve the page until Ctrl-C. `on_ready` is given its address. Port 0 stands for any free one.
-
-    `source` is a file that the page can open, a search folder, or None for the example.
-    """
-    logging.getLogger("waitress").setLevel(logging.ERROR)
-    with TemporaryDirectory(prefix="pangusim-ui-") as uploads:
-        server = _listen(create_app(*start(source, Path(uploads).resolve())), port)
-        on_ready(f"http://{LOOPBACK}:{server.effective_port}/")
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the uploads are removed
+        on_ready(f"http://{LOOPBACK}:{listener.getsockname()[1]}/")
         server.run()

@@ -1,25 +1,13 @@
 """Each kind of report, opened from a file in headless Chromium."""
 
-import shutil
 from contextlib import contextmanager
 
 import pytest
+from chromium import launched
 from support import ROOT
 
 from pangusim.report.output import write_report
 
-playwright = pytest.importorskip("playwright.sync_api")
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
-
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 SMALL = ROOT / "examples" / "small-moe.yaml"
 FIXED = [f"--set=plan.{key}" for key in ("pp=2", "vpp=1", "cp=1", "ep=8", "etp=1", "schedule=1f1b")]
 COMMANDS = {
@@ -37,8 +25,8 @@ DRAWN_MARKS = """chart => [...chart.querySelectorAll('.trace .point, .trace .js-
 
 @pytest.fixture(scope="module")
 def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+    with launched() as running:
+        yield running
 
 
 @contextmanager
