@@ -11,12 +11,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from flask import Flask, Response, abort, request
-from plotly.offline import get_plotlyjs
+from plotly.offline import get_plotlyjs, get_plotlyjs_version
 from pydantic import ValidationError
 from waitress.server import create_server
 
@@ -105,7 +104,7 @@ def create_app(files: Files, opening: Answer) -> Flask:
     app.before_request(_refuse_other_sites)
     warm_up = TASKS["estimate"], Call(Request(values=opening["values"]), files)
     live, background = Workers(LIVE_WORKERS, warm_up), Workers(BACKGROUND_WORKERS, warm_up)
-    page, plotly_script = _page(files, opening), cache(get_plotlyjs)
+    page, plotly_script = _page(files, opening), get_plotlyjs().encode()
 
     def answers(task: Task, asked: Request) -> Iterator[Answer]:
         """Closing the connection cancels the task, so a tab that is closed leaves nothing running."""
@@ -130,7 +129,10 @@ def create_app(files: Files, opening: Answer) -> Flask:
 
     @app.get("/plotly.js")
     def plotly() -> Response:
-        return Response(plotly_script(), mimetype="text/javascript")
+        response = Response(plotly_script, mimetype="text/javascript")
+        response.set_etag(get_plotlyjs_version())
+        response.make_conditional(request)
+        return response
 
     @app.post("/api/<name>")
     def run_task(name: str) -> Response:

@@ -168,6 +168,7 @@ def test_sweep_and_compare_also_at_phone_width(open_tab, small):
     assert field(page, "training.global_batch").input_value() == "256"
     assert page.locator("#sweep .chart").first.locator(".point").count() == 5
     page.get_by_role("button", name="Compare 1").click()
+    page.wait_for_selector("#compare table")
     assert page.locator("#compare tr", has_text="training.global_batch").locator("td").all_inner_texts() == [
         "64",
         "256",
@@ -180,7 +181,7 @@ def test_sweep_and_compare_also_at_phone_width(open_tab, small):
 
 def test_published_run_and_dropped_script(open_tab, small):
     page = open_tab(small)
-    page.get_by_text("Published runs").press("Enter")
+    page.get_by_text("Published runs", exact=True).press("Enter")
     page.get_by_label("Find a published run").fill("pangu-ultra-moe-6k")
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")

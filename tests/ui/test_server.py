@@ -91,7 +91,7 @@ def test_a_taken_port_is_explained(cli):
 
 
 def test_a_cancelled_task_frees_its_worker_and_one_past_its_limit_is_ended(small, tmp_path, monkeypatch):
-    def call(values=small, **options):
+    def call(values=small, /, **options):
         return Call(Request(values=values, options=options), Files(tmp_path))
 
     others = set(multiprocessing.active_children())
