@@ -12,6 +12,12 @@ model:  # Pangu Pro MoE without the keys that vary. Heads stay as here, since no
   router_bias: true
   n_group: 8
   grouped_routing: true
+  hidden_act: silu
+  rms_norm_eps: 1.0e-5
+  rope_theta: 1000000
+  scoring_func: softmax
+  norm_topk_prob: false
+  score_correction_bias: false
 reference: pangu-pro-moe-72b
 
 vary:

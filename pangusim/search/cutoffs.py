@@ -1,29 +1,43 @@
 """The least throughput at which an architecture could still matter. The planner stops once a bound is below it.
 
+Only the front and the best-ranked trials are refined, and they are chosen by their unrefined plans. So a trial whose
+unrefined plans are all too slow for both would never be refined, and its exact speed would decide nothing.
+
 Cutoffs come only from the batches before a trial's own, so they do not depend on the order in which workers finish.
 """
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from pangusim.planner.ranking import MAX_REFINEMENT_GAIN
 from pangusim.search.designs import ATTENTION, Values
 from pangusim.search.front import LEADERS, Trial, concessions, loss_rank, pareto_front, ranked
-from pangusim.search.grid import Grid
+from pangusim.search.grid import Architecture, Grid
 
 EXACT_FIRST, EXACT_INTERVAL = 64, 16
 """The first trials, and one in this many after them, are never bounded. They are a fair sample for the fits."""
+LEADER_MARGIN = 1.02
+"""A trial within this factor of joining the leaders is planned in full, because a long search refines those too."""
 SPEED_SPAN = 8
 """A cutoff is sought within this factor of the leaders' throughput."""
-SPEED_STEPS = 2**10
+SPEED_STEPS = 2**12
 
 
 def is_always_exact(number: int) -> bool:
     """Whether the trial with this number is planned in full however slow it is."""
     # Samplers take turns by the trial's number, so the place of the exact one moves along within the interval.
     return number < EXACT_FIRST or number % EXACT_INTERVAL == number // EXACT_INTERVAL % EXACT_INTERVAL
+
+
+def _least_speed(is_enough: Callable[[float], bool], usual: float) -> float:
+    """A throughput just below the least that `is_enough`, which is sought around `usual`. It is 0 if all are."""
+
+    def speed(step: int) -> float:
+        return usual * math.pow(SPEED_SPAN, 2 * step / SPEED_STEPS - 1)
+
+    first = bisect_left(range(SPEED_STEPS), True, key=lambda step: is_enough(speed(step)))
+    return speed(first - 1) if first else 0.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +66,7 @@ class Cutoffs:
             self._rivals[name] = _Rivals(leaders, pareto_front([*rivals.front, *own], space.objectives))
 
     def least_tokens_per_s(self, number: int, values: Values) -> float:
-        """The unrefined throughput below which this trial, even if refined, joins neither the front nor the leaders.
+        """The unrefined throughput below which this trial joins neither the front nor the leaders.
 
         It is 0 if the trial is to be planned in full. A bound on speed says nothing of MFU's or serving's front.
         """
@@ -68,19 +82,17 @@ class Cutoffs:
         last, at_any_speed = rivals.leaders[-1], self._grid.architecture(values)
         to_lead = (loss_rank(last.architecture, space), -last.score.tokens_per_s)
 
-        def speed(step: int) -> float:
-            return last.score.tokens_per_s * math.pow(SPEED_SPAN, 2 * step / SPEED_STEPS - 1)
-
-        def matters(step: int) -> bool:
+        def trained(tokens_per_s: float) -> Architecture:
             # Under a deadline the loss falls with the speed. Taking goodput as 1 keeps this a bound on both.
-            tokens_per_s = speed(step)
-            architecture = self._grid.architecture(values, tokens_per_s) if space.deadline_s else at_any_speed
-            if (loss_rank(architecture, space), -tokens_per_s) <= to_lead:
-                return True
-            if len(space.objectives) == 1:  # The front is then the first of the leaders.
-                return False
-            as_fast = bisect_left(rivals.front, -tokens_per_s, key=lambda trial: -trial.score.tokens_per_s)
-            return as_fast == 0 or architecture.loss_gap <= rivals.front[as_fast - 1].architecture.loss_gap
+            return self._grid.architecture(values, tokens_per_s) if space.deadline_s else at_any_speed
 
-        first = bisect_left(range(SPEED_STEPS), True, key=matters)
-        return speed(first - 1) / MAX_REFINEMENT_GAIN if first else 0.0
+        def leads(tokens_per_s: float) -> bool:
+            return (loss_rank(trained(tokens_per_s), space), -tokens_per_s) <= to_lead
+
+        def joins_front(tokens_per_s: float) -> bool:
+            faster = bisect_left(rivals.front, -tokens_per_s, key=lambda trial: -trial.score.tokens_per_s)
+            return faster == 0 or trained(tokens_per_s).loss_gap <= rivals.front[faster - 1].architecture.loss_gap
+
+        least = _least_speed(leads, last.score.tokens_per_s) / LEADER_MARGIN
+        # With one objective, the front is the first of the leaders.
+        return min(least, _least_speed(joins_front, last.score.tokens_per_s)) if len(space.objectives) > 1 else least
