@@ -1,6 +1,6 @@
 """`validate`: predictions beside measured runs, as fitted and with each source of runs left out of the fit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
@@ -10,7 +10,7 @@ from pangusim.accuracy.constants import FittedConstant
 from pangusim.accuracy.fit import Values
 from pangusim.accuracy.observations import on_hardware, run_observation
 from pangusim.cost.counts import count_model
-from pangusim.errors import InputError
+from pangusim.errors import InputError, Problem
 from pangusim.measurements.reader import read_runs
 from pangusim.progress import Progress, no_progress
 from pangusim.result import Result
@@ -199,12 +199,22 @@ class Validation(Result):
         )
 
 
-def validate(runs: str | Path | None = None, *, progress: Progress = no_progress) -> Validation:
+def validate(
+    runs: str | Path | None = None,
+    *,
+    hardware: str | Path | None = None,
+    changes: Mapping[str, Any] | None = None,
+    progress: Progress = no_progress,
+) -> Validation:
     """Estimate measured training runs, and set each prediction beside its measurement.
 
     `runs` is a file of JSON lines, a CSV or a Megatron log. Without it, the published runs that ship with the package
-    are used.
+    are used. `hardware` is a profile for every run of the file, and `changes` sets dotted keys in every run's scenario.
     """
+    if not runs and (hardware or changes):
+        key = "hardware" if hardware else "changes"
+        raise InputError(Problem("applies to your own runs", "give their file too, or leave it out", key))
     published = read_runs()
-    comparisons = compare(read_runs(runs) if runs else published, published, progress)
+    own = read_runs(runs, hardware=str(hardware) if hardware else None, changes=changes) if runs else published
+    comparisons = compare(own, published, progress)
     return Validation(tuple(comparisons), summarise(comparisons), None if runs else validate_serving())

@@ -15,7 +15,7 @@ from pangusim.capacity.size_search import SizeSearch
 from pangusim.capacity.sizing import why_deadline_is_missed, why_no_size_fits, why_own_size_fails
 from pangusim.errors import InputError, Problem, suggest
 from pangusim.io.units import format_amount
-from pangusim.planner.batch import open_planner
+from pangusim.planner.batch import BatchPlanner, open_planner
 from pangusim.progress import Progress, no_progress
 from pangusim.spec.loading import ScenarioSource, as_scenario
 from pangusim.spec.scenario import Scenario
@@ -68,11 +68,21 @@ def compare_clusters(
             reasons = " ".join(f"{row.name}: {row.reason}" for row in result.rows)
             raise NoSuitableSize(result, f"No scenario has an answer. {reasons}")
         runner_up = next((row.run for row in result.ranked[1:]), None)
-        rows = (
+        rows = [
             replace(row, flip_price=_flip_price(search, runner_up if row.run is best.run else best.run, objective))
             for row, search in zip(_with_close_calls(result, best.run), searches, strict=True)
-        )
-        return replace(result, rows=tuple(rows))
+        ]
+        return replace(result, rows=_with_any_framework(rows, searches, planner))
+
+
+def _with_any_framework(
+    rows: Sequence[ComparisonRow], searches: Sequence[SizeSearch], planner: BatchPlanner
+) -> tuple[ComparisonRow, ...]:
+    """Add what each run's main phase would gain without its framework's limits."""
+    runs = {place: row.run for place, row in enumerate(rows) if row.run}
+    jobs = [searches[place].phases[run.phases.index(run.main_phase)].on(run.devices) for place, run in runs.items()]
+    found = dict(zip(runs, planner.in_any_framework(jobs, [run.estimate for run in runs.values()]), strict=True))
+    return tuple(replace(row, any_framework=found.get(place)) for place, row in enumerate(rows))
 
 
 def _checked_sources(scenarios: Iterable[ScenarioSource]) -> list[ScenarioSource]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pangusim.capacity.request import CapacityRequest
 from pangusim.capacity.run_estimate import RunEstimate, batch_warnings, format_days
 from pangusim.io.units import format_amount
+from pangusim.planner.any_framework import AnyFramework
 from pangusim.result import Result
 from pangusim.spec.scenario import Scenario
 from pangusim.step.ranges import too_close
@@ -55,6 +56,8 @@ class ComparisonRow:
     """Whether the difference from the best row is within the error. None in the best row and in one with no run."""
     flip_price: float | None = None
     """The price of a device-hour below which this row is the best, if the others keep theirs. None if there is none."""
+    any_framework: AnyFramework | None = None
+    """The best plan of the run's main phase under `software.framework: any`, unless that is set."""
 
     def verdict(self) -> dict[str, Any]:
         """Return the keys that a row has besides those of its run."""
@@ -64,7 +67,8 @@ class ComparisonRow:
     def to_dict(self) -> dict[str, Any]:
         """Return the row as it appears in the JSON of `pangusim compare`."""
         run = self.run.to_dict() if self.run else dict.fromkeys(_NO_RUN) | {"phases": []}
-        return {"name": self.name, "hardware": self.scenario.hardware.name} | run | self.verdict()
+        unlimited = {"any_framework": self.any_framework and self.any_framework.to_dict()}
+        return {"name": self.name, "hardware": self.scenario.hardware.name} | run | self.verdict() | unlimited
 
 
 @dataclass(frozen=True, repr=False)

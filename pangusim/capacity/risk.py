@@ -17,6 +17,11 @@ RATE_LOG_DEVIATION = math.log(max(PUBLISHED_RATES) / min(PUBLISHED_RATES)) / (2 
 _STEP_TIME_POINTS, _RATE_POINTS = 1000, 100
 
 
+def waiting_share(mean_out: float, spares: int) -> float:
+    """Return the share of the time for which more than `spares` nodes are out, if `mean_out` are out on average."""
+    return float(pdtrc(spares, mean_out))
+
+
 def spare_nodes(mean_out: float, nodes: float) -> int:
     """Return the spares for a job of `nodes` nodes, of which `mean_out` are out for repair on average.
 
@@ -24,7 +29,7 @@ def spare_nodes(mean_out: float, nodes: float) -> int:
     when the wait takes under MAX_WAITING_SHARE of the time, and costs less than one more node would.
     """
     allowed, spares = min(MAX_WAITING_SHARE, 1 / nodes), math.floor(mean_out)
-    while pdtrc(spares, mean_out) > allowed:
+    while waiting_share(mean_out, spares) > allowed:
         spares += 1
     return spares
 

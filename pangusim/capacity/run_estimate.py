@@ -51,11 +51,15 @@ class RunEstimate:
         return self.estimate.scenario.cluster.devices
 
     @property
+    def nodes_in_repair(self) -> float:
+        """How many nodes are out for repair on average."""
+        return self.main_phase.goodput.failures_per_day * self.request.repair_time / DAY_S
+
+    @property
     def spare_devices(self) -> int:
         """The devices of the nodes that stand by, to replace those that are out for repair."""
         per_node = self.estimate.scenario.hardware.scale_up.devices_per_node
-        mean_out = self.main_phase.goodput.failures_per_day * self.request.repair_time / DAY_S
-        return per_node * spare_nodes(mean_out, self.devices / per_node)
+        return per_node * spare_nodes(self.nodes_in_repair, self.devices / per_node)
 
     @property
     def _training_s(self) -> float:

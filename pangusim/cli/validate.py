@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pangusim.cli.common import AsJson, ReportFile, print_json, print_table, progress
+from pangusim.cli.common import AsJson, ReportFile, Settings, parse_settings, print_json, print_table, progress
 from pangusim.cli.serving import show_validation
 
 if TYPE_CHECKING:
@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
 Runs = Annotated[
     Path | None,
-    typer.Argument(metavar="[RUNS]", help="Your runs, as JSON lines or a CSV. Default: the published ones."),
+    typer.Argument(metavar="[RUNS]", help="Your runs: JSON lines, a CSV or a log. Default: the published ones."),
 ]
+Profile = Annotated[str | None, typer.Option(metavar="NAME", help="The hardware profile of all your runs.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw each run's error: PNG, SVG or PDF.")]
 
 
@@ -63,7 +64,14 @@ def _show(result: "Validation") -> None:
         show_validation(result.serving)
 
 
-def command(runs: Runs = None, plot: Plot = None, report: ReportFile = None, as_json: AsJson = False) -> None:
+def command(
+    runs: Runs = None,
+    hardware: Profile = None,
+    changes: Settings = None,
+    plot: Plot = None,
+    report: ReportFile = None,
+    as_json: AsJson = False,
+) -> None:
     """Set predictions beside measured runs, as fitted and with each source left out of the fit."""
     from pangusim.accuracy.validation import validate
     from pangusim.report.accuracy import error_chart
@@ -73,11 +81,12 @@ def command(runs: Runs = None, plot: Plot = None, report: ReportFile = None, as_
     if plot:
         check_chart_path(plot)
     with progress("Estimating") as advance:
-        result = validate(runs, progress=advance)
+        result = validate(runs, hardware=hardware, changes=parse_settings(changes or []), progress=advance)
     if plot:
         write_chart(error_chart(result.comparisons), plot)
     if report:
-        result.write_report(report, command_line("validate", *filter(None, [runs]), report=report))
+        line = command_line("validate", *filter(None, [runs]), hardware=hardware, set=changes, report=report)
+        result.write_report(report, line)
     if as_json:
         print_json(result.to_dict())
     else:

@@ -134,6 +134,14 @@ def _refuse_totals(table: Table, read: Columns) -> None:
         raise InputError(table.problem(Row(int(read.lines[-1]), ()), "is the sum of the rows above it", remedy))
 
 
+def _refuse_total_column(table: Table, read: Columns) -> None:
+    """Without titles, a column of totals could also be an expert."""
+    last, (rows, experts) = read.counts[:, -1], read.counts.shape
+    if rows > 1 and experts > 2 and last.any() and np.allclose(read.counts[:, :-1].sum(axis=1), last, 1e-9, 0):
+        remedy = "remove it if it is a total, or else add a header such as layer,e0,e1,..."
+        raise InputError(table.problem(table.header, "the last column is the sum of the others", remedy))
+
+
 def _wide(table: Table, columns: Sequence[int], layer_column: int | None, sample: Sequence[Row]) -> Counts:
     """Without steps, each row is a layer, even where a label such as a text domain repeats its number."""
     step_column, rank_column = table.column(*_STEP), table.column(*_RANK)
@@ -144,6 +152,8 @@ def _wide(table: Table, columns: Sequence[int], layer_column: int | None, sample
     step, layer, _ = read.labels
     if layer_column is None and step_column is None:
         _refuse_totals(table, read)
+    if not table.names[columns[-1]]:
+        _refuse_total_column(table, read)
     has_other_labels = len(table.names) > len(columns) + (layer_column is not None)
     if step_column is None and rank_column is None and (layer_column is None or has_other_labels):
         if len(np.unique(layer)) < len(layer):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 _OTHER_MARK = {".": ",", ",": "."}
 _GROUPED = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:[{other} '\u2019]\d{{3}})+(?:[{mark}]\d*)?")
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other} '\u2019])\d{{3}}(?:\1\d{{3}})*(?:[{mark}]\d*)?")
     for mark, other in _OTHER_MARK.items()
 }
 _PLAIN = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)

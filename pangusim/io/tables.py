@@ -14,6 +14,7 @@ from pangusim.errors import InputError, Problem
 from pangusim.io.controls import visible
 from pangusim.io.number_cells import NumberStyle, readings
 from pangusim.io.number_cells import is_number as is_number
+from pangusim.io.unit_rows import SECONDS_IN, is_unit_row, unit_of
 
 MAX_TABLE_BYTES = 64 * 2**20
 MAX_PROBLEMS = 20
@@ -25,7 +26,7 @@ _END = "\0"
 """A line that is added after the text. It ends up inside a cell if a quotation mark is never closed."""
 _SUMMARY = re.compile(
     r"(?:(?:grand|sub)[ _-]?)?(?:totals?|sum|mean|average|avg|median|min|max|std|summe|gesamt|mittelwert"
-    r"|合计|总计|小计|总和|求和|汇总|平均值?)\s*[:\uff1a]?",
+    r"|合计|总计|小计|总和|求和|汇总|平均值?)(?:\s*\([^()]*\))?\s*[:\uff1a]?",
     re.IGNORECASE,
 )
 
@@ -53,7 +54,7 @@ class Block(NamedTuple):
 class Table:
     """A CSV file. Cells are stripped text, and every row is as wide as the header.
 
-    Blank rows, comments, repeats of the header and rows of totals are left out.
+    Blank rows, comments, repeats of the header, a row of units and rows of totals are left out.
     """
 
     path: str
@@ -65,6 +66,8 @@ class Table:
     """The rows below the header start at this line, or after it."""
     margin: int = 0
     """How many empty columns are to the left of the table."""
+    units: Row | None = None
+    """The row of units below the header, if there is one."""
     _styles: dict[tuple[int, ...], NumberStyle] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
@@ -97,7 +100,7 @@ class Table:
 
     def _may_start_no_data(self, cell: str) -> bool:
         return not cell.isdecimal() and (
-            (cell := cell.strip()) in ("", self.header.cells[0]) or cell[0] in "#`" or bool(_SUMMARY.fullmatch(cell))
+            (cell := cell.strip()) in ("", self.header.cells[0]) or cell[0] in "#`" or is_summary_label(cell)
         )
 
     def _is_data(self, record: Sequence[str]) -> bool:
@@ -105,7 +108,7 @@ class Table:
         if not cells or _is_comment(cells, len(self.names)):
             return False
         label, *others = filter(None, cells)
-        is_summary = _SUMMARY.fullmatch(label) and all(map(is_number, others))
+        is_summary = is_summary_label(label) and all(map(is_number, others))
         return not is_summary and (cells != self.header.cells or all(map(is_number, cells[1:])))
 
     def _too_wide(self, line: int, record: Sequence[str]) -> Problem:
@@ -119,8 +122,22 @@ class Table:
             if self.names.count(name) > 1:
                 raise InputError(self.problem(self.header, f"the column {name!r} is repeated", "keep one"))
             if name in self.names:
-                return self.names.index(name)
+                self._check_unit(column := self.names.index(name))
+                return column
         return None
+
+    def _unit(self, column: int) -> str | None:
+        return unit_of(self.units.cells[column]) if self.units and column < len(self.units.cells) else None
+
+    def _check_unit(self, column: int) -> None:
+        in_title = unit_of(self.names[column].rpartition("_")[-1])
+        if self.units and (below := self._unit(column)) and in_title and below != in_title:
+            message = f"its title and its unit {self.units.cells[column]!r} disagree"
+            raise InputError(self.problem(self.units, message, "correct one of them", column))
+
+    def seconds_in_unit(self, column: int) -> float | None:
+        """The seconds in the unit that the row of units gives this column, or None if it gives no unit of time."""
+        return SECONDS_IN.get(self._unit(column) or "")
 
     def problem(self, row: Row, message: str, remedy: str = "", column: int | None = None) -> Problem:
         """A problem with `row`, or with its cell in `column`, placed at the row's line."""
@@ -172,6 +189,11 @@ def column_name(title: str) -> str:
     return re.sub(r"[\W_]+", "_", title.lower()).strip("_")
 
 
+def is_summary_label(cell: str) -> bool:
+    """Whether a cell is the label of a row of totals or means."""
+    return bool(_SUMMARY.fullmatch(cell.strip()))
+
+
 def refuse(problems: Sequence[Problem]) -> None:
     """Raise the first few of `problems`, if there are any."""
     if len(problems) > MAX_PROBLEMS:
@@ -189,8 +211,9 @@ def parse_table(text: str, path: str) -> Table:
         raise InputError(Problem("has no rows", "give a CSV table", place=path))
     rows = _without_title(rows)
     margin = min(next(column for column, cell in enumerate(row.cells) if cell) for row in rows)
-    header = Row(rows[0].line, rows[0].cells[margin:])
-    return Table(path, header, delimiter, text, header.line + 1, margin)
+    header, *below = (Row(row.line, row.cells[margin:]) for row in rows[:2])
+    units = next((row for row in below if is_unit_row(row.cells)), None)
+    return Table(path, header, delimiter, text, (units or header).line + 1, margin, units)
 
 
 def _clean(cell: str) -> str:

@@ -78,9 +78,12 @@ def read_measurements(
     raise InputError(Problem("is not a measurement that can be read", remedy, place=str(path)))
 
 
-def read_runs(path: str | Path | None = None) -> list[MeasuredRun]:
+def read_runs(
+    path: str | Path | None = None, *, hardware: str | None = None, changes: Mapping[str, Any] | None = None
+) -> list[MeasuredRun]:
     """The training runs in a file. Without a file, the published runs that ship with the package."""
-    runs = [item for item in read_measurements(path or shipped("runs.jsonl")) if isinstance(item, MeasuredRun)]
+    found = read_measurements(path or shipped("runs.jsonl"), hardware=hardware, changes=changes)
+    runs = [item for item in found if isinstance(item, MeasuredRun)]
     if not runs:
         raise InputError(Problem("holds timings and no training run", "calibrate on it instead", place=str(path)))
     return runs

@@ -206,7 +206,7 @@ def read_run_table(
     `notify` is told of each column that is ignored.
     """
     columns, path = _table_columns(table, notify), Path(table.path)
-    unit_s = _STEP_TIME_COLUMNS[table.names[columns["step_time_s"]]]
+    unit_s = table.seconds_in_unit(columns["step_time_s"]) or _STEP_TIME_COLUMNS[table.names[columns["step_time_s"]]]
 
     def read(row: Row) -> MeasuredRun:
         run: dict[str, Any] = {key: row.cells[index] for key, index in columns.items() if row.cells[index]}

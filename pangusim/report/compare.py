@@ -58,6 +58,16 @@ def _overrun(result: Comparison, run: RunEstimate) -> list[str]:
     return [f"At the slow end of its range the best run costs {amount(high)}, which is over the budget."]
 
 
+def _in_any_framework(result: Comparison) -> list[str]:
+    """Say what each row would gain from a framework with every feature. Rows with the same answer share it."""
+    names_by_gain: dict[str, list[str]] = {}
+    for row in result.rows:
+        if row.run and (gain := summaries.any_framework_gain(row.any_framework)):
+            of_phase = f" (phase {row.run.main_phase.name!r})" if len(row.run.phases) > 1 else ""
+            names_by_gain.setdefault(gain, []).append(row.name + of_phase)
+    return [f"{summaries.listed(names)}: {gain}" for gain, names in names_by_gain.items()]
+
+
 def sentences(result: Comparison) -> list[str]:
     """Write the answer as paragraphs, with the decision first."""
     best, *others = result.ranked
@@ -70,6 +80,7 @@ def sentences(result: Comparison) -> list[str]:
         *_headroom(best),
         *_overrun(result, best.run),
         *(["Set cluster.price in every scenario to rank them by cost."] if unpriced else []),
+        *_in_any_framework(result),
     ]
 
 

@@ -53,7 +53,7 @@ def stage_rows(result: Diagnosis) -> list[dict[str, Any]]:
 def waterfall(result: Diagnosis, measured_s: float) -> Bars:
     """From the predicted step to the measured one, category by category."""
     changes = {CATEGORIES[name]: (own_s or 0) - due_s for name, (own_s, due_s) in result.categories.items()}
-    changes = dict(sorted(changes.items(), key=lambda item: -item[1]))
+    changes = {name: changes[name] for name in sorted(changes, key=lambda name: -changes[name]) if changes[name]}
     starts, reached_s = [], result.predicted_s
     for change_s in changes.values():
         starts.append(min(reached_s, reached_s + change_s))

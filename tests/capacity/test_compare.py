@@ -4,6 +4,7 @@ import re
 import pytest
 
 from pangusim import Infeasible, InputError, compare_clusters, load_scenario
+from pangusim.report.compare import sentences
 
 NARROWER = {"tp": 1, "ep": 8}
 MOST = 64
@@ -100,3 +101,15 @@ def test_bad_arguments_are_named(scenarios, options, key):
     with pytest.raises(InputError) as raised:
         compare_clusters(scenarios, "1T", **options)
     assert raised.value.problems[0].key == key
+
+
+def test_each_row_says_what_any_framework_would_gain(job):
+    path = job(NARROWER | {"pp": 2})
+    path.write_text(path.read_text().replace('"schedule": "1f1b", "vpp": 1, ', ""))
+    own, unlimited = (load_scenario(path, {"software.framework": name}) for name in ("auto", "any"))
+    result = compare([own, unlimited])
+    limited, free = result.rows
+    gain = free.run.tokens_per_s / limited.run.tokens_per_s - 1
+    assert result.to_dict()["rows"][0]["any_framework"]["gain"] == pytest.approx(gain) and gain > 0
+    assert free.any_framework is None
+    assert f"throughput would be {gain:.1%} higher" in sentences(result)[-1]

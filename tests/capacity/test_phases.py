@@ -92,3 +92,13 @@ def test_the_recommended_plans_start_and_the_gain_of_any_framework_is_shown(job)
     unlimited = plan_capacity(load_scenario(scenario, {"software.framework": "any"}), max_devices=16).to_dict()
     assert unlimited["any_framework"] is None
     assert answer["any_framework"]["days"] == pytest.approx(unlimited["recommended"]["days"], rel=0.01)
+
+
+def test_an_export_replaces_an_earlier_one_only_if_it_was_not_edited(job, tmp_path):
+    result, script = plan_capacity(phased(job), max_devices=16), tmp_path / "2-main.sh"
+    assert result.export(tmp_path) == result.export(tmp_path)
+    (tmp_path / "1-ramp.sh").unlink()
+    script.write_text(edited := script.read_text().replace("\n", "\nDATA=/ours\n", 1))
+    with pytest.raises(InputError, match=r"2-main\.sh: the export would overwrite it"):
+        result.export(tmp_path)
+    assert script.read_text() == edited and not (tmp_path / "1-ramp.sh").exists()

@@ -56,3 +56,16 @@ def test_spares_follow_the_poisson_tail():
     # With a mean of 2, more than 5, 6, 7 and 8 are out for 1.66%, 0.45%, 0.11% and 0.024% of the time.
     assert [spare_nodes(2, nodes) for nodes in (10, 500, 1000)] == [6, 7, 8]
     assert spare_nodes(0, 1000) == 0
+
+
+@pytest.mark.parametrize(
+    ("devices", "reason"),
+    [
+        (16, "No spare node is counted, because the job would wait for repairs for 0.8% of the time"),
+        (32, "Keep 8 spare devices (25.0% more): with none, the job would wait for repairs for 1.5% of the time"),
+    ],
+)
+def test_the_answer_says_why_it_has_spares_or_none(cli, job, devices, reason):
+    # Each node is out for 3.8 days in 1,000.
+    sized = ("--set", f"cluster.devices={devices}", "--max-devices", devices)
+    assert reason in cli("capacity", job({"tp": 1, "pp": 2, "ep": 8}), "--tokens", "100B", *sized).out

@@ -18,6 +18,8 @@ TABLE = """Step Id,Name,Type,Accelerator Core,Start Time(us),Duration(us)
     [
         TABLE.encode(),
         TABLE.encode("utf-16"),
+        (TABLE + "Total,,,,3130.0,100\n").encode(),
+        TABLE.replace("(us)\n", "(us)\n,,,,us,us\n").encode(),
         TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
         TABLE.replace(",", ";").replace(".0\t", ",0").encode(),
         TABLE.replace(",Duration", ",Task Duration").replace(",Name,Type", ",Op Name,OP Type").encode(),
@@ -49,3 +51,9 @@ def test_products(kernel_type, inputs, outputs, product):
 
 def test_group_ids_are_those_of_a_real_profile():
     assert [group_id(f"group_name_{index}") for index in (0, 7, 19, 20)] == ["612", "691", "128", "170"]
+
+
+def test_a_step_trace_follows_its_row_of_units(tmp_path):
+    (file := tmp_path / "trace.csv").write_text("Computing,Communication(Not Overlapped),Free\nms,ms,s\n500,250,1\n")
+    (rank,) = read_ranks([file], print)
+    assert rank.times[:3] == pytest.approx((0.5, 0.25, 1))

@@ -25,6 +25,9 @@ SCRIPTS = [
     'go() { local n=$1; show --n $n "$@"; }\ngo 5 "a b"',
     "N=1; for i in 1 2 3; do N=$((N*2+i)); done; ((N+=1)); let M=N*2; : ${Q:=7}; show $N $M $Q ${Q:+--q $Q}",
     'C="show --a 1 \\"x y\\""; eval $C',
+    "N=2\nread -r -d '' A <<EOF || true\n--a $N\n--b 3\nEOF\nshow $A",
+    "N=2\nA=$(cat <<EOF\n--a $N\n--b 3\nEOF\n)\nB=$(cat <<'END'\n$N\nEND\n)\nshow $A $B",
+    'declare -A P=([tp]=2 ["pp"]=4); P[ep]=8; K=pp; show ${P[tp]} ${P[$K]} ${P["ep"]} $((${P[tp]} * 3))',
     "A=1; (A=2); unset B; if ((A > 1)); then A=9; fi; show $A\nexit 0\nshow never",
     'A=2; B=3; show $A/$B "$A $B" a${A}b$B-c "${A}" \'$A\' "\\$A"',
 ]
@@ -103,3 +106,12 @@ def test_layer_patterns():
     for text in ("[1]*99999999", "([1]*9999)*9999", "[1]**2", "[[1]]", "[len('a')]", "[1]+1", "3"):
         with pytest.raises(ValueError, match="not a list"):
             parse_pattern(text)
+
+
+@pytest.mark.parametrize("line", ["source conf/sizes.sh", '. "$(dirname "$0")/conf/sizes.sh"'])
+def test_a_sourced_file_is_followed_only_below_the_scripts_folder(tmp_path, line):
+    (tmp_path / "job" / "conf").mkdir(parents=True)
+    (tmp_path / "job" / "conf" / "sizes.sh").write_text("TP=$((N * 2))\nreturn\nTP=1")
+    (tmp_path / "outside.sh").write_text("TP=9")
+    script = Script(f"N=2\n{line}\nsource ../outside.sh\nshow $TP", str(tmp_path / "job" / "run.sh"))
+    assert [command.words for command in script.commands] == [["show", "4"]]

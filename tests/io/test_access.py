@@ -102,3 +102,33 @@ def test_a_permitted_profile_cannot_extend_a_local_one(folder):
     write_file("uploads/ours.yaml", "extends: ../hw-escape.yaml")
     with no_local_files("uploads"), pytest.raises(InputError, match="extends"):
         load_scenario(scenario, {"cluster.hardware": "uploads/ours.yaml"})
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "diagnose llama-8b.yaml d-categories.csv --report d.html",
+        "calibrate rank_0 --hardware hw-cp1252.yaml --out rank_0/kernel_details.csv",
+        "calibrate rank_0 --hardware hw-cp1252.yaml --out hw-cp1252.yaml",
+        "experts loads.json --devices 2 --to sglang --out loads.json",
+        "serving serve.html --report serve.html",
+        "capacity 1-main.yaml --tokens 1B --max-devices 16 --export .",
+        "compare 1-main.yaml r-rows.csv --tokens 1B --report r.html",
+    ],
+)
+def test_the_commands_on_runs_never_replace_what_they_read(command, folder, cli, job):
+    Path("d-categories.csv").write_text("Computing,Communication(Not Overlapped),Free\n2e7,1e6,1e6\n")
+    Path("rank_0").mkdir()
+    Path("rank_0/kernel_details.csv").write_text(
+        "Name,Type,Duration(us),Input Shapes,Input Data Types,Output Shapes\n"
+        'mm,MatMulV2,900,"4096,4096;4096,4096",DT_BF16;DT_BF16,"4096,4096"\n'
+    )
+    Path("loads.json").write_text("[[1, 2, 3, 9]]")
+    serving = "serving: {phase: decode, input_len: 64, output_len: 64, batch: 8, tp: 1}"
+    Path("serve.html").write_text(f"model: config.json\ncluster: {{hardware: h100, devices: 8}}\n{serving}")
+    for name in ("1-main.yaml", "r-rows.csv"):
+        Path(name).write_text(job({"tp": 1, "pp": 2, "ep": 8}).read_text())
+    before = contents(folder)
+    run = cli(*command.split())
+    assert (run.status, contents(folder)) == (2, before)
+    assert "would overwrite an input" in run.err

@@ -190,3 +190,28 @@ def test_names_are_shown_as_they_were_typed(cli):
 def test_text_survives_its_encoding(line, encoding):
     Path("saved").write_bytes((line * 3).encode(encoding))
     assert read_text("saved") == line * 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "scenario,step_time_s\n,s\n@,23.5\n",
+        "scenario,step_time,peak_memory_gib\n-,[ms],GiB\n@,23500,40\n",
+        "| scenario | step_time_s |\n|---|--:|\n| @ | 23.5 |\n",
+        "scenario;step_time_ms\n@;23 500,000\n",
+    ],
+)
+def test_a_row_of_units_and_spaced_thousands_are_read(text):
+    assert [run.step_time_s for run in read_runs(saved(text))] == pytest.approx([23.5])
+
+
+def test_a_unit_that_contradicts_its_title_is_refused():
+    with pytest.raises(InputError, match=":2: column step_time_s: its title and its unit 'ms' disagree"):
+        read_runs(saved("scenario,step_time_s\n,ms\n@,23500\n"))
+
+
+def test_totals_are_not_taken_for_a_layer_or_an_expert(cli):
+    labelled = saved("layer,e0,e1,total\n0,10,30,40\n1,5,15,20\nTOTAL (all layers),15,45,60\n")
+    assert cli("experts", labelled, "--devices", 2, "--json").json()["imbalance_before"] == pytest.approx(1.5)
+    with pytest.raises(InputError, match=":1: the last column is the sum of the others"):
+        read_loads(saved("10,20,30,60\n5,5,50,60\n"))

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import tree_sitter_bash
@@ -12,6 +14,7 @@ from tree_sitter import Language, Node, Parser
 from pangusim.errors import InputError, Problem
 from pangusim.formats.launch.flags import Flags
 from pangusim.formats.launch.launchers import sbatch_options, slurm_variables
+from pangusim.formats.launch.named_models import beside
 from pangusim.formats.launch.shell_words import (
     MAX_VALUE_LENGTH,
     RESERVED,
@@ -23,6 +26,7 @@ from pangusim.formats.launch.shell_words import (
     origins,
     unknown,
 )
+from pangusim.io.files import read_text
 
 MAX_SCRIPT_LENGTH = 2**18
 MAX_STATEMENTS = 20_000
@@ -35,6 +39,9 @@ _ASSIGNMENT = re.compile(r"(\w+)(\[[^\]]*\])?(\+?)=(.*)", re.DOTALL)
 _COUNTER = re.compile(r"\s*([A-Za-z_]\w*)\s*(?:([-+*/%]?)=(?!=)(.*)|(\+|-)[-+]\s*)", re.DOTALL)
 _SILENT = ("echo", "printf", ":", "true", "set", "cd", "mkdir")
 _RUNS_ITS_INPUT = re.compile(r"\b(sbatch|bash|sh|ssh|srun)\b")
+_READ_INTO = re.compile(r"""\bread\b.*-r?d\s*(?:''|"")\s+(?:-r\s+)?(\w+)\s*<<""")
+_CAT = re.compile(r'"?\$\(\s*cat\s*(<<[^\n]*)\n(.*)\n\s*\w+\s*\)"?', re.DOTALL)
+_KEYED = re.compile(r"\[(\w+)\]=(.*)", re.DOTALL)
 _FLAG_START = re.compile(r"(?:^|\s+)(?=--[A-Za-z])")
 
 
@@ -178,12 +185,16 @@ class Script(Expander):
             return
         name, subscript, append, source = found.groups()
         old = self.variables.get(name, ()) if append else ()
+        if subscript and re.fullmatch(r"[A-Za-z_]\w*", key := self.string(subscript[1:-1])) and not append:
+            self.variables[f"{name}[{key}]"] = (self.string(source),)
         if subscript:
             values = (*self.variables.get(name, ()), unknown(text))
         elif source.startswith("("):
             values = (*old, *self.words(source[1:-1]))
+            self.variables |= {f"{name}[{item[1]}]": (item[2],) for item in map(_KEYED.fullmatch, values) if item}
         else:
-            values = ("".join(old[:1]) + self.string(source), *old[1:])
+            cat = _CAT.fullmatch(source)
+            values = ("".join(old[:1]) + (self._here_text(*cat.groups()) if cat else self.string(source)), *old[1:])
         if sum(map(len, values)) + len(values) > MAX_VALUE_LENGTH:
             raise OverflowError(f"{name} grows past the limit of {MAX_VALUE_LENGTH:,} characters")
         self.variables[name] = tuple(value if "--" in value else named(value, name) for value in values)
@@ -214,6 +225,8 @@ class Script(Expander):
             self._count(" ".join(words[1:]))
         elif name == "read":
             self.variables |= {word: (unknown(f"read {word}"),) for word in words[1:]}
+        elif name in ("source", ".") and words[1:]:
+            self._source(words[1], line)
         elif name == "eval":
             self._nested(" ".join(words[1:]), line)
         elif name == "sbatch" and (job := Flags.parse(words).flags.get("wrap")):
@@ -230,13 +243,28 @@ class Script(Expander):
     def _record(self, line: int, words: list[str]) -> None:
         self.commands.append(Command(line, words, {name: "".join(value[:1]) for name, value in self.variables.items()}))
 
+    def _source(self, word: str, line: int) -> None:
+        """Follow a sourced file that lies in the script's folder or below it. Others only set up the environment."""
+        name = known_part(word).lstrip("/") if origins(word) else word  # such as $(dirname $0)/sizes.sh
+        path = beside(self.name, name)
+        if path and path.resolve().is_relative_to(Path(self.name).parent.resolve()):
+            first = len(self.commands)
+            with suppress(_Return):
+                self._run(_parse(RESERVED.sub("", read_text(path, MAX_SCRIPT_LENGTH * 4)), str(path)))
+            self.commands[first:] = [found._replace(line=line) for found in self.commands[first:]]
+
+    def _here_text(self, head: str, body: str) -> str:
+        """A here-document's text. It is expanded unless its first line, `head`, quotes the delimiter."""
+        return body if re.search(r"""<<-?\s*['"\\]""", head) else self.here_document(body)
+
     def _here_document(self, statement: str) -> None:
-        """A command with a here-document, which counts if it is a script: one that is run, or saved to be run."""
+        """A command with a here-document, which counts if it is read into a variable or is a script."""
         head, _, rest = statement.replace("\\\n", "").partition("\n")
         body, line = rest.rpartition("\n")[0], self._line
-        if _RUNS_ITS_INPUT.search(head) or body.lstrip().startswith(("#!", "#SBATCH")):
-            literal = re.search(r"""<<-?\s*['"\\]""", head)
-            self._submit(body if literal else self.here_document(body), self.words(head.partition("<<")[0]), line)
+        if variable := _READ_INTO.search(head):
+            self.variables[variable[1]] = (self._here_text(head, body).strip(),)
+        elif _RUNS_ITS_INPUT.search(head) or body.lstrip().startswith(("#!", "#SBATCH")):
+            self._submit(self._here_text(head, body), self.words(head.partition("<<")[0]), line)
 
     def _submit(self, script: str, command: Sequence[str], line: int) -> None:
         """Follow a script that `command` is given. It runs in a shell of its own, and may be a Slurm job."""

@@ -15,7 +15,8 @@ MAX_EXPANDED = 2**22  # characters, over a whole script
 MAX_ARITHMETIC = 2**63
 
 Variables = dict[str, tuple[str, ...]]
-"""Every variable is an array, as in bash; a plain one has one element."""
+"""Every variable is an array, as in bash; a plain one has one element. An entry of an associative array is a variable
+of its own, called `NAME[KEY]`."""
 
 _UNKNOWN, _UNSET, _END = "\ue000", "\ue001", "\ue002"
 _MARKER = re.compile(f"[{_UNKNOWN}{_UNSET}]([0-9a-f]*){_END}")
@@ -228,6 +229,8 @@ class Expander:
         return unknown(text[start:end]), end
 
     def _lookup(self, name: str, subscript: str | None) -> tuple[str, ...] | None:
+        if subscript and (keyed := self.variables.get(f"{name}[{self.string(subscript)}]")):
+            return keyed
         values = self.variables.get(name)
         if values is None or name in "@*" or subscript in ("@", "*"):
             return values

@@ -12,7 +12,7 @@ import pandas as pd
 from pangusim.arrays import Floats
 from pangusim.errors import InputError, Problem
 from pangusim.io.files import open_input
-from pangusim.io.tables import MAX_TABLE_BYTES, column_name
+from pangusim.io.tables import MAX_TABLE_BYTES, column_name, is_summary_label
 from pangusim.measurements.profiler.communication import collective_and_group
 from pangusim.measurements.profiler.records import Kernel, KernelTotal, RankProfile, StepTimes, Traffic
 from pangusim.measurements.profiler.shapes import kind_of, product_of
@@ -38,6 +38,14 @@ _ABSENT = "N/A"
 _MAX_HEADER_BYTES = 2**16
 
 
+def _is_edited(texts: pd.DataFrame) -> bool:
+    """Whether the text columns end in a row of totals, or show a quotation mark that has swallowed the next rows."""
+    last_rows = ([str(cell) for cell in row if cell != ""] for row in texts.tail().itertuples(index=False))
+    if any(len(cells) == 1 and is_summary_label(cells[0]) for cells in last_rows):
+        return True
+    return any("\n" in str(text) for name in texts for text in texts[name].cat.categories)
+
+
 def _as_written(path: Path) -> pd.DataFrame | None:
     """The table through pandas' fast parser, or None if it is not as the profiler writes it."""
     with open_input(path) as file:
@@ -47,6 +55,7 @@ def _as_written(path: Path) -> pd.DataFrame | None:
         }
         if "duration_us" not in names.values() or len(set(names.values())) < len(names):
             return None
+        names.setdefault(0, "first")
         try:
             frame = pd.read_csv(
                 file,
@@ -59,6 +68,8 @@ def _as_written(path: Path) -> pd.DataFrame | None:
             ).rename(columns=names)
         except ValueError:
             return None
+    if _is_edited(frame.drop(columns=list(_TIMES), errors="ignore")):
+        return None
     times_us = frame[[name for name in _TIMES if name in frame]]
     return None if ((times_us < 0) | (times_us >= MAX_AMOUNT)).any(axis=None) else frame
 

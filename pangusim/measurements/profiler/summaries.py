@@ -29,11 +29,12 @@ def needed_column(table: Table, *names: str) -> int:
 
 
 def amount(table: Table, row: Row, column: int) -> float:
-    """A time or a count in a cell. Raises InputError if it is negative or not a number."""
+    """A count, or a time in microseconds, in a cell. Raises InputError if it is negative or not a number."""
     # The profiler finds some times by subtraction, which can leave a rounding error below zero.
     if not -1 < (value := table.number(row, column)) < MAX_AMOUNT:
         raise InputError(table.problem(row, f"{value:g} is not a possible time or count", _AGAIN, column))
-    return max(value, 0.0)
+    unit_s = table.seconds_in_unit(column)
+    return max(value, 0.0) * (unit_s * 1e6 if unit_s else 1)
 
 
 def _step_times(table: Table, rows: list[Row]) -> StepTimes:

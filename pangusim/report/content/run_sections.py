@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from pangusim.capacity.risk import MAX_WAITING_SHARE, waiting_share
 from pangusim.capacity.run_estimate import RunEstimate, format_days
 from pangusim.cost.counts import count_model
 from pangusim.io.units import format_amount
@@ -59,16 +60,27 @@ def chance(run: RunEstimate) -> str:
     return f"The chance of ending in time is {shown}."
 
 
+def _spares(run: RunEstimate) -> str:
+    """Give the spares with their reason, and the cost."""
+    waits = f"the job would wait for repairs for {waiting_share(run.nodes_in_repair, 0):.1%} of the time"
+    if not run.spare_devices:
+        paid = f" The run costs {amount(run.cost)}." if run.cost else ""
+        return f"No spare node is counted, because {waits}, which is under {MAX_WAITING_SHARE:.0%}.{paid}"
+    paid = f" With them the run costs {amount(run.cost)}." if run.cost else ""
+    return (
+        f"Keep {run.spare_devices:,} spare devices ({run.spare_devices / run.devices:.1%} more): with none, {waits}, "
+        f"and the days allow for under {MAX_WAITING_SHARE:.0%}.{paid}"
+    )
+
+
 def failures(run: RunEstimate) -> str:
     """Give the goodput, the failures to expect and the spares."""
     if (interval_s := run.main_phase.goodput.interval_s) is None:
         return "Failures and checkpoints are not counted."
     expected = f"about {run.failures:,.0f} failures" if run.failures >= 1.5 else "under two failures"
-    spares = f" Keep {run.spare_devices:,} spare devices" if run.spare_devices else ""
-    paid = f"; with them the run costs {amount(run.cost)}." if run.cost else "."
     return (
         f"Goodput is {run.goodput:.1%}, with {expected} expected "
-        f"and a checkpoint every {max(interval_s / 60, 1):,.0f} min.{spares and spares + paid}"
+        f"and a checkpoint every {max(interval_s / 60, 1):,.0f} min. {_spares(run)}"
     )
 
 
