@@ -14,7 +14,10 @@ from pangusim.spec.hardware import Hardware
 from pangusim.spec.model import Model
 from pangusim.spec.scenario import Job
 
-PYTHON = "Estimate Infeasible InputError Scenario best_plans estimate load_scenario"
+PYTHON = """Estimate Infeasible InputError Scenario best_plans estimate load_scenario Cancelled Plan Problem Result
+    write_trace search_plans search_architectures open_search fit_loss_laws what_if plan_capacity compare_clusters
+    estimate_serving diagnose_run describe_model describe_hardware import_scenario export_launch place_experts
+    simulate_fabric validate calibrate"""
 FLAGS = {
     "estimate": "set trace report",
     "plan": "set top replan report",
@@ -29,20 +32,23 @@ FLAGS = {
     "experts": "devices spare-slots groups nodes plot window-steps threshold move-cost",
     "fabric": "set plot",
     "validate": "plot report",
+    "serving": "set report",
+    "compare": "tokens budget deadline",
+    "diagnose": "set report",
     "calibrate": "hardware out ranks collective set",
 }
 SCENARIO_KEYS = {
-    "cluster": "hardware devices",
+    "cluster": "hardware devices price memory_margin",
     "cluster.scale": """compute memory_capacity memory_bandwidth scale_up_bandwidth scale_out_bandwidth
         host_bandwidth""",
-    "cluster.network": "oversubscription load_balancing qps scheduler",
-    "training": "seq_len global_batch precision",
+    "cluster.network": "oversubscription load_balancing qps scheduler leaf_devices",
+    "training": "seq_len global_batch precision document_len optimizer phases",
     "plan": """tp pp vpp cp ulysses ep etp micro_batch schedule layout sequence_parallel zero dispatcher
         recompute recompute_layers swap swap_layers overlap placement""",
     "routing": "skew loads drift seed capacity_factor",
     "routing.rebalance": "interval_steps window_steps threshold spare_slots",
     "software": """framework host flash_attention grouped_gemm fused_permute grad_bytes moment_bytes
-        reuse_fp32_param""",
+        reuse_fp32_param master_bytes""",
 }
 MODEL_KEYS = """num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads
     head_dim vocab_size tie_word_embeddings gated_mlp qk_norm sandwich_norm sliding_window q_lora_rank
@@ -91,6 +97,8 @@ def words_in(page):
 
 def test_python_names():
     assert not missing(PYTHON, pangusim.__all__)
+    assert [name for name in pangusim.__all__ if getattr(pangusim, name).__name__ != name] == []
+    assert not missing(PYTHON, words_in("api.md"))
     for function, names in [("load_scenario", "source changes"), ("best_plans", "scenario top")]:
         assert list(inspect.signature(getattr(pangusim, function)).parameters)[:2] == names.split()
     assert not missing("to_dict too_close_to plan", dir(pangusim.Estimate))
@@ -134,3 +142,17 @@ def test_the_docs_name_every_key():
     assert not missing(" ".join(fields), words_in("hardware.md"))
     assert not missing(" ".join(SCENARIO_KEYS.values()), words_in("scenario.md") + words_in("experts.md"))
     assert not missing(" ".join(ESTIMATE_KEYS.values()), words_in("api.md"))
+
+
+def test_links_between_pages_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("reports/**/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
