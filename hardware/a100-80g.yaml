@@ -11,7 +11,7 @@ chip:
   power_w: {value: 810 W, kind: datasheet, source: "6.5 kW a DGX A100; second-hand"}
 
 kernels:
-  gemm_efficiency: {value: 0.851, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  gemm_efficiency: {value: 0.852, kind: fitted, source: "GPU kernel timings, then published training runs"}
   attention_efficiency: {value: 0.767, kind: measured, source: "A100 forward timings in MooreThreads/SimuMax 4dcaae51"}
   attention_backward_efficiency: {value: 0.6, kind: measured, source: "A100 backward timings in MooreThreads/SimuMax 4dcaae51"}
 

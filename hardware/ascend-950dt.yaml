@@ -12,11 +12,11 @@ chip:
   power_w: {value: 1200 W, kind: assumed, source: "no figure was found"}
 
 kernels:
-  key_gather_efficiency: {value: 0.536, kind: fitted, source: "published training runs"}
-  gemm_efficiency: {value: 0.922, kind: fitted, source: "GEMM timings in deepseek-ai/DeepGEMM-Ascend 0937b5f2, then published training runs"}
+  key_gather_efficiency: {value: 0.538, kind: fitted, source: "published training runs"}
+  gemm_efficiency: {value: 0.916, kind: fitted, source: "GEMM timings in deepseek-ai/DeepGEMM-Ascend 0937b5f2, then published training runs"}
   fp8_efficiency: {value: 0.95, kind: measured, source: "95 to 100% in deepseek-ai/DeepGEMM-Ascend 0937b5f2; over 1.8 times BF16 in cann-recipes-train ac583bfe"}
-  vector_efficiency: {value: 0.512, kind: fitted, source: "published profiles and training runs"}
-  attention_backward_efficiency: {value: 0.618, kind: fitted, source: "published profiles and training runs"}
+  vector_efficiency: {value: 0.511, kind: fitted, source: "published profiles and training runs"}
+  attention_backward_efficiency: {value: 0.619, kind: fitted, source: "published profiles and training runs"}
 
 scale_up:
   topology: {value: switch, kind: datasheet, source: "Atlas 850e, in cann-recipes-train 956ea346"}

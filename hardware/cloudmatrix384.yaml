@@ -13,7 +13,7 @@ scale_up:
   devices_per_node: {value: 16, kind: datasheet, source: "8 cards of 2 dies; arXiv 2506.12708, through public quotations"}
   domain_devices: {value: 768, kind: datasheet, source: "48 nodes; arXiv 2506.12708, through public quotations"}
   bandwidth: {value: 196 GB/s, kind: datasheet, source: "392 GB/s a card; arXiv 2506.12708, through public quotations"}
-  efficiency: {value: 0.897, kind: fitted, source: "HCCL timings in hudingyi688/aiconfigurator-npu c6a138db, then published training runs"}
+  efficiency: {value: 0.898, kind: fitted, source: "HCCL timings in hudingyi688/aiconfigurator-npu c6a138db, then published training runs"}
   all_to_all_efficiency: {value: 0.653, kind: fitted, source: "HCCL and DeepEP timings, then published training runs"}
   dies_per_card: {value: 2, kind: datasheet, source: "arXiv 2506.12708, through public quotations"}
   die_bandwidth: {value: 270 GB/s, kind: datasheet, source: "arXiv 2506.12708, through public quotations"}
@@ -31,4 +31,4 @@ stack:
   dispatchers: {value: [alltoall, allgather, hierarchical, deepep], kind: datasheet, source: "sgl-project/sgl-kernel-npu f425bdf1 has DeepEP kernels for A3"}
 
 kernels:
-  gemm_efficiency: {value: 0.692, kind: fitted, source: "published training runs; INT8 GEMMs reach 77 to 83% (arXiv 2506.12708, through public quotations)"}
+  gemm_efficiency: {value: 0.672, kind: fitted, source: "published training runs; INT8 GEMMs reach 77 to 83% (arXiv 2506.12708, through public quotations)"}

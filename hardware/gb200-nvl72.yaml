@@ -18,4 +18,4 @@ scale_up:
 host:
   bandwidth: {value: 180 GB/s, kind: assumed, source: "80% of half a 450 GB/s C2C link"}
   memory_bytes: {value: 768 GB, kind: assumed, source: "80% of two 480 GB Grace CPUs"}
-  launch_s: {value: 65 us, kind: fitted, source: "published training runs"}
+  launch_s: {value: 65.2 us, kind: fitted, source: "published training runs"}

@@ -13,4 +13,4 @@ kernels:
 
 scale_up:
   bandwidth: {value: 900 GB/s, kind: datasheet, source: "NVIDIA/dgxc-benchmarking 841f546"}
-  efficiency: {value: 0.473, kind: fitted, source: "nccl-tests timings, then published training runs"}
+  efficiency: {value: 0.474, kind: fitted, source: "nccl-tests timings, then published training runs"}

@@ -18,7 +18,7 @@ scale_out:
   buffer_bytes: {value: 1 MB, kind: assumed, source: "a few bandwidth-delay products a port"}
 
 stack:
-  straggler_spread: {value: 0.0126, kind: fitted, source: "published training runs"}
-  typical_skew: {value: 0.0592, kind: fitted, source: "published runs with forced and with real routing"}
+  straggler_spread: {value: 0.0128, kind: fitted, source: "published training runs"}
+  typical_skew: {value: 0.0599, kind: fitted, source: "published runs with forced and with real routing"}
   fragmentation: {value: 0.12, kind: assumed, source: "of activations and buffers; reserved memory is 3 to 9% over all allocated in 43 B200 runs that are mostly weights and state (MooreThreads/SimuMax 4dcaae51)"}
   rank_jitter: {value: 0.01, kind: assumed, source: "about the spread of the nodes that straggler_spread fits"}

@@ -13,9 +13,9 @@ chip:
 kernels:
   gemm_efficiency: {value: 0.834, kind: fitted, source: "GPU kernel timings, then published training runs"}
   attention_efficiency: {value: 0.588, kind: measured, source: "forward timings in ai-dynamo/aiconfigurator 095f58a5"}
-  attention_backward_efficiency: {value: 0.652, kind: fitted, source: "GPU kernel timings, then published training runs"}
-  plain_attention_efficiency: {value: 0.402, kind: fitted, source: "published training runs"}
+  attention_backward_efficiency: {value: 0.653, kind: fitted, source: "GPU kernel timings, then published training runs"}
+  plain_attention_efficiency: {value: 0.401, kind: fitted, source: "published training runs"}
 
 scale_up:
   bandwidth: {value: 450 GB/s, kind: datasheet, source: "stas00/ml-engineering 744d01e1"}
-  efficiency: {value: 0.652, kind: fitted, source: "nccl-tests timings, then published training runs"}
+  efficiency: {value: 0.651, kind: fitted, source: "nccl-tests timings, then published training runs"}

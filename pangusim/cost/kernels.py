@@ -87,7 +87,7 @@ def gemm_cost(work: Gemm, hardware: Hardware, software: Software, precision: str
             eight_bit=work.eight_bit,
             result_bytes=result_bytes,
             restarts=work.has_weights,
-            of_experts=work.of_experts and not work.looped,
+            of_experts=work.of_experts,
         )
 
     forward, input_grad = run(rows, outputs, inputs), run(rows, inputs, outputs)

@@ -90,7 +90,7 @@ class Kernels(Spec):
     scan_efficiency: Efficiency = 1.0
     """The memory rate of the scan of linear attention or Mamba, over that of an elementwise kernel."""
     grouped_gemm_efficiency: Efficiency = 1.0
-    """The efficiency of the experts' grouped GEMM over that of a dense one."""
+    """The efficiency of the experts' GEMMs, grouped or looped, over that of a dense one. Their rows are uneven."""
     unfused_vector_factor: Factor = 1.0
     """The time of vector work with the casts and copies of eager code, over its time under `software.fused_vector`."""
     plain_attention_efficiency: Efficiency = 1.0

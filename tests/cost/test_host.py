@@ -68,6 +68,11 @@ def test_looped_experts_launch_kernels_for_each_expert():
     assert launches(2, False) - launches(4, False) >= 6 * (8 - 4)  # two GEMMs in each of three passes
 
 
+def test_looped_experts_are_no_faster_on_the_device_than_grouped_ones():
+    grouped, looped = (causes_s({"software.grouped_gemm": on})["experts"] for on in (True, False))
+    assert looped >= grouped
+
+
 def test_vector_fusion_is_a_lever_of_its_own():
     eager, fused = causes_s(), causes_s({"software.fused_vector": True})
     assert fused["vector"] < eager["vector"]
