@@ -48,4 +48,3 @@ stack:
   contention: {value: 0.0854, kind: fitted, source: "published training runs"}
   runtime_bytes: {value: 1 GiB, kind: assumed, source: "the CUDA context; recalled, unverified"}
   communicator_bytes: {value: 200 MB, kind: assumed, source: "NCCL buffers; recalled, unverified"}
-  fragmentation: {value: 0.1, kind: assumed, source: "of activations and buffers; with 0.12, DeepSeek-V3's own run would not have fitted"}
