@@ -92,7 +92,6 @@ class Field:
 class Group:
     """The fields of one section of a scenario."""
 
-    name: str
     title: str
     common: list[Field]
     others: list[Field]
@@ -141,7 +140,6 @@ def groups() -> list[Group]:
     """The form's sections, in order."""
     return [
         Group(
-            name,
             title,
             [field for field in fields().values() if field.section == name and field.key in _COMMON],
             [field for field in fields().values() if field.section == name and field.key not in _COMMON],

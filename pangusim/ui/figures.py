@@ -136,7 +136,7 @@ MEASURES = {
         "Serving 1M tokens", lambda f: f.serving.cost_per_million_tokens if f.serving else None, _three_figures
     ),
     "device_s_per_request": Measure(
-        "Device-s a request", lambda f: f.serving.device_s_per_request if f.serving else None, _three_figures
+        "Serving (device-s)", lambda f: f.serving.device_s_per_request if f.serving else None, _three_figures
     ),
 }
 """The measures, under their keys in the JSON of `estimate`, `capacity` and `serving`."""

@@ -41,8 +41,11 @@ def _headlines(figures: Figures) -> Iterator[tuple[str, str]]:
     if serving is None:
         yield "device_s_per_request", "no deployment: see Serving"
     else:
-        name = "cost_per_million_tokens" if serving.cost_per_million_tokens else "device_s_per_request"
-        yield name, f"serving {serving.tokens_per_s_per_device:,.0f} tokens/s a device"
+        rate = f"at {serving.tokens_per_s_per_device:,.0f} tokens/s a device"
+        if serving.cost_per_million_tokens:
+            yield "cost_per_million_tokens", rate
+        else:
+            yield "device_s_per_request", f"a request, {rate}"
 
 
 def _timeline_data(chart: Timeline) -> dict[str, object]:

@@ -10,6 +10,7 @@ import pangusim
 from pangusim.errors import InputError, Problem
 from pangusim.io.documents import read_document
 from pangusim.io.files import read_text, shipped
+from pangusim.search.folder import MANIFEST
 from pangusim.spec.model_sources import CONFIG_FILE, load_model, preset_names
 from pangusim.spec.profiles import load_profile, profile_names
 from pangusim.spec.scenario import Scenario
@@ -21,6 +22,8 @@ from pangusim.ui.values import Values, edited, model_values, values_of
 EXAMPLE_RUN = "pangu-ultra-moe-6k"
 EXAMPLE_EXTRAS = {TOKENS: "13T", "cluster.price": "1"}
 """What the example adds to its published run, so that it shows days and a cost."""
+ROUND_TOKENS = "1T"
+"""The tokens to train that the page starts with, for a scenario that does not give them."""
 _DOCUMENT_SUFFIXES = (".yaml", ".yml", ".json")
 _LOADS_SUFFIXES = (".csv", ".tsv", ".npy", ".npz")
 _KINDS = {
@@ -125,12 +128,13 @@ def start(source: Path | None, uploads: Path) -> tuple[Files, Answer]:
     example = published(Call(Request(options={"id": EXAMPLE_RUN}), files))["values"] | EXAMPLE_EXTRAS
     if source is None:
         return files, {"values": example, "notes": []}
-    search = None
-    if source.is_dir() and (not (source / CONFIG_FILE).exists() or (source / "search.json").exists()):
+    search, tokens = None, ROUND_TOKENS
+    if source.is_dir() and (not (source / CONFIG_FILE).exists() or (source / MANIFEST).exists()):
         search, best = source, pangusim.open_search(source).to_dict()["recommended"]
         if not (best and best["scenario"]):
             return Files(uploads, search=search), {"values": example, "notes": []}
         scenario = pangusim.load_scenario(best["scenario"])
+        tokens = f"{best['tokens']:.6g}" if best.get("tokens") else tokens
     elif (kind := "model" if source.is_dir() else _kind(source)) == "scenario":
         scenario = pangusim.load_scenario(source)
     else:
@@ -139,6 +143,6 @@ def start(source: Path | None, uploads: Path) -> tuple[Files, Answer]:
         named = {source.name: source} if kind in ("profile", "loads") else {}
         files = Files(uploads, named, tuple({constant.file for constant in inherited}))
         values, notes = _opened(source, kind, Call(Request(values=example), files))
-        return files, {"values": {TOKENS: example[TOKENS]} | values, "notes": notes}
+        return files, {"values": {TOKENS: ROUND_TOKENS} | values, "notes": notes}
     files = _files_of(scenario.to_dict(), uploads, search)
-    return files, {"values": {TOKENS: example[TOKENS]} | values_of(scenario, files), "notes": []}
+    return files, {"values": {TOKENS: tokens} | values_of(scenario, files), "notes": []}

@@ -9,7 +9,7 @@ from typing import Any
 from pangusim.errors import Cancelled, Infeasible, InputError, Problem
 from pangusim.ui.call import Answer, Call
 
-LIVE_LIMIT_S = 20.0
+LIVE_LIMIT_S = 30.0
 BACKGROUND_LIMIT_S = 3600.0
 
 

@@ -20,7 +20,7 @@ from pangusim.ui.call import Answer, Call
 from pangusim.ui.tasks import Task, answer, refusal
 
 POLL_S = 0.1
-GRACE_S = 2.0
+GRACE_S = 5.0
 """How long a cancelled task has to stop by itself, which keeps its worker's caches, before the worker is ended."""
 PATIENCE_S = 0.4
 """How long a request waits for a busy worker before another is started."""

@@ -77,7 +77,14 @@ def test_figures_and_downloads_equal_the_command_line(open_tab, small, cli, tmp_
     for name, printed in (names | {"cost_per_million_tokens": serving}).items():
         assert figure(page, name) == pytest.approx(printed[name], rel=1e-12), name
     assert page.locator('[data-measure="mfu"] .value').inner_text() == f"{step['mfu']:.1%}"
-    assert page.locator("#charts .chart .point").count() > 10
+    peaks = [f"{stage['peak_memory_gib']:.0f}" for stage in step["stages"]]
+    assert page.locator(".bar-columns b").all_inner_texts() == peaks
+    bubble = page.locator(".bar-rows li", has_text="Pipeline bubble").locator("b").inner_text()
+    assert bubble == f"{step['breakdown_s']['bubble'] / step['step_time_s']:.1%}"
+    page.locator("canvas").hover(position={"x": 28, "y": 5})
+    page.wait_for_selector("canvas[width]")
+    page.locator("canvas").hover(position={"x": 29, "y": 5})
+    assert "Rank 0" in (readout := page.locator("#timeline .controls span").inner_text()) and "Forward F0" in readout
 
     script = downloaded(page, "MindSpeed launch script", tmp_path)
     assert script.read_text() == cli("export", scenario, "--to=mindspeed").out
@@ -166,6 +173,7 @@ def test_sweep_and_compare_also_at_phone_width(open_tab, small):
     page.get_by_role("button", name="Sweep").first.click()
     page.get_by_role("button", name="Apply: training.global_batch 256").click()
     assert field(page, "training.global_batch").input_value() == "256"
+    page.wait_for_selector("#sweep .point")
     assert page.locator("#sweep .chart").first.locator(".point").count() == 5
     page.get_by_role("button", name="Compare 1").click()
     page.wait_for_selector("#compare table")
@@ -207,6 +215,7 @@ def test_search_folder_is_filtered_and_a_point_loads(open_tab):
     page.get_by_label("Hidden, to").fill("768")
     narrow = trials[trials["hidden_size"] <= 768]
     page.wait_for_selector(f"#front h3 >> text={len(narrow)} of the {len(trials)}")
+    page.wait_for_selector("#front .point")
     page.locator("#front .point").last.click(force=True)
     page.wait_for_selector("#notice >> text=Loaded an architecture")
     assert field(page, "model.hidden_size").input_value() == "768"

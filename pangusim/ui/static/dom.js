@@ -1,7 +1,6 @@
 // Putting answers on the page. HTML comes only from the server's escaping templates; all else is set as text.
 
 const MIN_WIDTH_PX = 100; // a hidden chart has no width, which Plotly refuses
-const TALLEST_BAR_CHART_PX = 330;
 
 export const byId = (id) => document.getElementById(id);
 
@@ -18,17 +17,20 @@ export function problemText({ place, key, message, remedy }) {
   return [[place, key, message].filter(Boolean).join(": "), remedy].filter(Boolean).join("; ");
 }
 
-export const warnings = (problems) => problems.map((one) => element("p", { className: "warning" }, ...prose(problemText(one))));
+const warnings = (problems) => problems.map((one) => element("p", { className: "warning" }, ...prose(problemText(one))));
+
+let plotlyLoaded; // the first view has no Plotly chart, so it does not wait for that large script
 
 // Draw each chart that is in view and whose figure or width has changed.
-export function drawCharts(root = document) {
-  for (const chart of root.querySelectorAll(".chart")) {
+export async function drawCharts() {
+  if (!document.querySelector(".chart")) return;
+  await (plotlyLoaded ??= new Promise((onload) => document.head.append(element("script", { src: "/plotly.js", onload }))));
+  for (const chart of document.querySelectorAll(".chart")) {
     const source = chart.nextElementSibling.textContent, width = chart.clientWidth;
     if (width < MIN_WIDTH_PX || (chart.drawn?.source === source && chart.drawn.width === width)) continue;
     chart.drawn = { source, width };
     const { data, layout } = JSON.parse(source);
     if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false; // a finger scrolls the page
-    if (chart.closest("#charts")) layout.height = Math.min(layout.height, TALLEST_BAR_CHART_PX);
     for (const axis of [layout.xaxis, layout.yaxis]) axis.exponentformat = "B";
     Plotly.react(chart, data, { ...layout, width }, { displayModeBar: false });
   }
@@ -41,23 +43,24 @@ export function fill(htmlById) {
     const charts = [...slot.querySelectorAll(".chart")];
     const unfolded = [...slot.querySelectorAll("details")].map((details) => details.open);
     slot.innerHTML = html;
-    slot.classList.remove("outdated");
     slot.querySelectorAll("details").forEach((details, index) => (details.open = unfolded[index] ?? false));
     for (const chart of slot.querySelectorAll(".chart")) {
       const reused = charts.shift();
       reused?.setAttribute("aria-label", chart.getAttribute("aria-label"));
       if (reused) chart.replaceWith(reused);
     }
-    for (const chart of charts) Plotly.purge(chart);
+    for (const chart of charts) if (chart.drawn) Plotly.purge(chart);
     if (hadFocus) Object.assign(slot, { tabIndex: -1 }).focus({ preventScroll: true });
   }
-  drawCharts();
 }
 
 // Show an answer's content, or else its problems in the element `id`.
-export function show(id, answer) {
-  if (answer?.html) fill(answer.html);
-  else if (answer) byId(id).replaceChildren(...warnings(answer.problems));
+export async function show(id, answer) {
+  if (!answer) return;
+  if (answer.html) fill(answer.html);
+  else byId(id).replaceChildren(...warnings(answer.problems));
+  byId(id).classList.remove("outdated");
+  await drawCharts();
 }
 
 export function notify(notes, problems = []) {

@@ -23,6 +23,11 @@ function showChanges(before) {
   }
 }
 
+// The next result is of another scenario, and is not to be compared with this one.
+export function forgetHeadlines() {
+  for (const tile of tiles()) tile.dataset.previous = "";
+}
+
 function problemLine(problem) {
   const line = element("li", {}), isAtField = fieldKey(problem.key) !== "";
   if (isAtField) {
@@ -38,9 +43,11 @@ function problemLine(problem) {
 }
 
 function showStale(problems) {
-  const heading = hasResult ? "Stale: the results below are from before this edit." : "There is no estimate yet.";
-  const ofPlan = problems.some(({ key }) => key.startsWith("plan.")) ? " Fix the plan, or press “Find the best plan”." : "";
-  byId("stale").replaceChildren(element("b", {}, heading), ofPlan, element("ul", {}, ...problems.map(problemLine)));
+  const heading = hasResult ? "Stale: the results are from before this edit." : "There is no estimate yet.";
+  byId("stale").replaceChildren(element("b", {}, heading), element("ul", {}, ...problems.map(problemLine)));
+  if (problems.some(({ key }) => key.startsWith("plan."))) {
+    byId("stale").prepend(element("button", { type: "button", onclick: () => byId("find-plan").click() }, "Find a plan that works"));
+  }
   if (!hasResult) byId("headlines").replaceChildren();
 }
 
@@ -72,7 +79,7 @@ export async function refreshEstimate() {
   byId("stale").hidden = Boolean(answer.html);
   document.body.classList.toggle("is-stale", !answer.html);
   if (answer.html) {
-    const before = new Map(tiles().map((tile) => [tile.dataset.measure, tile.dataset.value]));
+    const before = new Map(tiles().map((tile) => [tile.dataset.measure, tile.dataset.previous ?? tile.dataset.value]));
     fill(answer.html);
     showChanges(before);
     showValues(answer.in_effect);

@@ -100,7 +100,7 @@ form.addEventListener("input", ({ target }) => {
 });
 form.addEventListener("keydown", (event) => {
   const factor = { ArrowUp: 2, ArrowDown: 0.5 }[event.key], key = event.target.closest(".integer")?.dataset.key;
-  if (!factor || !key || !event.target.matches("input") || !/^\d+$/.test(textInEffect(key))) return;
+  if (!factor || event.repeat || !key || !event.target.matches("input") || !/^\d+$/.test(textInEffect(key))) return;
   event.preventDefault();
   edit(key, String(Math.max(1, Math.floor(textInEffect(key) * factor))));
 });

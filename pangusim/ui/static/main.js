@@ -44,7 +44,10 @@ onChange((before) => {
 
 // What a button does, by the data attribute that it has.
 const actions = {
-  show: showView,
+  show: (view) => {
+    showView(view);
+    if (phone.matches) scrollTo(0, 0);
+  },
   download,
   run: (id) => load("published", { id }),
   trial: (row) => load("trial", { row }),

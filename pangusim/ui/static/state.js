@@ -2,12 +2,11 @@
 
 export const settings = JSON.parse(document.getElementById("settings").textContent);
 const TYPING_MS = 1500; // edits to one field that follow each other this closely are undone together
-const ADDRESS_DELAY_MS = 100; // browsers limit how often an address may change
 
 // `values` has the text of each field by its dotted key, `locked` lists plan keys, and `pins` lists earlier `values`.
 export let state = fromAddress() ?? { values: settings.opening.values, locked: [], pins: [] };
 const past = [], future = [], listeners = [];
-let typing = { key: null, time: 0 }, addressTimer;
+let typing = { key: null, time: 0 };
 
 function fromAddress() {
   const entries = [...new URLSearchParams(location.hash.slice(1))];
@@ -35,11 +34,8 @@ export function same(one, other) {
 function moveTo(next) {
   const before = state;
   state = next;
-  const writeAddress = () => history.replaceState(null, "", address());
-  clearTimeout(addressTimer);
-  if (addressTimer) addressTimer = setTimeout(() => { addressTimer = null; writeAddress(); }, ADDRESS_DELAY_MS);
-  else { writeAddress(); addressTimer = setTimeout(() => { addressTimer = null; }, ADDRESS_DELAY_MS); }
   for (const listener of listeners) listener(before);
+  history.replaceState(null, "", address());
 }
 
 export function onChange(listener) {

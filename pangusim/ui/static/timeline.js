@@ -3,7 +3,7 @@
 const LEFT_PX = 26, AXIS_PX = 22, TICK_SPACING_PX = 90, MAX_HEIGHT_PX = 320, MAX_CANVAS_PX = 16000;
 const root = document.getElementById("timeline"), canvas = root.querySelector("canvas");
 const zoom = root.querySelector("input"), readout = root.querySelector(".controls span");
-let timeline = null, scale = null;
+let timeline = null, scale = null, isInView = false;
 
 // The smallest of 1, 2 and 5 times a power of ten that is at least `least`.
 function roundStep(least) {
@@ -14,7 +14,7 @@ function roundStep(least) {
 export function drawTimeline(latest = timeline) {
   timeline = latest;
   root.hidden = !timeline;
-  if (!timeline || !root.clientWidth) return;
+  if (!timeline || !isInView || !root.clientWidth) return;
   const width = Math.min(Math.floor(root.clientWidth * 2 ** zoom.value), MAX_CANVAS_PX / devicePixelRatio);
   const rowPx = Math.min(Math.max(MAX_HEIGHT_PX / 2 / timeline.rows, 15), 30, MAX_HEIGHT_PX / timeline.rows);
   const height = Math.ceil(rowPx * timeline.rows) + AXIS_PX;
@@ -26,12 +26,10 @@ export function drawTimeline(latest = timeline) {
   pen.scale(devicePixelRatio, devicePixelRatio);
   for (const { colour, spans } of timeline.activities) {
     pen.fillStyle = colour;
-    pen.beginPath();
     for (const [row, start, end] of spans) {
       const length = (end - start) * scale.pxPerS; // a hairline parts passes that are wide enough to show it
-      pen.rect(LEFT_PX + start * scale.pxPerS, row * rowPx, length > 4 ? length - 0.5 : length, rowPx * 0.85);
+      pen.fillRect(LEFT_PX + start * scale.pxPerS, row * rowPx, length > 4 ? length - 0.5 : length, rowPx * 0.85);
     }
-    pen.fill();
   }
   const style = getComputedStyle(readout);
   Object.assign(pen, { fillStyle: style.color, font: `11px ${style.fontFamily}`, textBaseline: "middle" });
@@ -43,9 +41,14 @@ export function drawTimeline(latest = timeline) {
   }
 }
 
+new IntersectionObserver((entries) => {
+  isInView = entries.at(-1).isIntersecting;
+  drawTimeline();
+}).observe(root);
 zoom.addEventListener("input", () => drawTimeline());
 canvas.addEventListener("pointerleave", () => (readout.textContent = ""));
 canvas.addEventListener("pointermove", ({ offsetX, offsetY }) => {
+  if (!scale) return;
   const row = Math.floor(offsetY / scale.rowPx), timeS = (offsetX - LEFT_PX) / scale.pxPerS;
   if (row >= timeline.rows || timeS < 0) return;
   const doing = timeline.activities.flatMap(({ name, spans }) =>

@@ -1,6 +1,7 @@
 // What the user starts with a button: the plan search, sweeps, the comparison, the search's front, and files.
 
 import { byId, element, notify, show } from "./dom.js";
+import { forgetHeadlines } from "./estimate.js";
 import { fields, optionsOf, textInEffect } from "./form.js";
 import { ask, askWithProgress, cancel } from "./server.js";
 import { same, state, update } from "./state.js";
@@ -10,7 +11,9 @@ const optionsIn = (form) => Object.fromEntries(new FormData(form));
 export async function findBestPlan() {
   const { values, locked } = state;
   byId("best-plan").replaceChildren();
-  const answer = await askWithProgress("best-plan", "best-plan", "Searching plans. You can go on editing.");
+  const searching = askWithProgress("best-plan", "best-plan", "Searching plans. You can go on editing.");
+  byId("best-plan-job").scrollIntoView({ block: "nearest" });
+  const answer = await searching;
   const isCurrent = same(values, state.values) && String(locked) === String(state.locked);
   if (answer?.values && isCurrent) update({ values: answer.values });
   show("best-plan", answer);
@@ -64,9 +67,9 @@ export async function refreshComparison() {
 
 export async function refreshFront() {
   const answer = await ask("front", { options: optionsIn(byId("front-filters")) });
-  show("front", answer);
+  await show("front", answer);
   const chart = byId("front").querySelector(".chart");
-  if (!answer?.html || !chart.on) return;
+  if (!answer?.html || !chart?.on) return;
   chart.removeAllListeners("plotly_click");
   chart.on("plotly_click", ({ points: [point] }) => load("trial", { row: String(answer.rows[point.curveNumber][point.pointNumber]) }));
 }
@@ -77,7 +80,10 @@ byId("front-filters").addEventListener("submit", (event) => event.preventDefault
 // Move to the scenario in an answer. The tokens to train are not a part of one, so they stay.
 function adopt(answer) {
   if (!answer) return;
-  if (answer.values) update({ values: { tokens: state.values.tokens ?? "", ...answer.values } });
+  if (answer.values) {
+    forgetHeadlines();
+    update({ values: { tokens: state.values.tokens ?? "", ...answer.values } });
+  }
   notify(answer.notes ?? [], answer.problems);
 }
 
