@@ -23,6 +23,7 @@ from pangusim.io.documents import to_yaml
 from pangusim.planner.search import PlanSearch, search_plans
 from pangusim.report.content import summaries
 
+REASONS_SHOWN = 5  # for rejecting plans; the JSON and the report have them all
 ONE_TABLE_WIDTH = 130  # on a narrower terminal, the figures and the plans get a table each
 
 
@@ -50,15 +51,20 @@ def _print_plans(search: PlanSearch) -> None:
         print_table(header, rows, text_columns=(0, 6, 7))
 
 
+def _print_coverage(search: PlanSearch) -> None:
+    say(summaries.coverage(search.considered, search.timed))
+    print_table(["plan key", "values covered"], search.space.items(), text_columns=(0, 1))
+    rejected = list(search.rejected.items())
+    if len(rejected) > REASONS_SHOWN + 1:
+        rejected[REASONS_SHOWN:] = [("other reasons", sum(count for _, count in rejected[REASONS_SHOWN:]))]
+    if rejected:
+        print()
+        print_table(["plans", "rejected because"], [(f"{count:,}", why) for why, count in rejected], (1,))
+
+
 def _print(search: PlanSearch) -> None:
     best, launchable = search.best, search.launchable
     say(summaries.job(best.scenario))
-    print()
-    say(summaries.coverage(search.considered, search.timed))
-    print_table(["plan key", "values covered"], search.space.items(), text_columns=(0, 1))
-    if search.rejected:
-        print()
-        print_table(["plans", "rejected because"], [(f"{n:,}", why) for why, n in search.rejected.items()], (1,))
     print()
     _print_plans(search)
     print()
@@ -66,13 +72,15 @@ def _print(search: PlanSearch) -> None:
         f"Plan 1 is the fastest. {summaries.how_fast(best)} {summaries.how_sure(best)}",
         *(summaries.why_faster(best, runner_up, "plan 2") for runner_up in search.plans[1:2]),
         summaries.ties(search.plans),
+        summaries.unchecked_lead(search.checked),
         best.bottleneck,
         summaries.launching(best, launchable),
         summaries.any_framework_gain(search.any_framework),
-        summaries.unchecked_lead(search.checked),
     )
     if launchable and launchable is not best:
         say(f"`--set software.framework={best.scenario.hardware.stack.framework}` gives that plan in full.")
+    print()
+    _print_coverage(search)
     name = "Plan 1" if search.recommended is best else "The checked plan"
     print(f"\n# {name}, to paste into the scenario")
     print(to_yaml({"plan": search.recommended.plan.model_dump(mode="json")}), end="")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from pangusim.spec.scenario import Scenario
 from pangusim.step.estimate import estimate
 from pangusim.step.result import Estimate
 
+FIRST_SHARDINGS = 16  # a valid plan is usually found among these, which is much quicker than among all
 ROUNDING = 1 + 1e-12  # an estimate adds up the same bytes as the search, in another order
 
 
@@ -77,11 +79,12 @@ def has_valid_plan(space: PlanSpace) -> bool:
     flags = space.policy_flags(space.recomputes, space.swaps, later_axes=2)
     policies = PlanView(space.scenario, zero=np.reshape(space.zeros, (-1, 1)), **flags)
     shape = len(space.optimizer_swaps), len(space.recomputes), len(space.swaps), len(space.zeros)  # then [sharding]
-    for pp in space.pps:
+    for most, pp in product((FIRST_SHARDINGS, None), space.pps):
         meshes = PlanView(space.scenario, pp=pp, **space.shardings)
         valid = passes_rules(mesh_rules, meshes, np.ones(len(meshes.tp), dtype=int), Counter())
-        shardings = {key: column[valid] for key, column in space.shardings.items()}
-        for pipeline in space.pipelines(pp) if valid.any() else ():
+        rows = np.flatnonzero(valid)[:most]
+        shardings = {key: column[rows] for key, column in space.shardings.items()}
+        for pipeline in space.pipelines(pp) if len(rows) else ():
             view = replace(policies, **shardings, **space.plan_keys(pipeline))
             allowed = np.tile(space.suits_ep(pipeline, view.ep), (*shape, 1))
             for rule in other_rules:

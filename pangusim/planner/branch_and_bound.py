@@ -47,7 +47,8 @@ POLICY_BATCH_SPAN = 1.04  # the same for branching on the memory policy
 POLICY_BATCH_SIZE = 24  # configs
 LOOKAHEAD_NODES = 24  # the policies of configs in this many waiting nodes are priced ahead of need
 LOOKAHEAD_CONFIGS = 128
-LOOSE_BATCHES = 32  # after this many policy batches memory is evidently tight, and is checked first
+LOOSE_BATCHES = 96  # after this many policy batches memory is evidently tight, and is checked first
+FRUITLESS_BATCHES = 24  # the same, while no plan has been found
 NEARER_MISS = 1.05  # a config that cannot fit goes on only if it may beat the nearest miss by this factor
 
 
@@ -225,7 +226,7 @@ class BranchAndBound:
         """Give the most promising configs each memory policy, and keep the plans that may win and may fit."""
         self._policy_batches += 1
         pairs = pairs.below(self._threshold_s)
-        if self._policy_batches > LOOSE_BATCHES:
+        if self._policy_batches > (LOOSE_BATCHES if self._best else FRUITLESS_BATCHES):
             pairs = self._that_may_fit(pairs)
             if not pairs.instances:
                 return

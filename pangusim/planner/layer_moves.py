@@ -18,7 +18,6 @@ from pangusim.step.timer import StepTimer, Timeline
 Layout = tuple[str, ...]
 
 MAX_SOURCES = 16  # a layer may leave only this many stages: those that weigh most on the critical path
-MIN_GAIN = 1e-4  # of the step time; a move that is predicted to gain less is not tried
 CROWDING_WEIGHT = 1e-3  # small, so that how full a stage is decides only between moves that otherwise tie
 EXTRA_FIRST_LAYERS, EXTRA_LAST_LAYERS = (0, 1, 2), (0, 1, -1)
 
@@ -77,8 +76,11 @@ class LayerMoves:
         self._slopes_s.append(slopes_s)
         self._offsets_s.append(timeline.step_time_s - float(slopes_s @ stage_sizes(stages)))
 
-    def faster_layouts(self, stages: Layout, step_time_s: float) -> Iterator[Layout]:
-        """Yield the layouts one move away in which every known path is shorter than `step_time_s`, best first."""
+    def faster_layouts(self, stages: Layout, step_time_s: float, below_s: float) -> Iterator[Layout]:
+        """Yield the layouts one move away in which every known path is shorter than `below_s`, best first.
+
+        `step_time_s` is the time of `stages`.
+        """
         sizes, slopes_s = stage_sizes(stages), np.array(self._slopes_s)
         paths_s = np.minimum(self._offsets_s + slopes_s @ sizes, step_time_s)  # [path]
         relief_s = np.where(sizes > 0, slopes_s[paths_s.argmax()], 0)  # [stage] off the longest path, for a layer
@@ -89,7 +91,7 @@ class LayerMoves:
         ranked = predicted_s + CROWDING_WEIGHT * relief_s.max() * (crowding - crowding[sources, None])
         for move in np.argsort(ranked, axis=None, kind="stable").tolist():
             source, target = divmod(move, len(sizes))
-            if predicted_s[source, target] >= step_time_s * (1 - MIN_GAIN):
+            if predicted_s[source, target] >= below_s:
                 return
             yield self._moved(stages, sources[source], target)
 

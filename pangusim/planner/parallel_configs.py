@@ -1,10 +1,10 @@
 """Every valid parallel config of a space, with its costs and a lower bound that needs no schedule."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -188,7 +188,7 @@ class ParallelConfigs:
 
         These depend on few keys, so the meshes that agree in those form a state group, which is priced once.
         """
-        shard, space = self._shard, self.space
+        shard = self._shard
         moved_experts = np.where(shard.placement == "dynamic", 1 + shard.load.moved_share, 0)
         sharding_group = group_numbers(shard.tp, shard.cp > 1, shard.ep, shard.etp, moved_experts)
         self._mesh_state_group = group_numbers(self._mesh_pp, sharding_group[self._mesh_sharding])
@@ -199,37 +199,57 @@ class ParallelConfigs:
         )
         self._limit_bytes = states.limit_bytes
         """[state group]"""
-        settings = list(product(space.optimizer_swaps, space.zeros))
-        by_setting = np.empty((len(fields(StateCosts)), len(self._blocks), len(settings), len(example_mesh)))
-        for setting, (swapped, zero) in enumerate(settings):
-            for field, values in enumerate(vars(states.costs(zero, swapped)).values()):
-                by_setting[field, :, setting] = values
-        self._states = by_setting.reshape(*by_setting.shape[:2], -1)
-        """[field of StateCosts, block, optimizer swap x ZeRO stage x state group] One array is quicker to index."""
-        own = StateCosts(*self._states[..., : self._zero_count * len(self._limit_bytes)])
-        self._fastest_states_s = np.array(
+        self._model_states = states
+        self._states: dict[tuple[int, int], StateCosts] = {}
+        """The costs under each optimizer-swap index and ZeRO index that has been needed, as [block, state group]."""
+        self._stacked: dict[int, Floats] = {}
+        fastest = [self._states_under(FASTEST, index) for index in range(self._zero_count)]
+        self._fastest_states_s = np.concatenate(
             [
-                own.update_s + own.placement_s + own.tied_s,
-                own.gather_s,
-                own.reduce_s,
-                own.forward_traffic_s,
-                own.backward_traffic_s,
-                own.unpack_s,
-                own.pack_s,
-            ]
+                [
+                    s.update_s + s.placement_s + s.tied_s,
+                    s.gather_s,
+                    s.reduce_s,
+                    s.forward_traffic_s,
+                    s.backward_traffic_s,
+                    s.unpack_s,
+                    s.pack_s,
+                ]
+                for s in fastest
+            ],
+            axis=-1,
         )
         """[time, block, ZeRO stage x state group] Only what `fastest_terms_s` reads, which it does for many configs."""
+
+    def _states_under(self, optimizer_swap: int, zero_index: int) -> StateCosts:
+        if (key := (optimizer_swap, zero_index)) not in self._states:
+            zero, swapped = self.space.zeros[zero_index], self.space.optimizer_swaps[optimizer_swap]
+            self._states[key] = self._model_states.costs(zero, swapped)
+        return self._states[key]
 
     def _state_costs(self, configs: Indices, optimizer_swap: int | Indices) -> StateCosts:
         """The model states' costs for some configs. Each field is [block, config]."""
         meshes, zero_index = np.divmod(configs, self._zero_count)
-        setting = optimizer_swap * self._zero_count + zero_index
-        return StateCosts(*self._states.take(setting * len(self._limit_bytes) + self._mesh_state_group[meshes], -1))
+        group_count, setting = len(self._limit_bytes), optimizer_swap * self._zero_count + zero_index
+        distinct, position = np.unique(setting * group_count + self._mesh_state_group[meshes], return_inverse=True)
+        settings, groups = np.divmod(distinct, group_count)
+        parts = [
+            self._stacked_states(each).take(groups[settings == each], -1) for each in dict.fromkeys(settings.tolist())
+        ]
+        return StateCosts(*np.concatenate(parts, axis=-1).take(position, axis=-1))
 
-    def _by_config(self, values: Floats, optimizer_swap: int) -> Floats:
-        """[ZeRO stage, mesh] One optimizer swap's part of `values` [optimizer swap x ZeRO stage x state group]."""
-        by_group = values.reshape(-1, self._zero_count, len(self._limit_bytes))[optimizer_swap]
-        return np.asarray(by_group.take(self._mesh_state_group, axis=-1))
+    def _stacked_states(self, setting: int) -> Floats:
+        """[field of StateCosts, block, state group] for one optimizer swap x ZeRO stage. One array is quicker to index."""
+        if setting not in self._stacked:
+            self._stacked[setting] = np.array(
+                list(vars(self._states_under(*divmod(setting, self._zero_count))).values())
+            )
+        return self._stacked[setting]
+
+    def _by_config(self, figure: Callable[[StateCosts], Floats]) -> Floats:
+        """[ZeRO stage, mesh] A `figure` [state group] of the model states, under the fastest optimizer swap."""
+        by_group = [figure(self._states_under(FASTEST, index)) for index in range(self._zero_count)]
+        return np.asarray(np.take(by_group, self._mesh_state_group, axis=-1))
 
     def _work_bound_s(self) -> Floats:
         """[ZeRO stage, mesh] The whole model's work for one step, shared evenly among the pipeline's ranks.
@@ -238,20 +258,22 @@ class ParallelConfigs:
         which ZeRO's traffic still costs its contention.
         """
         runs = np.array(list(block_counts(self._scenario.model).values()), dtype=float)  # [block]
-        state = StateCosts(*self._states)
         compute_s = (runs @ self._fastest_time_s[True][FWD_BWD_OVERLAP])[self._mesh_sharding]
-        compute_s = compute_s + self._by_config(runs @ (2 * state.unpack_s + state.pack_s), FASTEST)
-        traffic_s = self._by_config(runs @ (state.forward_traffic_s + state.backward_traffic_s), FASTEST)
-        update_s = self._by_config(self._block_copies @ (state.update_s + state.placement_s), FASTEST)
+        compute_s = compute_s + self._by_config(lambda state: runs @ (2 * state.unpack_s + state.pack_s))
+        traffic_s = self._by_config(lambda state: runs @ (state.forward_traffic_s + state.backward_traffic_s))
+        update_s = self._by_config(lambda state: self._block_copies @ (state.update_s + state.placement_s))
         total_s = self._mesh_micro_batches * beside_s(compute_s, traffic_s, self._contention) + update_s
         return np.asarray(total_s * (straggler_factor(self._scenario) / self._mesh_pp))
 
     def _states_too_large(self) -> Bools:
         """[ZeRO stage, mesh] Whether the average rank's model states exceed its memory, under every swap."""
-        state = StateCosts(*self._states)
-        limit_bytes = self._limit_bytes[self._mesh_state_group]
-        limit_bytes = limit_bytes + self._by_config(state.unfragmented_bytes.sum(axis=0), SMALLEST)
-        all_ranks_bytes = self._by_config(self._block_copies @ state.static_bytes, SMALLEST)
+        may_swap = len(self.space.optimizer_swaps) > 1
+        limit_bytes = self._by_config(lambda state: self._limit_bytes + state.unfragmented_bytes.sum(axis=0))
+        all_ranks_bytes = self._by_config(
+            lambda state: (
+                self._block_copies @ (state.weight_bytes + state.gradient_bytes if may_swap else state.static_bytes)
+            )
+        )
         return np.asarray(all_ranks_bytes > limit_bytes * self.space.memory_share * self._mesh_pp)
 
     @cached_property

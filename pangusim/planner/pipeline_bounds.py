@@ -82,6 +82,7 @@ class PipelineBounds:
         self._space = space
         self._straggler_factor = straggler_factor(space.scenario)
         self._shapes: dict[PipelineConfig, PipelineShape] = {}
+        self._bubble_weights: dict[tuple[PipelineConfig, ...], BubbleWeights] = {}
         self._timers: dict[PipelineInstance, StepTimer] = {}
         self._critical_paths: dict[PipelineInstance, Floats] = {}
         """[path, term] The weights of the critical paths of the plans that were timed on each instance."""
@@ -91,10 +92,11 @@ class PipelineBounds:
 
         Only the shortest schedule of each pipeline is compiled, however many micro-batches there are.
         """
-        found = [bubble_bound_weights(self._shape(each.pipeline)) for each in instances]
-        fewest, shortest_step, per_micro_batch = map(np.array, zip(*found, strict=True))
-        stacked = BubbleWeights(fewest[:, None, None], shortest_step, per_micro_batch)
-        return stacked.for_step(instances[0].micro_batches) * self._straggler_factor
+        if (pipelines := tuple(each.pipeline for each in instances)) not in self._bubble_weights:
+            found = [bubble_bound_weights(self._shape(pipeline)) for pipeline in pipelines]
+            fewest, shortest_step, per_micro_batch = map(np.array, zip(*found, strict=True))
+            self._bubble_weights[pipelines] = BubbleWeights(fewest[:, None, None], shortest_step, per_micro_batch)
+        return self._bubble_weights[pipelines].for_step(instances[0].micro_batches) * self._straggler_factor
 
     def path_weights(self, instances: Sequence[PipelineInstance]) -> Floats:
         """The weights of the paths that are critical under typical costs. Finding them compiles each schedule."""

@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 from pangusim.errors import Infeasible, InputError, Problem
 from pangusim.planner.admission import admitted_estimates, has_valid_plan, with_caveats
 from pangusim.planner.branch_and_bound import BranchAndBound, NearestMiss, Shortlist
-from pangusim.planner.frameworks import frameworks_to_keep_to
+from pangusim.planner.frameworks import frameworks_to_keep_to, is_auto
 from pangusim.planner.policy_options import PolicyOptions
 from pangusim.planner.refine import Refiner
 from pangusim.planner.space import PlanSpace
@@ -112,7 +112,9 @@ def rank_plans(
             rejected, covered = _rejected_counts(shortlist, len(best)), _values_covered(space, refine)
             plans = tuple(map(with_caveats, best))
             return Ranking(plans, shortlist.considered, shortlist.timed, rejected, covered, shortlist.screened), True
-        allowed = not shortlist.plans and (shortlist.nearest_miss is not None or has_valid_plan(space))
+        allowed = not shortlist.plans and (
+            shortlist.nearest_miss is not None or not is_auto(scenario) or has_valid_plan(space)
+        )
         if allowed and cutoff_s < math.inf and shortlist.rejected.total() < shortlist.considered:
             raise Bounded(max(cutoff_s, shortlist.least_work_s))
         failures.append(_no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss))
@@ -152,6 +154,7 @@ def _refined(search: BranchAndBound, shortlist: Shortlist, top: int, report: Cal
         to_beat_s = refiners[min(top, len(refiners)) - 1].score.step_time_s
         for refiner in refiners:
             if refiner.score.step_time_s <= to_beat_s * most_gain:
+                refiner.to_beat_s = to_beat_s
                 stage(refiner)
         refiners.sort(key=attrgetter("score"))
         done += 1

@@ -33,7 +33,8 @@ FRUITLESS_MOVES = 6  # a round ends after this many moves in a row that gain not
 POLICIES_KEPT = 40  # for the other layouts: those with the best rough times on the first
 POLICIES_TIMED = 3  # for one layout: those with the best rough times
 ROUGH_SPAN = 1.005  # and of these, only those within this factor of the first
-RETRY_GAIN = 1.001  # a layout that does not fit gets a policy of its own only if it was faster by this factor
+MIN_GAIN = 5e-4  # of the step time; a layout that promises less is not followed up
+GAP_SHARE = 1 / 3  # nor is one that promises less than this share of what its plan is behind by
 LAYOUTS_RETRIED = 2  # in one round: the fastest of those that did not fit
 COUNT_CORRECTIONS = 3  # how often the counts are predicted again, once the error of the last prediction is known
 COMPLICATION = 1.002  # a `recompute_rest` or a further swap target is kept only if it gains this factor
@@ -93,6 +94,8 @@ class Refiner:
         self._best = _Trial(self._shape.stages, OWN_POLICY, self._full_counts)
         self.score = Score(math.inf, math.inf)
         """That of the best plan so far."""
+        self.to_beat_s = math.inf
+        """The step time that this plan must reach to be returned. The caller may set it before each stage."""
 
     @property
     def plan(self) -> Plan:
@@ -148,7 +151,7 @@ class Refiner:
     def _try_layout(self, stages: Layout, moves: LayerMoves | None = None) -> None:
         """Time a layout with the best policy and counts so far. If it is faster but does not fit, give it its own."""
         trial = self._best._replace(stages=stages)
-        faster = self._time_s(trial, moves) < self.score.step_time_s * (1 - TIE)
+        faster = self._time_s(trial, moves) < self._promising_s
         if (faster or self.score.excess_bytes) and not self._try(trial):
             self._try_on_fewest_layers(stages, trial.policy)
 
@@ -161,8 +164,10 @@ class Refiner:
             if self.score.excess_bytes:
                 layouts = moves.lighter_layouts(self._best.stages, self._excess_bytes(self._best))
             else:
-                step_time_s = self.score.step_time_s / self._handicap[self._best.policy]
-                layouts = moves.faster_layouts(self._best.stages, step_time_s)
+                handicap = self._handicap[self._best.policy]
+                layouts = moves.faster_layouts(
+                    self._best.stages, self.score.step_time_s / handicap, self._promising_s / handicap
+                )
             if (moved := next((stages for stages in layouts if stages not in tried), None)) is None:
                 return
             tried.add(moved)
@@ -175,7 +180,7 @@ class Refiner:
 
     def _retry_fast_layouts(self) -> None:
         """Give layouts that were faster than the best, but did not fit, a choice of policy of their own."""
-        faster = [trial for trial, time_s in self._times_s.items() if time_s * RETRY_GAIN < self.score.step_time_s]
+        faster = [trial for trial, time_s in self._times_s.items() if time_s < self._promising_s]
         layouts = dict.fromkeys(trial.stages for trial in sorted(faster, key=self._times_s.__getitem__))
         for stages in [stages for stages in layouts if stages not in self._given_policies][:LAYOUTS_RETRIED]:
             self._improve_policy(stages)
@@ -201,6 +206,12 @@ class Refiner:
             error_bytes += (self._excess_bytes(trial) - predicted_bytes).clip(min=0)
 
     # Judging a trial.
+
+    @property
+    def _promising_s(self) -> float:
+        """The step time below which another layout is worth following up."""
+        time_s = self.score.step_time_s
+        return min(time_s * (1 - MIN_GAIN), time_s - GAP_SHARE * (time_s - self.to_beat_s))
 
     def _beats_best(self, time_s: float, wins_ties: bool, excess_bytes: float = 0) -> bool:
         return Score(excess_bytes, time_s * (1 - TIE if wins_ties else 1 + TIE)) < self.score

@@ -59,11 +59,30 @@ def job(model, hardware, framework, memory, **plan):
 
 
 EXPERTS = {"dispatcher": "alltoall", "placement": "static"}
+SHARED = MOE | {"n_shared_experts": 1}
 PLAIN = {"zero": 1, "recompute": "none", "swap": []}
 SPACES = {
     "pipelines": job(MOE, "ascend-910b2", "any", 0.6, tp=1, ep=2, micro_batch=1, **EXPERTS, **PLAIN),
     "mindspeed": job(MOE | MLA, "ascend-910b2", "mindspeed", 0.6, tp=2, micro_batch=2, **EXPERTS, **PLAIN),
     "shardings": job(MOE, "h100", "any", 0.4, pp=2, vpp=1, schedule="1f1b", micro_batch=2, **PLAIN),
+    "moe overlap": job(SHARED, "h100", "megatron", 0.5, tp=1, pp=2, micro_batch=1, **EXPERTS, **PLAIN),
+    "given ep overlap": job(MOE, "h100", "any", 1, tp=1, pp=2, micro_batch=1, overlap=["ep", "pp"], **EXPERTS, **PLAIN),
+    "the rest recomputed": job(
+        DENSE,
+        "ascend-910b2",
+        "any",
+        0.25,
+        tp=1,
+        pp=2,
+        micro_batch=2,
+        zero=1,
+        vpp=2,
+        schedule="1f1b",
+        swap=[],
+        recompute_layers=1,
+        recompute_rest=["mlp_act", "layernorm"],
+        layers_counted_in="rank",
+    ),
     "policies": job(DENSE, "h100", "megatron", 0.2, pp=2, tp=1, micro_batch=2, zero=1, ep=1),
 }
 
@@ -79,6 +98,7 @@ FREED = [
     ["swap", "zero"],
     ["tp", "micro_batch", "sequence_parallel"],
     ["ep", "placement"],
+    ["ep", "overlap"],
 ]
 
 
