@@ -2,12 +2,15 @@
 
 docs/planner.md explains the method. Read the modules in this order:
 
-- `search`: the public functions. `outcome`: the one best plan or why there is none, for the other commands.
-- `ranking`: runs the two stages below, and estimates the plans that they choose.
+- `search`: the public functions. `outcome`: the one best plan or why there is none, for the other commands. `batch`:
+  many of those at once. `any_framework` and `checked`: the plans that the best one is compared with.
+- `ranking`: runs the two stages below. `frameworks` says whose rules they keep to, and `admission` has the last word
+  on the plans that they choose.
 - `space`: the values searched for each plan key. `rule_checks`: applies the plan rules to many plans at once.
-- `branch_and_bound`: the first stage, which is exact. It takes costs from `parallel_configs`, bounds on time from
-  `pipeline_bounds` and `bound_weights`, and the memory policies that fit from `policy_filter`.
-- `refine`: the second stage, a local search. It takes its moves from `policy_options` and `layer_moves`.
+- `branch_and_bound`: the first stage, which is exact. It takes costs from `parallel_configs` and `policy_table`, bounds
+  from `pipeline_bounds` and `bound_weights`, and its exact checks from `policy_filter`.
+- `refine`: the second stage, a local search. It takes its moves from `policy_options`, `layer_counts` and
+  `layer_moves`.
 
 A plan is put together from these parts, whose names are also those of array axes:
 

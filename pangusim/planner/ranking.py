@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
 from pangusim.errors import Infeasible, InputError, Problem
 from pangusim.planner.admission import admitted_estimates, has_valid_plan, with_caveats
 from pangusim.planner.branch_and_bound import BranchAndBound, NearestMiss, Shortlist
-from pangusim.planner.frameworks import frameworks_to_keep_to, is_auto
+from pangusim.planner.frameworks import frameworks_to_keep_to
 from pangusim.planner.policy_options import PolicyOptions
 from pangusim.planner.refine import Refiner
 from pangusim.planner.space import PlanSpace
@@ -84,54 +84,86 @@ def rank_plans(
     `cluster.memory_margin` free. Where the scenario itself rules out either, they come with a warning instead.
 
     With `refine`, a local search then improves each finalist's layout and memory policy. `seeds` are complete plans
-    to try as well, which may lie outside the space. `avoided` is that of `PlanSpace`.
-    `progress` counts the branch and bound as one unit of work and
-    each stage of refinement as another, and is called many times within a unit, so that it can cancel promptly.
+    to try as well, which may lie outside the space. `avoided` is that of `PlanSpace`. `progress` counts the branch and
+    bound as one unit of work and each stage of refinement as another. It is called many times within a unit, so that
+    it can cancel promptly.
 
-    Raises Infeasible if no plan fits, and Bounded if no unrefined plan has a step shorter than `cutoff_s`.
+    Raises Infeasible if no plan fits. May raise Bounded if no unrefined plan has a step shorter than `cutoff_s`.
     """
     if not 1 <= top <= MAX_TOP:
         raise InputError(Problem(f"{top} is out of range", f"use 1 to {MAX_TOP}", key="top"))
-    work = 1 + len(REFINEMENT_STAGES) if refine else 1
-    failures: list[Infeasible] = []
+    work, most_done = 1 + len(REFINEMENT_STAGES) if refine else 1, 0
 
-    def attempt(space: PlanSpace) -> tuple[Ranking | None, bool]:
-        """The best plans of a space, if it has any, and whether its framework allows some plan."""
+    def report(done: int) -> None:
+        nonlocal most_done
+        most_done = max(most_done, done)  # a search that falls back on a wider space starts again
+        progress(most_done, work)
+
+    # A cutoff would hide that nothing leaves the margin, and so a faster plan that does not.
+    margin_is_optional = scenario.plan.given().keys() >= KEYS_OF_A_GIVEN_PLAN
+    request = _Request(scenario, top, refine, seeds, math.inf if margin_is_optional else cutoff_s, report)
+    # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        refused = []
+        for framework in frameworks_to_keep_to(scenario):
+            found = request.search(PlanSpace(scenario, framework, avoided=avoided))
+            if not isinstance(found, _Failure) or found.has_valid_plan:
+                break  # Memory alone is no reason to leave a framework: that job needs more devices.
+            refused.append(found)
+        else:
+            raise refused[0].error
+        if isinstance(found, _Failure) and margin_is_optional:
+            found = request.search(PlanSpace(scenario, framework, memory_margin=0, avoided=avoided))
+    report(work)
+    if isinstance(found, _Failure):
+        raise found.error
+    return found
+
+
+class _Failure(NamedTuple):
+    """Why a space gave no plan."""
+
+    error: Infeasible
+    has_valid_plan: bool
+    """Whether the framework allows some plan, so that it is memory which decided."""
+
+
+class _Request(NamedTuple):
+    """The arguments of `rank_plans`. `report` is called with the units of work that are done."""
+
+    scenario: Scenario
+    top: int
+    refine: bool
+    seeds: Sequence[Plan]
+    cutoff_s: float
+    report: Callable[[int], None]
+
+    def search(self, space: PlanSpace) -> Ranking | _Failure:
+        """Find the best plans of one space."""
+        scenario, top, refine, seeds, cutoff_s, report = self
         if not space.pps:
-            failures.append(_no_plan(space, {NO_PIPELINE: 1}))
-            return None, False
+            return _Failure(_no_plan(space, {NO_PIPELINE: 1}), has_valid_plan=False)
         search = BranchAndBound(space, max(top, MIN_SHORTLIST) if refine else top, cutoff_s)
-        shortlist = search.run(partial(progress, 0, work))
+        shortlist = search.run(partial(report, 0))
         if refine:
-            finalists = _refined(search, shortlist, top, lambda done: progress(1 + done, work))
+            finalists = _refined(search, shortlist, top, lambda done: report(1 + done))
         else:
             finalists = [search.policy_filter.plan(candidate) for _, candidate in shortlist.plans]
         admitted = partial(admitted_estimates, scenario, space)
         if by_plan := {result.plan: result for result in chain(islice(admitted(finalists), top), admitted(seeds))}:
             best = sorted(by_plan.values(), key=attrgetter("step_time_s"))[:top]
-            rejected, covered = _rejected_counts(shortlist, len(best)), _values_covered(space, refine)
-            plans = tuple(map(with_caveats, best))
-            return Ranking(plans, shortlist.considered, shortlist.timed, rejected, covered, shortlist.screened), True
-        allowed = not shortlist.plans and (
-            shortlist.nearest_miss is not None or not is_auto(scenario) or has_valid_plan(space)
-        )
-        if allowed and cutoff_s < math.inf and shortlist.rejected.total() < shortlist.considered:
+            return Ranking(
+                plans=tuple(map(with_caveats, best)),
+                considered=shortlist.considered,
+                timed=shortlist.timed,
+                rejected=_rejected_counts(shortlist, len(best)),
+                space=_values_covered(space, refine),
+                screened=shortlist.screened,
+            )
+        valid = not shortlist.plans and (shortlist.nearest_miss is not None or has_valid_plan(space))
+        if valid and cutoff_s < math.inf and shortlist.rejected.total() < shortlist.considered:
             raise Bounded(max(cutoff_s, shortlist.least_work_s))
-        failures.append(_no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss))
-        return None, allowed
-
-    # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
-    with _thread_pools().limit(limits=1, user_api="blas"):
-        for framework in frameworks_to_keep_to(scenario):
-            ranking, allowed = attempt(PlanSpace(scenario, framework, avoided=avoided))
-            if allowed:  # Memory alone is no reason to leave a framework: that job needs more devices.
-                break
-        if not ranking and allowed and scenario.plan.given().keys() >= KEYS_OF_A_GIVEN_PLAN:
-            ranking, _ = attempt(PlanSpace(scenario, framework, memory_margin=0, avoided=avoided))
-    progress(work, work)
-    if ranking is None:
-        raise failures[-1] if allowed else failures[0]
-    return ranking
+        return _Failure(_no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss), valid)
 
 
 def _refined(search: BranchAndBound, shortlist: Shortlist, top: int, report: Callable[[int], None]) -> list[Plan]:
@@ -181,8 +213,13 @@ def _values_covered(space: PlanSpace, refined: bool) -> dict[str, str]:
     """Describe the space by plan key, with what refinement adds to the keys that are free."""
     covered = space.describe()
     if refined:
-        additions = dict.fromkeys(LAYER_COUNT_KEYS, "a count for each rank")
+        additions = dict.fromkeys(LAYER_COUNT_KEYS, "a count of layers")
+        if not space.framework.per_layer_swap:
+            del additions["swap_layers"]
         additions |= dict.fromkeys(("recompute", "swap"), "other combinations") | {"layout": "moves of single layers"}
+        additions["recompute_rest"] = "a part of recompute"
+        if space.framework.counts_rank_layers:
+            additions["layers_counted_in"] = "rank"
         for key in additions.keys() - space.given:
             covered[key] += f"; for the finalists, {additions[key]}"
     return covered

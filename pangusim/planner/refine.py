@@ -92,8 +92,8 @@ class Refiner:
         """The layouts whose policy has been chosen, and the layouts and policies whose counts have."""
         self._layout_is_free = "layout" not in space.given and plan.pp > 1
         self._best = _Trial(self._shape.stages, OWN_POLICY, self._full_counts)
-        self.score = Score(math.inf, math.inf)
-        """That of the best plan so far."""
+        self._score = Score(math.inf, math.inf)
+        """That of the best plan so far, with its handicap."""
         self.to_beat_s = math.inf
         """The step time that this plan must reach to be returned. The caller may set it before each stage."""
 
@@ -101,6 +101,11 @@ class Refiner:
     def plan(self) -> Plan:
         """The best plan so far."""
         return self._plan(self._best)
+
+    @property
+    def score(self) -> Score:
+        """Its score, with the step time that an estimate gives."""
+        return self._score._replace(step_time_s=self._score.step_time_s / self._handicap[self._best.policy])
 
     # The stages of the search.
 
@@ -152,7 +157,7 @@ class Refiner:
         """Time a layout with the best policy and counts so far. If it is faster but does not fit, give it its own."""
         trial = self._best._replace(stages=stages)
         faster = self._time_s(trial, moves) < self._promising_s
-        if (faster or self.score.excess_bytes) and not self._try(trial):
+        if (faster or self._score.excess_bytes) and not self._try(trial):
             self._try_on_fewest_layers(stages, trial.policy)
 
     def _move_single_layers(self) -> None:
@@ -161,12 +166,12 @@ class Refiner:
         self._time_s(self._best, moves)
         last_gain = 0
         for move in range(1, MOVES_PER_ROUND + 1):
-            if self.score.excess_bytes:
+            if self._score.excess_bytes:
                 layouts = moves.lighter_layouts(self._best.stages, self._excess_bytes(self._best))
             else:
                 handicap = self._handicap[self._best.policy]
                 layouts = moves.faster_layouts(
-                    self._best.stages, self.score.step_time_s / handicap, self._promising_s / handicap
+                    self._best.stages, self._score.step_time_s / handicap, self._promising_s / handicap
                 )
             if (moved := next((stages for stages in layouts if stages not in tried), None)) is None:
                 return
@@ -175,7 +180,7 @@ class Refiner:
                 self._try_layout(moved, moves)
             if self._best.stages == moved:
                 last_gain = move
-            elif move - last_gain == FRUITLESS_MOVES and not self.score.excess_bytes:
+            elif move - last_gain == FRUITLESS_MOVES and not self._score.excess_bytes:
                 return
 
     def _retry_fast_layouts(self) -> None:
@@ -196,7 +201,7 @@ class Refiner:
         error_bytes = np.zeros(self._schedule.pp)
         for _ in range(COUNT_CORRECTIONS):
             counts, predicted_bytes = predictor.best_counts(costs, policy, parts_used, error_bytes)
-            if predicted_bytes.clip(min=0).sum() > self.score.excess_bytes:
+            if predicted_bytes.clip(min=0).sum() > self._score.excess_bytes:
                 return
             trial = _Trial(stages, policy, counts)
             # If only the counts differ from the best trial's, fewer layers are simpler even where they are no faster.
@@ -210,21 +215,23 @@ class Refiner:
     @property
     def _promising_s(self) -> float:
         """The step time below which another layout is worth following up."""
-        time_s = self.score.step_time_s
-        return min(time_s * (1 - MIN_GAIN), time_s - GAP_SHARE * (time_s - self.to_beat_s))
+        time_s = self._score.step_time_s
+        return min(time_s * (1 - MIN_GAIN), time_s - GAP_SHARE * (self.score.step_time_s - self.to_beat_s))
 
     def _beats_best(self, time_s: float, wins_ties: bool, excess_bytes: float = 0) -> bool:
-        return Score(excess_bytes, time_s * (1 - TIE if wins_ties else 1 + TIE)) < self.score
+        return Score(excess_bytes, time_s * (1 - TIE if wins_ties else 1 + TIE)) < self._score
 
     def _try(self, trial: _Trial, wins_ties: bool = False) -> bool:
         """Keep the trial if it is the best so far and the framework accepts it. Returns whether it was kept."""
         excess_bytes = float(self._excess_bytes(trial).clip(min=0).sum())
-        if excess_bytes > self.score.excess_bytes or not self._beats_best(self._time_s(trial), wins_ties, excess_bytes):
+        if excess_bytes > self._score.excess_bytes or not self._beats_best(
+            self._time_s(trial), wins_ties, excess_bytes
+        ):
             return False
         framework = self._space.framework
         if framework.launches and framework.refusals(self._space.scenario.with_plan(self._plan(trial))):
             return False
-        self._best, self.score = trial, Score(excess_bytes, self._time_s(trial))
+        self._best, self._score = trial, Score(excess_bytes, self._time_s(trial))
         return True
 
     def _takes(self, stages: Layout) -> bool:

@@ -133,7 +133,7 @@ def test_late_ranks_swap_less():
 
 
 def test_a_seed_outside_the_space_can_win():
-    job = tight(cp=1, etp=1)
+    job = tight(changes={"cluster.scale.memory_capacity": 1}, cp=1, etp=1, recompute="full")  # few layers need it
     refined = rank_plans(job, top=1).plans[0]
     assert rank_plans(job, top=1, refine=False).plans[0].step_time_s > refined.step_time_s
     assert rank_plans(job, top=1, refine=False, seeds=[refined.plan]).plans[0] == refined
