@@ -112,8 +112,8 @@ class _Pairs(NamedTuple):
 
     def of_configs(self, columns: Indices) -> "_Pairs":
         """Only the configs at these positions."""
-        instances, weights, *by_config = self
-        return _Pairs(instances, weights, *(array.take(columns, axis=-1) for array in by_config))
+        terms_s, bounds_s = self.terms_s.take(columns, axis=-1), self.bounds_s.take(columns, axis=-1)
+        return _Pairs(self.instances, self.weights, self.configs[columns], terms_s, bounds_s)
 
 
 class _Plans(NamedTuple):

@@ -239,7 +239,7 @@ class ParallelConfigs:
         return StateCosts(*np.concatenate(parts, axis=-1).take(position, axis=-1))
 
     def _stacked_states(self, setting: int) -> Floats:
-        """[field of StateCosts, block, state group] for one optimizer swap x ZeRO stage. One array is quicker to index."""
+        """[field of StateCosts, block, state group] for one optimizer swap x ZeRO stage, which is quick to index."""
         if setting not in self._stacked:
             self._stacked[setting] = np.array(
                 list(vars(self._states_under(*divmod(setting, self._zero_count))).values())

@@ -63,7 +63,7 @@ class PolicyOptions:
         shape = len(space.optimizer_swaps), len(self._recomputes), len(self._swaps)
         allowed = passes_rules(rules, view, np.ones(shape, dtype=int), Counter())
         time_s, saved_bytes = self._time_s[..., column], self._saved_bytes[..., column]
-        usable, countable = allowed.any(axis=0), self._bits[:, None] & ~self._countable_bits == 0
+        usable, countable = np.asarray(allowed.any(axis=0)), self._bits[:, None] & ~self._countable_bits == 0
         efficient = _efficient(time_s, saved_bytes, usable) | _efficient(time_s, saved_bytes, usable & countable)
 
         own_recompute = self._recomputes.index(space.recomputes[finalist.recompute])

@@ -183,12 +183,15 @@ def _refined(search: BranchAndBound, shortlist: Shortlist, top: int, report: Cal
         for finalist in finalists
     ]
     for stage, most_gain in REFINEMENT_STAGES:
+        if not refiners:
+            break
         to_beat_s = refiners[min(top, len(refiners)) - 1].score.step_time_s
         for refiner in refiners:
             if refiner.score.step_time_s <= to_beat_s * most_gain:
                 refiner.to_beat_s = to_beat_s
                 stage(refiner)
-        refiners.sort(key=attrgetter("score"))
+        # A finalist has no score if the framework refuses the counts that the scenario fixes.
+        refiners = sorted((each for each in refiners if each.score.step_time_s < math.inf), key=attrgetter("score"))
         done += 1
     return [refiner.plan for refiner in refiners]
 
