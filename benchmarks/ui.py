@@ -38,7 +38,7 @@ def main():
     parser.add_argument("--screenshot", help="Also save a picture of the page here.")
     screenshot = parser.parse_args().screenshot
     with served() as address, launched() as browser:
-        page = browser.new_page(viewport={"width": 1440, "height": 900})
+        page = browser.new_page(viewport={"width": 1440, "height": 1480})  # every chart is in view
         page.goto(address)
         page.wait_for_selector("#suggestions .caption", timeout=120_000)
         times_ms = [page.evaluate(TIME_ONE_EDIT, [key, value]) for key, values in EDITS.items() for value in values]
@@ -46,7 +46,6 @@ def main():
             median, slowest = statistics.median(of_edits), max(of_edits)
             print(f"{name}: median {median:.0f} ms, slowest {slowest:.0f} ms, of {len(of_edits)} edits")
         if screenshot:
-            page.set_viewport_size({"width": 1440, "height": 1480})
             page.goto("about:blank")
             page.goto(address)
             page.wait_for_selector("#suggestions .caption")

@@ -64,7 +64,7 @@ def _with_best_plans(call: Call, key: str, texts: Sequence[str]) -> Iterator[Cas
         if row.estimate:
             yield Case(text, values | plan_values(row.estimate.plan), figures_of(row.estimate, values))
         else:
-            yield Case(text, values, None, row.reason)
+            yield Case(text, values, None, row.reason or "")
 
 
 def _numbers(key: str, texts: Sequence[str]) -> list[float] | None:
@@ -143,7 +143,7 @@ def compare(call: Call) -> Answer:
     html = render(
         "compare.html",
         cases=cases,
-        titles={case.name: title(case.figures.estimate, case.values) for case in cases if case.figures},
+        titles={case.name: title(case.figures.estimate) for case in cases if case.figures},
         measures=[m for m in MEASURES.values() if any(case.figures and m.of(case.figures) for case in cases)],
         differences={key: row for key, row in rows.items() if len(set(row)) > 1},
         time_chart=estimate_sections.time_comparison(estimates) if estimates else None,

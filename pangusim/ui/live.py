@@ -6,19 +6,20 @@ from pangusim.capacity.run_estimate import batch_warnings
 from pangusim.io.units import format_amount
 from pangusim.report.content import estimate_sections, summaries
 from pangusim.report.content.charts import Timeline, coloured_traces
+from pangusim.spec.model_sources import load_model
 from pangusim.step.result import Estimate
 from pangusim.ui.call import Answer, Call, render
-from pangusim.ui.fields import MODEL
+from pangusim.ui.fields import MODEL, fields
 from pangusim.ui.figures import MEASURES, Figures, estimated, starts, target_framework
-from pangusim.ui.values import Values, values_in_effect
+from pangusim.ui.values import values_in_effect
 
 MAX_TIMELINE_PASSES = 20_000  # micro-batches x stages; listing more would take longer than the estimate
 
 
-def title(estimate: Estimate, values: Values) -> str:
+def title(estimate: Estimate) -> str:
     """Name the model and the cluster. A preset that has been changed says so."""
-    is_changed = values.get(MODEL) and any(key.startswith("model.") and text for key, text in values.items())
     name = estimate.scenario.model.name or "Your model"
+    is_changed = name in fields()[MODEL].options and load_model(name) != estimate.scenario.model
     return f"{name}{' (changed)' if is_changed else ''} on {summaries.cluster(estimate.scenario)}"
 
 
@@ -72,7 +73,7 @@ def estimate(call: Call) -> Answer:
     context = {
         "figures": figures,
         "estimate": step,
-        "title": title(step, values),
+        "title": title(step),
         "headlines": [(name, MEASURES[name], note) for name, note in _headlines(figures)],
         "framework": framework.title,
         "refusals": [] if starts(step) else framework.refusals(step.scenario),

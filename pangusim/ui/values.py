@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import pangusim
@@ -17,6 +18,7 @@ Values = dict[str, str]
 """The text of each field, by its dotted key. A key that is missing or empty takes its default."""
 DEFAULT_TRAFFIC = {"serving.input_len": 4096, "serving.output_len": 1024}
 """The request whose serving cost is shown if the scenario describes none."""
+_read_value = lru_cache(maxsize=1024)(parse_value)  # every request repeats most of the one before
 
 
 def parsed(key: str, text: str, files: Files) -> Any:
@@ -31,14 +33,15 @@ def parsed(key: str, text: str, files: Files) -> Any:
     if field.kind == "text":
         return text
     try:
-        return text if text in field.options and text not in ("true", "false") else parse_value(text, key)
+        return text if text in field.options and text not in ("true", "false") else _read_value(text, key)
     except InputError as error:
         raise InputError(*(problem.replaced(key=key, place="") for problem in error.problems)) from None
 
 
 def scenario_of(values: Values, files: Files) -> Scenario:
     """The scenario in the fields. Raises InputError with every problem, each under the key of its field."""
-    changes, problems = {}, []
+    changes: dict[str, Any] = {}
+    problems: list[Problem] = []
     for key, text in sorted(values.items()):  # the preset comes before the keys that change it
         try:
             if key != TOKENS and text.strip():

@@ -4,6 +4,7 @@ They are processes and not threads, because the cost model's caches have no lock
 report progress can be stopped only by ending its process.
 """
 
+import gc
 import multiprocessing
 import os
 import queue
@@ -52,6 +53,7 @@ def _work(connection: Connection, warm_up: tuple[Task, Call]) -> None:
             connection.send({"progress": [done, total]})
 
     answer(*warm_up)
+    gc.freeze()  # or the collector walks every imported library, which doubles the time of some edits
     with suppress(EOFError, OSError):
         connection.send({})
         while True:
