@@ -29,8 +29,6 @@ cluster:
 training:
   seq_len: 4096
   global_batch: 1024
-software:
-  host: tuned
 
 serving:
   input_len: 4096

@@ -37,8 +37,6 @@ cluster:
 training:
   seq_len: 4096
   global_batch: 1024
-software:
-  host: tuned
 
 serving:  # assumed traffic
   input_len: 2048

@@ -23,8 +23,6 @@ cluster:
 training:
   seq_len: 4096
   global_batch: 6144
-software:
-  host: tuned
 
 serving:  # The paper ranks by inference throughput too, but gives no traffic, so this is assumed.
   input_len: 4096

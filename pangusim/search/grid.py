@@ -174,11 +174,14 @@ class Grid(Lattice):
         checked = (self.broken_limits(self.values(self.point(position))) for position in positions)
         within_own = [broken for broken in checked if defaults.issuperset(broken)]
         by_limit = Counter(key.rpartition(".")[0] for broken in within_own for key in broken)
-        scale = self.size / len(positions)
+
+        def in_grid(count: int) -> int:
+            return count if is_exact else round(float(f"{count * self.size / SURVEY_SAMPLE:.2g}"))
+
         return Removal(
-            removed=round(scale * sum(map(bool, within_own))),
-            points=round(scale * len(within_own)),
-            by_limit={key: round(scale * count) for key, count in by_limit.most_common()},
+            removed=in_grid(sum(map(bool, within_own))),
+            points=in_grid(len(within_own)),
+            by_limit={key: in_grid(count) for key, count in by_limit.most_common()},
             is_exact=is_exact,
         )
 

@@ -25,6 +25,11 @@ TASKS_PER_WORKER = 8
 """A batch is cut into at least this many tasks for each worker, so that the workers finish it together."""
 
 
+def trials_per_task(batch: int, workers: int) -> int:
+    """How many trials of a batch are sent at once. A lone worker gets one, so that each is saved as it ends."""
+    return 1 if workers == 1 else min(batch // (TASKS_PER_WORKER * workers) + 1, MOST_PER_TASK)
+
+
 def explore(proposer: Proposer, trials: int, scored: Callable[[Iterable[Values], range], list[Trial]]) -> list[Trial]:
     """Ask `proposer` for batches of architectures until `trials` are scored or none is left.
 
@@ -82,7 +87,7 @@ class Scorer:
     def _scored(self, requests: Iterable[tuple[int, Request]], count: int) -> list[Trial]:
         """The trials of about `count` numbered requests, in the order of their numbers."""
         trials = []
-        per_task = 1 if self.pool.size == 1 else min(count // (TASKS_PER_WORKER * self.pool.size) + 1, MOST_PER_TASK)
+        per_task = trials_per_task(count, self.pool.size)
 
         def keep(trial: Trial) -> None:
             trials.append(trial)

@@ -46,7 +46,8 @@ def test_the_pangu_space_holds_well_over_10000(pangu):
 
 
 def test_the_pangu_space_has_the_pangu_job(pangu):
-    assert pangu.space.base.model_copy(update={"serving": None}) == load_scenario(ROOT / "examples" / "pangu-job.yaml")
+    job = load_scenario(ROOT / "examples" / "pangu-job.yaml")
+    assert pangu.space.base.model_copy(update={"serving": None, "software": job.software}) == job
     assert pangu.space.reference.name == "deepseek-v3"
 
 

@@ -205,7 +205,7 @@ def default_limits(result: SearchResult) -> str:
     name = next(iter(removal.by_limit), result.space.default_limits[0]).removeprefix("limits.")
     return (
         f"The default limits, which keep to the proportions of published models, removed {about}{removal.removed:,} of "
-        f"the {about}{removal.points:,} points that the space otherwise admits{f': {by_limit}' if by_limit else ''}. "
+        f"{about or 'the '}{removal.points:,} points that the space otherwise admits{f': {by_limit}' if by_limit else ''}. "
         f"To lift one, give it your own bounds or none, as in `limits: {{{name}: {{}}}}`."
     )
 
