@@ -41,22 +41,35 @@ class Bounds(Spec, Generic[T]):
         return "min" if low is not None and value < low else "max" if high is not None and value > high else None
 
 
+# Workers are sent the limits, and only a class with a name of its own can be pickled by that name.
+class AmountBounds(Bounds[Amount]):
+    """Bounds on a positive amount, such as 700B."""
+
+
+class ShareBounds(Bounds[Share]):
+    """Bounds on a share, such as 3%."""
+
+
+class RatioBounds(Bounds[NonNegative]):
+    """Bounds on a ratio."""
+
+
 class Limits(Spec):
     """Bounds on an architecture's sizes and proportions. A proportion that is left out has a default; `{}` lifts it."""
 
-    total_params: Bounds[Amount] | None = None
+    total_params: AmountBounds | None = None
     """All parameters, with the embeddings and without MTP."""
-    active_params: Bounds[Amount] | None = None
+    active_params: AmountBounds | None = None
     """The parameters that one token uses, with the embeddings and without MTP."""
-    active_share: Bounds[Share] | None = None
+    active_share: ShareBounds | None = None
     """Active parameters divided by total parameters."""
-    hidden_per_layer: Bounds[NonNegative] | None = None
+    hidden_per_layer: RatioBounds | None = None
     """The hidden size divided by the number of layers."""
-    granularity: Bounds[NonNegative] | None = None
+    granularity: RatioBounds | None = None
     """Twice the hidden size, divided by the expert width."""
-    attention_share: Bounds[Share] | None = None
+    attention_share: ShareBounds | None = None
     """Attention's share of a token's FLOPs, including its projections."""
-    serving_device_s: Bounds[Amount] | None = None
+    serving_device_s: AmountBounds | None = None
     """The device-seconds of one request of the `serving` section, at its best deployment."""
 
 
