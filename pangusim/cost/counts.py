@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 
-from pangusim.cost.blocks import Block, block_counts, blocks_of, operators
+from pangusim.cost.blocks import Block, block_counts, operators, operators_by_block
 from pangusim.cost.ops import Attention, Gemm, Op
 from pangusim.cost.shard import Shard
 from pangusim.cost.workload import Workload
@@ -52,8 +52,7 @@ def _flops(op: Op, tokens: int) -> float:
 @lru_cache(maxsize=16)
 def whole_operators(model: Model, seq_len: int, document_len: int | None) -> dict[Block, list[Op]]:
     """The operators of each block when one device trains the whole model on one sequence."""
-    whole = Shard(model, Workload.training(seq_len, document_len))
-    return {block: operators(block, whole) for block in blocks_of(model)}
+    return operators_by_block(Shard(model, Workload.training(seq_len, document_len)))
 
 
 @lru_cache(maxsize=256)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pangusim.cost.collectives import Links
+from pangusim.cost.columns import in_any, maximum, minimum, round_up, where
 from pangusim.cost.ops import Column, Group
 from pangusim.cost.shard import Shard
 from pangusim.experts.balance import domains_reached
@@ -20,12 +21,14 @@ class Phases(NamedTuple):
 
 def _at_once(links: Links, time_s: Column) -> Phases:
     """Put one collective on the inter-node stream if it leaves the node at all, and else on the intra-node stream."""
-    return Phases(time_s * links.spans, time_s * ~links.spans)
+    return Phases(where(links.spans, time_s, 0.0), where(links.spans, 0.0, time_s))
 
 
 def _blocks_reached(shard: Shard, blocks: Column) -> Column:
     """How many of `blocks` equal groups of experts one token is routed to, on average."""
-    counts, rows = np.unique(np.ceil(blocks).astype(int), return_inverse=True)
+    if not isinstance(blocks, np.ndarray):
+        return domains_reached(shard.model, int(round_up(blocks)))
+    counts, rows = np.unique(round_up(blocks).astype(int), return_inverse=True)
     return np.array([domains_reached(shard.model, int(count)) for count in counts])[rows]
 
 
@@ -59,11 +62,11 @@ def _deepep(shard: Shard, links: Links, own_bytes: Column) -> Phases:
     hardware = links.hardware
     reached = _blocks_reached(shard, links.domains)
     sent = own_bytes * reached * (1 - 1 / links.domains) * _padding(shard)
-    skew = np.minimum(shard.load.domain / _padding(shard), links.domains / reached)  # a node gets a token once
+    skew = minimum(shard.load.domain / _padding(shard), links.domains / reached)  # a node gets a token once
     outside = links.to_all_domains_s(sent, skew, links.domains - 1, hardware.scale_out.all_to_all_efficiency)
     forwarded = own_bytes * _blocks_reached(shard, shard.ep) * (1 - 1 / links.local) * shard.load.device
     inside = links.intra_node_all_to_all_s(forwarded, hardware.scale_up.deepep_speedup)
-    return _at_once(links, np.maximum(outside, inside))
+    return _at_once(links, maximum(outside, inside))
 
 
 DISPATCHERS: dict[str, Callable[[Shard, Links, Column], Phases]] = {
@@ -79,9 +82,11 @@ def dispatch_time_s(shard: Shard, ep: Links, etp: Links, token_bytes: Column) ->
     """The time of one dispatch, or one combine, of tokens that take `token_bytes` each, under each sharding."""
     scale_out = scale_up = 0.0
     for name, dispatcher in DISPATCHERS.items():
-        if np.any(chosen := shard.dispatcher == name):
+        if in_any(chosen := shard.dispatcher == name):
             phases = dispatcher(shard, ep, shard.own_tokens * token_bytes)
             scale_out, scale_up = scale_out + chosen * phases.scale_out, scale_up + chosen * phases.scale_up
+    if not in_any(shard.etp > 1):
+        return Phases(scale_out, scale_up)
     # Expert TP then shares what arrived. The all-gather dispatcher has done so already.
     shared_s = etp.all_gather_s(shard.assignments * shard.etp * token_bytes) * (shard.dispatcher != "allgather")
     return Phases(scale_out, scale_up + shared_s)

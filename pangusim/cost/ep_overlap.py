@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pangusim.cost.axes import DGRAD, FWD, PASSES, WGRAD
+from pangusim.cost.axes import DGRAD, FWD, PASS_KINDS, WGRAD
 from pangusim.cost.ops import Column, Segment
 
-RECOMPUTE = len(PASSES)
-"""A further value of `Node.work`: a forward that runs again for the backward."""
+RECOMPUTE = len(PASS_KINDS)
+"""A further value of `Node.work`: a forward that runs again for the backward. It is no index of any axis."""
 
 
 class Node(NamedTuple):
@@ -52,7 +52,7 @@ _B_OUTPUT, _B_COMBINE, _B_EXPERTS, _B_DISPATCH, _B_ATTENTION = (
     _BACKWARD[:1], _BACKWARD[1:3], _BACKWARD[3:4], _BACKWARD[4:6], _BACKWARD[6:]
 )  # fmt: skip
 
-# What a segment needs from another stream. On one stream, the order is enough.
+# What a segment waits for. If both are on one stream, the order is enough.
 _INPUTS = {
     **{later: earlier for chain in (_FORWARD, _BACKWARD, _REDISPATCH) for earlier, later in pairwise(chain)},
     _W_EXPERTS: _REDISPATCH[-1],
@@ -72,6 +72,7 @@ ORDERS = (
     ],
 )  # fmt: skip
 """The orders in which the nodes can be launched. Each lists every node once."""
+_STREAMS = {node: node.stream for node in ORDERS[0]}
 
 
 def node_ends_s(order: list[Node], durations_s: Mapping[Node, Column]) -> dict[Node, Column]:
@@ -79,10 +80,11 @@ def node_ends_s(order: list[Node], durations_s: Mapping[Node, Column]) -> dict[N
     ends: dict[Node, Column] = {}
     free: dict[str, Column] = {}
     for node in order:
-        start = free.get(node.stream, 0.0)
-        if node in _INPUTS:
-            start = np.maximum(start, ends[_INPUTS[node]])
-        ends[node] = free[node.stream] = start + durations_s[node]
+        stream = _STREAMS[node]
+        start = free.get(stream, 0.0)
+        if (needed := _INPUTS.get(node)) and _STREAMS[needed] != stream:
+            start = np.maximum(start, ends[needed])
+        ends[node] = free[stream] = start + durations_s[node]
     return ends
 
 

@@ -14,8 +14,10 @@ def host_share(scenario: Scenario) -> float:
     return {"eager": 1.0, "tuned": scenario.hardware.host.tuned_share, "graph": 0.0}[scenario.software.host]
 
 
-def with_host_s(device_s: Floats, block: PricedBlock, summed: Callable[[Floats], Floats], scenario: Scenario) -> Floats:
-    """Add the host's delay to a block's `device_s` [pass_kind, recompute, sharding].
+def host_delay(
+    block: PricedBlock, summed: Callable[[Floats], Floats], scenario: Scenario
+) -> Callable[[Floats], Floats]:
+    """A function that adds the host's delay to the block's time on the device, as [pass_kind, recompute, sharding].
 
     `summed` adds up any [pass, op, sharding] array of the block into that shape, with the recomputed operators.
 
@@ -24,8 +26,6 @@ def with_host_s(device_s: Floats, block: PricedBlock, summed: Callable[[Floats],
     of kernels runs empty, and the device idles until the host is ahead again.
     """
     host, share = scenario.hardware.host, host_share(scenario)
-    launch_s = summed(block.launches) * (host.launch_s * share)
-    time_s = np.sqrt(np.sqrt(np.square(np.square(device_s)) + np.square(np.square(launch_s))))
-    if block.host_syncs.any():
-        time_s += summed(block.host_syncs) * (host.sync_s * share)
-    return np.asarray(time_s)
+    launch_to_the_fourth = np.square(np.square(summed(block.launches) * (host.launch_s * share)))
+    stall_s = summed(block.host_syncs) * (host.sync_s * share) if np.count_nonzero(block.host_syncs) else 0.0
+    return lambda device_s: np.sqrt(np.sqrt(np.square(np.square(device_s)) + launch_to_the_fourth)) + stall_s

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
+from pangusim.cost.columns import maximum, minimum, round_up
 from pangusim.cost.ops import BF16_BYTES, Attention, Column, Gemm, KeyGather, Vector
 from pangusim.spec.hardware import Hardware
 from pangusim.spec.software import Software
@@ -26,10 +25,6 @@ class Passes(NamedTuple):
     forward: Column = 0.0
     input_grad: Column = 0.0
     weight_grad: Column = 0.0
-
-
-def _round_up(size: Column, step: float) -> Column:
-    return np.ceil(size / step) * step
 
 
 def memory_time_s(hardware: Hardware, moved_bytes: Column) -> Column:
@@ -57,8 +52,8 @@ def matmul_time_s(
     pays the kernel latency, as experts do and the matrices of a batched GEMM do not.
     """
     chip, kernels = hardware.chip, hardware.kernels
-    outputs = groups * _round_up(m, chip.tile_rows / 2) * _round_up(n, chip.tile_columns / 2)
-    outputs = np.minimum(_round_up(outputs, chip.cores * chip.tile_rows * chip.tile_columns / 4), 2 * outputs)
+    outputs = groups * round_up(m, chip.tile_rows / 2) * round_up(n, chip.tile_columns / 2)
+    outputs = minimum(round_up(outputs, chip.cores * chip.tile_rows * chip.tile_columns / 4), 2 * outputs)
     rate = chip.matmul_flops * kernels.gemm_efficiency
     if of_experts:
         rate *= kernels.grouped_gemm_efficiency
@@ -66,7 +61,7 @@ def matmul_time_s(
         rate *= chip.fp8_speedup * kernels.fp8_efficiency
     moved_bytes = groups * ((m + n) * k * (1 if eight_bit else BF16_BYTES) + m * n * result_bytes)
     return (
-        outputs * _round_up(k, FRACTAL) * (2 / rate)
+        outputs * round_up(k, FRACTAL) * (2 / rate)
         + moved_bytes * (kernels.gemm_memory_share / chip.memory_bandwidth)
         + kernels.latency_s * (groups if restarts else 1)
     )
@@ -113,14 +108,14 @@ def _sparse_attention_s(work: Attention, gather: KeyGather, hardware: Hardware) 
     """One token's heads are the rows of a tile, so the causal mask cuts no tile, but few heads leave it part empty."""
     chip, kernels = hardware.chip, hardware.kernels
     pairs = work.queries / gather.heads * work.keys
-    rows = _round_up(gather.heads, chip.tile_rows / 2)
+    rows = round_up(gather.heads, chip.tile_rows / 2)
     cube_s = pairs * rows * 2 * (gather.qk_dim + gather.v_dim) / chip.matmul_flops
     gather_s = pairs * gather.qk_dim * BF16_BYTES / (chip.memory_bandwidth * kernels.key_gather_efficiency)
     softmax_s = work.queries * work.keys * (SOFTMAX_FLOPS / chip.vector_flops) + kernels.latency_s
     backward_cube_s = cube_s * (ATTENTION_BACKWARD_FLOPS / kernels.attention_backward_efficiency)
     return (
-        np.maximum(cube_s / kernels.attention_efficiency, gather_s) + softmax_s,
-        np.maximum(backward_cube_s, KEY_GATHER_BACKWARD * gather_s) + softmax_s,
+        maximum(cube_s / kernels.attention_efficiency, gather_s) + softmax_s,
+        maximum(backward_cube_s, KEY_GATHER_BACKWARD * gather_s) + softmax_s,
     )
 
 
@@ -128,8 +123,8 @@ def _dense_attention_s(work: Attention, hardware: Hardware) -> tuple[Column, Col
     chip, kernels = hardware.chip, hardware.kernels
     # Each tile of queries pays a start-up, and the kernel ends with its longest tile running alone.
     scores = work.queries * (work.keys + kernels.attention_ramp_tokens * work.calls)
-    scores = scores + np.minimum(chip.cores * chip.tile_rows, work.queries) * work.keys
-    cube_s = scores * 2 * (_round_up(work.qk_dim, FRACTAL) + _round_up(work.v_dim, FRACTAL)) / chip.matmul_flops
+    scores = scores + minimum(chip.cores * chip.tile_rows, work.queries) * work.keys
+    cube_s = scores * 2 * (round_up(work.qk_dim, FRACTAL) + round_up(work.v_dim, FRACTAL)) / chip.matmul_flops
     softmax_s = scores * (SOFTMAX_FLOPS / chip.vector_flops) + work.calls * kernels.latency_s
     # A ring merges each piece's output into a running FP32 sum.
     merge_s = memory_time_s(hardware, (work.calls - 1) * work.queries * work.v_dim * RING_MERGE_BYTES)

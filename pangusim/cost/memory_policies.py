@@ -1,6 +1,6 @@
 """A block's time and activation memory under each recomputation and swap policy."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,7 +9,7 @@ import numpy as np
 from pangusim.arrays import Floats
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, PASS_KINDS, WGRAD
 from pangusim.cost.ep_overlap import ORDERS, RECOMPUTE, Node, overlapped_time_s, with_contention
-from pangusim.cost.host import with_host_s
+from pangusim.cost.host import host_delay
 from pangusim.cost.moe_overlap import hidden_in_layer_s
 from pangusim.cost.ops import Collective, Column, Link, Segment, TokenDispatch
 from pangusim.cost.plain_kernels import plain_delays_s, runs_plain_kernels
@@ -22,6 +22,11 @@ Options = tuple[str, ...]
 """One recomputation or swap policy, as the names of its targets."""
 NARROWED_SHARES = {"dense_mlp_fc1": 8 / 16, "shared_experts_fc1": 8 / 16, "experts_fc1": 8 / 16, "o_proj": 12 / 16}
 """By operator id, the share of its saved BF16 tensor that is left under `software.narrow_activations`."""
+ZERO_STAGES = range(4)
+_SWAP_AXIS = -2  # of [..., swap, sharding]
+_SEGMENT_MASKS = np.eye(len(Segment))
+_REPEATED_APART = {node.segment for node in ORDERS[0] if node.work == RECOMPUTE}
+"""The segments whose recomputation EP overlap places by itself. Any other's runs as a part of its input gradient."""
 
 
 @dataclass(frozen=True)
@@ -61,25 +66,21 @@ def recompute_mask(block: PricedBlock, recomputes: Sequence[Options]) -> Floats:
     mask = np.zeros((len(recomputes), len(block.ops)))
     if not isinstance(block.block, Layer):
         return mask
-    covered = {FULL_RECOMPUTE: [True] * len(block.ops)}
-    for row, names in zip(mask, recomputes, strict=True):
-        for name in names:
-            if name not in covered:
-                covers = set(RECOMPUTE_TARGETS[name].covers)
-                covered[name] = [op.name in covers or not covers.isdisjoint(op.modules) for op in block.ops]
-            row[covered[name]] = 1
+    for row, names in enumerate(recomputes):
+        if FULL_RECOMPUTE in names:
+            mask[row] = 1
+        elif covers := {covered for name in names for covered in RECOMPUTE_TARGETS[name].covers}:
+            mask[row] = [op.name in covers or not covers.isdisjoint(op.modules) for op in block.ops]
     return mask
 
 
 def swap_mask(block: PricedBlock, swaps: Sequence[Options]) -> Floats:
     """[swap, op] 1 where an operator's saved tensors wait on the host under that policy, and 0 elsewhere."""
     mask = np.zeros((len(swaps), len(block.ops)))
-    covered: dict[str, list[bool]] = {}
-    for row, names in zip(mask, swaps, strict=True):
-        for name in names:
-            if name not in covered:
-                covered[name] = [op.swapped_by == name or op.name in SWAP_TARGETS[name].covers for op in block.ops]
-            row[covered[name]] = 1
+    for row, names in enumerate(swaps):
+        if names:
+            covers = {covered for name in names for covered in SWAP_TARGETS[name].covers}
+            mask[row] = [op.swapped_by in names or op.name in covers for op in block.ops]
     return mask
 
 
@@ -96,7 +97,7 @@ def node_durations_s(block: PricedBlock, recomputed: Floats) -> dict[Node, Colum
     `recomputed` is the block's `recompute_mask`.
     """
     # `in_segment` is [segment, op], `passes` [pass, segment, sharding], and `again` [segment, recompute, sharding].
-    in_segment = np.array([[op.segment == segment for op in block.ops] for segment in Segment], dtype=float)
+    in_segment = _SEGMENT_MASKS[:, [op.segment.value for op in block.ops]]
     passes = in_segment @ block.time_s
     again = (in_segment[:, None] * recomputed) @ block.time_s[FWD]
     # Where the experts run again, their backward waits for the whole repeated exchange.
@@ -110,7 +111,7 @@ def node_durations_s(block: PricedBlock, recomputed: Floats) -> dict[Node, Colum
     durations = {}
     for node in ORDERS[0]:
         durations[node] = again[node.segment] if node.work == RECOMPUTE else passes[node.work, node.segment]
-        if node.work == DGRAD and Node(RECOMPUTE, node.segment) not in ORDERS[0]:
+        if node.work == DGRAD and node.segment not in _REPEATED_APART:
             durations[node] = durations[node] + again[node.segment]
     return durations
 
@@ -161,6 +162,36 @@ def _with_moe_overlap_s(device_s: Floats, block: PricedBlock, recomputed: Floats
     return np.concatenate([passes_s, np.minimum(device_s[FWD_BWD_OVERLAP], passes_s.sum(axis=0))[None]])
 
 
+def _with_ep_overlap_s(serial_s: Floats, block: PricedBlock, recomputed: Floats, contention: float) -> Column:
+    """[recompute, sharding] An MoE layer's forward and backward under EP overlap. Apart, they take `serial_s`."""
+    # TP traffic holds the compute stream while it is exposed, and the node's links all the time.
+    overlapped_s = np.maximum(
+        overlapped_time_s(node_durations_s(block, recomputed)),
+        _on_link_s(block, recomputed, "scale_up")[FWD_BWD_OVERLAP],
+    )
+    return with_contention(np.minimum(overlapped_s, serial_s), serial_s, contention)
+
+
+def _placed_bytes(
+    block: PricedBlock, stored: Floats, recomputed: Floats, to_host: Floats
+) -> tuple[Floats, Floats, Floats]:
+    """The `saved_bytes`, `routed_bytes` and `swapped_bytes` of `PolicyCosts`, each as [recompute, swap, sharding].
+
+    `stored` is the block's `stored_bytes`, `recomputed` its `recompute_mask` and `to_host` its `swap_mask`.
+    """
+    kept = (1 - recomputed)[:, None]
+    leaving = kept * to_host
+    on_device = kept - leaving
+    saved, swapped = on_device @ stored, leaving @ stored
+    if (in_full := recomputed.all(axis=1)).any():
+        checkpoint = np.multiply.outer(in_full, block.input_bytes)[:, None]
+        input_to_host = to_host[:, [op.saves_input for op in block.ops]].any(axis=1, keepdims=True)
+        saved += checkpoint * ~input_to_host
+        swapped += checkpoint * input_to_host
+    routed = [op.routed for op in block.ops]
+    return saved, (on_device * routed) @ stored if any(routed) else np.zeros(saved.shape), swapped
+
+
 def policy_costs(
     block: PricedBlock,
     scenario: Scenario,
@@ -168,45 +199,39 @@ def policy_costs(
     swaps: Sequence[Options],
     *,
     moe_overlap: bool = False,
+    ep_overlap: bool = True,
+    zeros: Collection[int] = ZERO_STAGES,
 ) -> PolicyCosts:
     """The costs of one block under every combination of a recomputation policy and a swap policy.
 
-    `moe_saving_s` is worked out only if `moe_overlap` is true, and is otherwise zero.
+    The keyword arguments say what the result will be used with, so that nothing else is worked out. Without
+    `moe_overlap`, `moe_saving_s` is zero. Without `ep_overlap`, the last pass kind is the sum of the others. `port_s`
+    and `plain_s` are zero unless one of the ZeRO stages in `zeros` needs them.
     """
     contention = scenario.hardware.stack.contention
-    recomputed = recompute_mask(block, recomputes)
-    device_s = by_pass_kind(block.time_s, recomputed)
-    port_s = np.zeros_like(device_s)
-    if is_moe := isinstance(block.block, Layer) and block.block.feed_forward == "moe":
-        port_s = _on_link_s(block, recomputed, "scale_out")
-        # TP traffic holds the compute stream while it is exposed, and the node's links all the time.
-        overlapped_s = np.maximum(
-            overlapped_time_s(node_durations_s(block, recomputed)),
-            _on_link_s(block, recomputed, "scale_up")[FWD_BWD_OVERLAP],
-        )
-        device_s[FWD_BWD_OVERLAP] = with_contention(
-            np.minimum(overlapped_s, device_s[FWD_BWD_OVERLAP]), device_s[FWD_BWD_OVERLAP], contention
-        )
+    is_moe = isinstance(block.block, Layer) and block.block.feed_forward == "moe"
+    recomputed, stored = recompute_mask(block, recomputes), stored_bytes(block, scenario)
+    saved, routed, swapped = _placed_bytes(block, stored, recomputed, swap_mask(block, swaps))
     summed = partial(by_pass_kind, recomputed=recomputed)
-    launched_s = with_host_s(device_s, block, summed, scenario)[:, :, None]
+    with_host_s = host_delay(block, summed, scenario)
 
-    # `to_host` is [swap, op], and `kept` is [recompute, 1, op].
-    to_host, kept, stored = swap_mask(block, swaps), (1 - recomputed)[:, None], stored_bytes(block, scenario)
-    on_device = kept * (1 - to_host)
-    checkpoint = np.multiply.outer(recomputed.all(axis=1), block.input_bytes)[:, None]
-    # The input that full recomputation keeps is the tensor that a residual would save, so the same swap moves it.
-    input_to_host = to_host[:, [op.name.endswith("_residual") for op in block.ops]].any(axis=1, keepdims=True)
-    swapped = (kept * to_host) @ stored + checkpoint * input_to_host
-    saved = on_device @ stored + checkpoint * ~input_to_host
-    routed = (on_device * [op.routed for op in block.ops]) @ stored
-    swap_s = swapped / scenario.hardware.host.bandwidth
-    time_s = _with_swap_s(launched_s, swap_s, contention)
-    moe_saving_s = np.zeros_like(time_s)
+    def with_swap_s(time_s: Floats) -> Floats:
+        if not np.count_nonzero(swapped):
+            return time_s.repeat(len(swaps), axis=_SWAP_AXIS)
+        return _with_swap_s(time_s, swapped / scenario.hardware.host.bandwidth, contention)
+
+    device_s = summed(block.time_s)
+    if is_moe and ep_overlap:
+        device_s[FWD_BWD_OVERLAP] = _with_ep_overlap_s(device_s[FWD_BWD_OVERLAP], block, recomputed, contention)
+    launched_s = with_host_s(device_s)[:, :, None]
+    time_s = with_swap_s(launched_s)
+    moe_saving_s, plain_s, port_s = np.zeros(time_s.shape), np.zeros(device_s.shape), np.zeros(device_s.shape)
     if is_moe and moe_overlap:
-        faster_s = with_host_s(_with_moe_overlap_s(device_s, block, recomputed, contention), block, summed, scenario)
-        moe_saving_s = time_s - _with_swap_s(faster_s[:, :, None], swap_s, contention)
-    plain_s = np.zeros_like(device_s)
-    if any(runs_plain_kernels(scenario, zero) for zero in range(4)):
+        faster_s = with_host_s(_with_moe_overlap_s(device_s, block, recomputed, contention))
+        moe_saving_s = time_s - with_swap_s(faster_s[:, :, None])
+    if is_moe and max(zeros) >= 2:
+        port_s = _on_link_s(block, recomputed, "scale_out")
+    if any(runs_plain_kernels(scenario, zero) for zero in zeros):
         plain_s = summed(np.sum(list(plain_delays_s(block, scenario).values()), axis=0))
     restored = stored.sum(axis=0) - saved
     return PolicyCosts(

@@ -9,6 +9,7 @@ from pangusim.arrays import Floats, Indices
 from pangusim.cost.axes import DENSE_PARAMS, PARAM_KINDS, ROUTED_PARAMS
 from pangusim.cost.blocks import block_copies
 from pangusim.cost.collectives import Links
+from pangusim.cost.columns import in_any, take
 from pangusim.cost.counts import count_model
 from pangusim.cost.kernels import CAST_BYTES, memory_time_s
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Group
@@ -116,7 +117,8 @@ def _matrix_params(block: PricedBlock) -> Floats:
 class ModelStates:
     """The parameters on one rank under several plans, and the data-parallel groups that replicate them.
 
-    Each plan is one sharding of `shard`, whose index is in `rows` [plan], together with a value of `pp`.
+    Each plan is one sharding of `shard`, whose index is in `rows` [plan], together with a value of `pp`. If there
+    is only one plan, the shard's columns may be numbers.
     """
 
     def __init__(
@@ -129,12 +131,12 @@ class ModelStates:
     ) -> None:
         self.scenario = scenario
         hardware, devices = scenario.hardware, scenario.cluster.devices
-        self.params = np.stack([block.params[:, rows] for block in blocks], axis=1)
+        self.params = np.array([block.params.take(rows, axis=-1) for block in blocks]).swapaxes(0, 1)
         """[param_kind, block, plan] The parameters that one rank computes with."""
-        self.matrix_bytes = np.stack([block.matrix_bytes[rows] for block in blocks])
-        tp, ep, etp = shard.tp[rows], shard.ep[rows], shard.etp[rows]
+        self.matrix_bytes = np.array([block.matrix_bytes[rows] for block in blocks])
+        tp, cp, ep, etp = (take(column, rows) for column in (shard.tp, shard.cp, shard.ep, shard.etp))
         groups = replica_groups(devices / pp, tp, ep * etp)
-        self._replicas = np.array([group.size for group in groups])[:, None]
+        self._replicas = np.array([group.size for group in groups]).reshape(len(PARAM_KINDS), 1, -1)
         """[param_kind, 1, plan] The ranks that hold the same parameters."""
         self._slicing_groups = Group(tp, 1), Group(etp, 1)
         self._pp, self._holders = pp, np.array([tp, ep * etp])
@@ -155,22 +157,22 @@ class ModelStates:
         """[block, plan] The parameters that have replicas, and so travel under ZeRO 2 and 3."""
         self._is_copy = np.array([[block.block == "embedding_copy"] for block in blocks])
 
-        communicators = 1 + sum(size > 1 for size in (tp, shard.cp[rows], ep, etp, groups[DENSE_PARAMS].size))
+        communicators = 1 + sum(size > 1 for size in (tp, cp, ep, etp, groups[DENSE_PARAMS].size))
         communicators += 2 * (pp > 1) + (groups[ROUTED_PARAMS].size > 1) * (ep * etp != tp)
         stack = hardware.stack
         free_bytes = hardware.chip.memory_bytes - stack.runtime_bytes - communicators * stack.communicator_bytes
         lost = fragmentation(scenario)
-        self.limit_bytes = free_bytes / (1 + lost)
+        self.limit_bytes = np.atleast_1d(free_bytes / (1 + lost))
         """[plan] The device memory that tensors may take, if every one of them adds fragmentation."""
         copies = np.array(list(block_copies(scenario.model).values()))
         self._unfragmented_share = copies[:, None] / pp * lost / (1 + lost)
 
         self.placement_s = np.zeros_like(self.all_params)
-        if np.any(dynamic := shard.placement[rows] == "dynamic"):
-            spare_share = 1 - scenario.model.n_routed_experts / ep / shard.load.slots[rows]
+        if in_any(dynamic := take(shard.placement, rows) == "dynamic"):
+            spare_share = 1 - scenario.model.n_routed_experts / ep / take(shard.load.slots, rows)
             routed = self.params[ROUTED_PARAMS]
             held_bytes = routed * (BF16_BYTES + master_bytes(scenario.software)) + self._moment_bytes[ROUTED_PARAMS]
-            moved_bytes = shard.load.moved_share[rows] * held_bytes
+            moved_bytes = take(shard.load.moved_share, rows) * held_bytes
             size_bytes = moved_bytes + routed * (2 * spare_share * scenario.software.grad_bytes)
             # Sharded state is gathered before it moves. Every layer's loads are summed on every step.
             gather_s = self._links[ROUTED_PARAMS].all_gather_s(moved_bytes)
@@ -183,11 +185,12 @@ class ModelStates:
         return sum(
             links.all_gather_s(np.multiply.outer(element_bytes, params))
             for params, links in zip(self.params, self._links, strict=True)
+            if np.count_nonzero(params)
         )
 
     def _exchange_s(self, size_bytes: Floats) -> Floats:
         """[block, plan] The time for two pipeline ranks to send each other `size_bytes`, which may be nothing."""
-        if not np.any(exchanged := (size_bytes > 0) & (self._pp > 1)):
+        if not in_any(exchanged := (size_bytes > 0) & (self._pp > 1)):
             return np.zeros_like(size_bytes)
         return np.asarray(exchanged * self._pipeline_links.send_s(size_bytes))
 
@@ -220,8 +223,11 @@ class ModelStates:
                 total_s += 2 * self._links[kind].all_to_all_s(own_bytes)
         return total_s
 
-    def costs(self, zero: int, swap_optimizer: bool) -> StateCosts:
-        """The costs under ZeRO stage `zero`, with the optimizer state on the host if `swap_optimizer` is true."""
+    def costs(self, zero: int, swap_optimizer: bool, *, mirrored: bool = True) -> StateCosts:
+        """The costs under ZeRO stage `zero`, with the optimizer state on the host if `swap_optimizer` is true.
+
+        `mirror_s` is worked out only if `mirrored` is true, and is otherwise zero.
+        """
         hardware, software = self.scenario.hardware, self.scenario.software
         updated, with_gradients, with_weights = (
             self.own_params if zero >= stage else self.all_params for stage in (1, 2, 3)
@@ -247,7 +253,7 @@ class ModelStates:
         # sends those weights. Without ZeRO they exchange all their gradients. A step never gains from the second copy.
         exchanged_bytes = (software.grad_bytes + BF16_BYTES) / 2 if zero else software.grad_bytes
         mirror_share = np.full_like(update_s, 0.5 if zero else 0.0)
-        mirror_s = np.maximum(self._exchange_s(updated * exchanged_bytes) - update_s * mirror_share, 0)
+        mirror_s = np.maximum(self._exchange_s(updated * (exchanged_bytes * mirrored)) - update_s * mirror_share, 0)
         static_bytes = weight_bytes + gradient_bytes + optimizer_bytes
         return StateCosts(
             weight_bytes=weight_bytes,

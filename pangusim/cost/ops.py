@@ -2,6 +2,9 @@
 
 An operator states its work, its parameters and its saved tensors once, for one micro-batch on one rank. Time, memory,
 FLOPs and parameter counts are all derived from those statements.
+
+Blocks share these objects, so nothing may change one. They are not frozen, because that makes building them several
+times slower, and an estimate builds hundreds.
 """
 
 from dataclasses import dataclass
@@ -21,7 +24,7 @@ Link = Literal["scale_out", "scale_up"]
 """The network between scale-up domains, or the links inside one (a node or a supernode)."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Group:
     """A process group of `size` ranks whose global rank numbers are `stride` apart."""
 
@@ -29,7 +32,7 @@ class Group:
     stride: Column
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Gemm:
     """`groups` matrix products, each of a [rows, inputs] matrix and an [inputs, outputs] matrix."""
 
@@ -61,7 +64,7 @@ class Gemm:
         return 2 * self.groups * self.rows * self.inputs * self.outputs
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class KeyGather:
     """How a sparse kernel really runs: each token fetches its own keys by index, and all of its heads share them."""
 
@@ -71,7 +74,7 @@ class KeyGather:
     v_dim: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Attention:
     """A fused attention kernel."""
 
@@ -108,7 +111,7 @@ class Attention:
         return 2 * self.queries * self.keys * (self.qk_dim + self.v_dim)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Vector:
     """Memory-bound work on the vector units, described by the bytes that each pass reads and writes."""
 
@@ -137,7 +140,7 @@ class Vector:
         return {"forward_bytes": self.forward_bytes, "backward_bytes": self.backward_bytes}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Collective:
     """A tensor-parallel or context-parallel collective. Its bytes are the whole buffer of one rank."""
 
@@ -164,7 +167,7 @@ class Collective:
         return {"ranks": self.group.size, "forward_bytes": self.forward_bytes, "backward_bytes": self.backward_bytes}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TokenDispatch:
     """The part on one kind of link of sending tokens to their experts, or of bringing the results back."""
 
@@ -207,7 +210,7 @@ class Segment(IntEnum):
     SHARED = 7
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Op:
     """One operator of a block, for one micro-batch on one rank."""
 
@@ -228,6 +231,8 @@ class Op:
     """Memory that it holds only while it runs."""
     in_place_grad: bool = False
     """The gradient of its output overwrites a tensor that is already saved."""
+    saves_input: bool = False
+    """Its saved tensor is a sublayer's input. Full recomputation keeps one of those, so the same swap moves that."""
     routed: bool = False
     """Its size follows the tokens that this rank's experts receive, and its parameters are those experts'."""
     cache_bytes: Column = 0

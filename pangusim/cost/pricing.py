@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import reduce
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from pangusim.cost import kernels
 from pangusim.cost.axes import DENSE_PARAMS, DGRAD, FWD, PARAM_KINDS, PASSES, ROUTED_PARAMS, WGRAD
 from pangusim.cost.blocks import Block, operators_by_block
 from pangusim.cost.collectives import Links
+from pangusim.cost.columns import in_any, maximum, minimum, stacked, where
 from pangusim.cost.dispatch import Phases, dispatch_time_s
 from pangusim.cost.kernels import Passes
 from pangusim.cost.ops import BF16_BYTES, Attention, Collective, Column, Gemm, Group, Op, Segment, TokenDispatch, Vector
@@ -55,6 +58,16 @@ class PricedBlock:
         return replace(self, **arrays)
 
 
+class _Figures(NamedTuple):
+    """What one operator adds to the `PricedBlock` fields of the same names."""
+
+    time_s: Passes
+    launches: Passes
+    host_syncs: Passes
+    scratch_bytes: Column
+    matrix_bytes: Column
+
+
 class _Pricer:
     """Prices the blocks of one model, and shares the links and dispatch times that they have in common."""
 
@@ -62,8 +75,12 @@ class _Pricer:
         self.scenario, self.hardware, self.shard, self.overlap = scenario, scenario.hardware, shard, overlap
         self._links: dict[int, Links] = {}
         self._dispatches: dict[tuple[int, bool], Phases] = {}
-        self._costs: dict[int, tuple[Passes, Passes]] = {}
+        self._figures: dict[int, _Figures] = {}
         """By the `id` of an operator, so that one which several layers share is priced once."""
+        self._shardings = max(np.size(shard.tp), np.size(shard.load.device))
+        # Unless a GEMM adds a weight's gradient to the stored one itself, that gradient is first a tensor of its own.
+        fused = self.hardware.stack.fused_gradient_accumulation or scenario.software.fuses_vector_work
+        self._own_gradient_bytes = 0 if fused else BF16_BYTES
 
     def links(self, group: Group) -> Links:
         if id(group) not in self._links:
@@ -77,7 +94,7 @@ class _Pricer:
         def phase_s(to_experts: bool) -> Column:
             quantised = to_experts and shard.eight_bit
             if (key := (work.width, quantised)) not in self._dispatches:
-                element = np.where(shard.dispatcher == "deepep", SCALED_BYTE, BF16_BYTES) if quantised else BF16_BYTES
+                element = where(shard.dispatcher == "deepep", SCALED_BYTE, BF16_BYTES) if quantised else BF16_BYTES
                 self._dispatches[key] = dispatch_time_s(
                     shard, self.links(shard.ep_group), self.links(shard.etp_group), work.width * element
                 )
@@ -88,10 +105,10 @@ class _Pricer:
         return Passes(forward, backward), Passes(launches, launches)
 
     def _collective_cost(self, work: Collective) -> tuple[Passes, Passes]:
-        if not np.any(used := work.group.size > 1):
+        if not in_any(used := work.group.size > 1):
             return Passes(), Passes()
         links = self.links(work.group)
-        share = work.hops / np.maximum(work.group.size - 1, 1) if work.collective == "ring" else 1  # of a whole turn
+        share = work.hops / maximum(work.group.size - 1, 1) if work.collective == "ring" else 1  # of a whole turn
         sizes = (work.forward_bytes, work.backward_bytes)
         times = Passes(*(share * links.time_s(work.collective, size) for size in sizes))
         launches = COLLECTIVE_LAUNCHES * work.hops * used
@@ -113,20 +130,20 @@ class _Pricer:
             case TokenDispatch():
                 return self._dispatch_cost(op.work)
 
-    def hidden_s(self, work: Collective, own_s: Floats, compute_s: Floats) -> Floats:
-        """[pass, sharding] How much of a collective that takes `own_s` runs under compute that takes `compute_s`."""
+    def hidden_s(self, work: Collective, own_s: Passes, compute_s: Passes) -> tuple[Column, Column]:
+        """How much of a collective's forward, and of its backward, runs under compute that takes `compute_s`."""
         stack, planned = self.hardware.stack, work.dimension in self.overlap
+        forward_s, backward_s = compute_s.forward, compute_s.input_grad + compute_s.weight_grad
         if work.dimension == "tp":  # the GEMM is cut into tiles, and the first or last tile's traffic is exposed
-            share: Column = stack.tp_overlap_share
+            share = stack.tp_overlap_share
             planned = planned & self.shard.sequence_parallel
         else:  # each hop of a ring runs under the previous piece of attention
-            share = 1 - stack.contention
-            compute_s = compute_s * (1 - 1 / work.group.size)
-        hidden = np.zeros_like(own_s)
-        hidden[FWD] = share * planned * np.minimum(own_s[FWD], compute_s[FWD])
-        backward_s = compute_s[DGRAD] + compute_s[WGRAD]
-        hidden[DGRAD] = share * (planned | work.async_backward) * np.minimum(own_s[DGRAD], backward_s)
-        return hidden
+            share, earlier_pieces = 1 - stack.contention, 1 - 1 / work.group.size
+            forward_s, backward_s = forward_s * earlier_pieces, backward_s * earlier_pieces
+        return (
+            share * planned * minimum(own_s.forward, forward_s),
+            share * (planned | work.async_backward) * minimum(own_s.input_grad, backward_s),
+        )
 
     def _add_waiting(self, ops: Sequence[Op], time_s: Floats) -> None:
         """Add the wait for the slowest rank to the exchanges of tokens in `time_s` [pass, op, sharding].
@@ -138,58 +155,65 @@ class _Pricer:
         if not exchanges or not (jitter := self.hardware.stack.rank_jitter):
             return
         lateness = jitter * np.sqrt(2 * np.log(self.shard.ep * self.shard.etp))
-        kernels_s = time_s * np.array([not isinstance(op.work, Collective | TokenDispatch) for op in ops])[:, None]
+        is_kernel = np.array([not isinstance(op.work, Collective | TokenDispatch) for op in ops])
         in_experts = np.array([op.segment == Segment.EXPERTS for op in ops])
-        for direction in ("dispatch", "combine"):
+        outside_s, inside_s = ((is_kernel & [~in_experts, in_experts]) @ time_s).swapaxes(0, 1)  # each [pass, sharding]
+        # A dispatch follows the work outside the experts in the forward, and the experts' own work in the backward.
+        for direction, before_s, after_s in (("dispatch", outside_s, inside_s), ("combine", inside_s, outside_s)):
             own = [i for i in exchanges if ops[i].work.kind == direction]
-            after_experts = direction == "combine"  # in the forward; the backward runs the other way
-            forward_s = kernels_s[FWD, in_experts == after_experts].sum(axis=0)
-            backward_s = kernels_s[DGRAD:, in_experts != after_experts].sum(axis=(0, 1))
-            for pass_index, work_s in ((FWD, forward_s), (DGRAD, backward_s)):
-                traffic_s = time_s[pass_index, own].sum(axis=0)
-                time_s[pass_index, own] *= 1 + lateness * work_s / np.where(traffic_s > 0, traffic_s, 1)
+            work_s = np.array([before_s[FWD], after_s[DGRAD] + after_s[WGRAD]])
+            own_s = time_s[:WGRAD, own]
+            traffic_s = own_s.sum(axis=1)
+            time_s[:WGRAD, own] = own_s * (1 + lateness * work_s / np.where(traffic_s > 0, traffic_s, 1))[:, None]
+
+    def figures(self, op: Op) -> _Figures:
+        """An operator's times, launches and memory, before any overlap."""
+        if id(op) in self._figures:
+            return self._figures[id(op)]
+        scratch_bytes, matrix_bytes = op.scratch_bytes + op.params * self._own_gradient_bytes, 0.0
+        if isinstance(work := op.work, Gemm):  # its backward holds the gradients of its output and its input
+            width = work.inputs if op.in_place_grad else work.inputs + work.outputs
+            scratch_bytes = scratch_bytes + work.groups * work.rows * width * BF16_BYTES
+            if work.has_weights:
+                matrix_bytes = work.inputs * work.outputs * BF16_BYTES
+        (forward_syncs, backward_syncs), masks = op.host_syncs, op.masks * self.hardware.host.mask_sync_factor
+        syncs = Passes(forward_syncs + masks, backward_syncs + masks)
+        figures = self._figures[id(op)] = _Figures(*self.cost(op), syncs, scratch_bytes, matrix_bytes)
+        return figures
 
     def price(self, block: Block, ops: Sequence[Op]) -> PricedBlock:
-        rows = max(np.size(self.shard.tp), np.size(self.shard.load.device))
-        time_s, hidden_s, launches, host_syncs = (np.zeros((len(PASSES), len(ops), rows)) for _ in range(4))
-        saved_bytes = np.zeros((len(ops), rows))
-        scratch_bytes, matrix_bytes, params = np.zeros(rows), np.zeros(rows), np.zeros((len(PARAM_KINDS), rows))
-        # Unless a GEMM adds a weight's gradient to the stored one itself, that gradient is first a tensor of its own.
-        fused = self.hardware.stack.fused_gradient_accumulation or self.scenario.software.fuses_vector_work
-        own_gradient_bytes = 0 if fused else BF16_BYTES
-        for i, op in enumerate(ops):
-            if id(op) not in self._costs:
-                self._costs[id(op)] = self.cost(op)
-            for pass_index, (seconds, calls) in enumerate(zip(*self._costs[id(op)], strict=True)):
-                time_s[pass_index, i], launches[pass_index, i] = seconds, calls
-            host_syncs[FWD, i], host_syncs[DGRAD, i], saved_bytes[i] = *op.host_syncs, op.saved_bytes
-            host_syncs[:WGRAD, i] += op.masks * self.hardware.host.mask_sync_factor
-            params[ROUTED_PARAMS if op.routed else DENSE_PARAMS] += op.params
-            scratch = op.scratch_bytes + op.params * own_gradient_bytes
-            if isinstance(work := op.work, Gemm):  # its backward holds the gradients of its output and its input
-                width = work.inputs if op.in_place_grad else work.inputs + work.outputs
-                scratch = scratch + work.groups * work.rows * width * BF16_BYTES
-                if work.has_weights:
-                    matrix_bytes += work.inputs * work.outputs * BF16_BYTES
-            scratch_bytes = np.maximum(scratch_bytes, scratch)
+        times, launches, syncs, scratch_bytes, matrix_bytes = zip(*map(self.figures, ops), strict=True)
 
+        def by_pass(by_op: Sequence[Passes]) -> Floats:
+            columns = list(chain.from_iterable(zip(*by_op, strict=True)))
+            return stacked(columns, self._shardings).reshape(len(PASSES), len(ops), -1)
+
+        params: list[Column] = [0.0] * len(PARAM_KINDS)
+        for op in ops:
+            kind = ROUTED_PARAMS if op.routed else DENSE_PARAMS
+            params[kind] = params[kind] + op.params
+        totals = [self.shard.hidden_bytes, reduce(maximum, scratch_bytes), sum(matrix_bytes)]
+        time_s = by_pass(times)
+        hidden_s = np.zeros(time_s.shape)
         place = {op.name: i for i, op in enumerate(ops)}
         for i, op in enumerate(ops):
-            if isinstance(op.work, Collective) and op.work.overlaps_with and time_s[:, i].any():
-                hidden_s[:, i] = self.hidden_s(op.work, time_s[:, i], time_s[:, place[op.work.overlaps_with]])
+            if isinstance(work := op.work, Collective) and work.overlaps_with and in_any(work.group.size > 1):
+                compute_s = times[place[work.overlaps_with]]
+                hidden_s[FWD, i], hidden_s[DGRAD, i] = self.hidden_s(work, times[i], compute_s)
         self._add_waiting(ops, time_s)
+        input_bytes, most_scratch_bytes, all_matrix_bytes = stacked(totals, self._shardings)
         return PricedBlock(
             block,
             ops,
-            time_s - hidden_s,
-            hidden_s,
-            launches,
-            host_syncs,
-            saved_bytes,
-            np.full(rows, self.shard.hidden_bytes),
-            scratch_bytes,
-            matrix_bytes,
-            params,
+            time_s=time_s - hidden_s,
+            hidden_s=hidden_s,
+            launches=by_pass(launches),
+            host_syncs=by_pass(syncs),
+            saved_bytes=stacked([op.saved_bytes for op in ops], self._shardings),
+            input_bytes=input_bytes,
+            scratch_bytes=most_scratch_bytes,
+            matrix_bytes=all_matrix_bytes,
+            params=stacked(params, self._shardings),
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pangusim.cost.columns import round_up, where
 from pangusim.cost.ops import BF16_BYTES, Column, Group
 from pangusim.cost.workload import Workload
 from pangusim.experts.balance import Balance, load_balance
@@ -86,7 +87,7 @@ class Shard:
     @cached_property
     def own_tokens(self) -> Column:
         """The tokens that pass through this rank's norms and router, which sequence parallelism splits further."""
-        return self.tokens / np.where(self.sequence_parallel, self.tp, 1)
+        return self.tokens / where(self.sequence_parallel, self.tp, 1)
 
     @cached_property
     def hidden_bytes(self) -> Column:
@@ -112,7 +113,7 @@ class Shard:
     def local_vocab(self) -> Column:
         """The rows of the embedding table that this rank holds."""
         share = self.model.vocab_size / self.tp
-        return np.ceil(share / VOCAB_MULTIPLE) * VOCAB_MULTIPLE if self.padded_vocab else share
+        return round_up(share, VOCAB_MULTIPLE) if self.padded_vocab else share
 
     @property
     def linear_input_bytes(self) -> int:

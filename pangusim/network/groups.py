@@ -1,5 +1,6 @@
 """Where the ranks of a group sit."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,5 +15,6 @@ def members_within(size: Any, stride: Any, block: int, devices: int) -> Any:
     """
     if devices <= block:
         return size * 1.0
-    span = np.asarray(size * stride).astype(np.int64)
-    return np.maximum(np.gcd(span, block) / stride, 1.0)
+    if not isinstance(span := size * stride, np.ndarray):
+        return max(math.gcd(int(span), block) / stride, 1.0)
+    return np.maximum(np.gcd(span.astype(np.int64), block) / stride, 1.0)

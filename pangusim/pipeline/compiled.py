@@ -77,7 +77,7 @@ class CompiledSchedule:
         """[action_type] How many times one step runs each type of action."""
         return np.bincount(self.action_types)
 
-    @property
+    @cached_property
     def type_counts(self) -> Floats:
         """[rank, action_type] How many times each rank runs each type of action in one step."""
         return np.where(self.type_rank == np.arange(self.pp)[:, None], self.type_repeats, 0.0)
@@ -167,7 +167,7 @@ def compile_orders(orders: Sequence[Sequence[Action]], directions: Sequence[Dire
 
 def _cached_bytes(schedule: CompiledSchedule) -> int:
     """The memory that a compiled schedule takes, with a generous allowance for its cached properties."""
-    return schedule.action_types.nbytes + 200 * len(schedule.forward_chunk) + 4096
+    return schedule.action_types.nbytes + (200 + 8 * schedule.pp) * len(schedule.forward_chunk) + 4096
 
 
 @cached(LRUCache(CACHE_BYTES, getsizeof=_cached_bytes), lock=Lock())

@@ -157,87 +157,77 @@ def _walked(walk: Callable[..., bool], arguments: list[Any]) -> tuple[Floats, Ac
 
 
 class _Dependencies(NamedTuple):
-    """What each action of a schedule waits for. Timing from this is several times quicker than interpreting `_walk`."""
+    """What each action of a schedule waits for. Timing from this is several times quicker than interpreting `_walk`.
 
-    inputs: Indices
-    """[input, action] The rank's previous action, the actions on other ranks that make the inputs of its forward and
-    of its backward, and the chunk whose weights it is the first to need. Each may be NO_ACTION."""
-    rows: list[tuple[int, int, int, tuple[int, ...], int]]
-    """Each action with its type, its previous action, those of its producers that exist and that chunk. An action
-    comes after all that it waits for."""
+    It has a row for each action, which comes after all that it waits for. Before a chunk's first forward comes a
+    further row, of the type NO_ACTION, that takes no time and waits for the chunk's weights.
+    """
+
+    rows: list[tuple[int, int, int, int]]
+    """Each row's action type, its rank's previous row, and the two inputs that it waits for. The previous row is an
+    index into the end times, which begin with a zero. The inputs are indices into the arrival times: a zero for an
+    input that is missing or local, then the weights of each chunk, and then the output of each row."""
+    ends: Indices
+    """[action] Where each action is in the end times."""
 
 
 @lru_cache(maxsize=4)
 def _dependencies(schedule: CompiledSchedule) -> _Dependencies:
     types, actions, batches = schedule.action_types, len(schedule.action_types), schedule.micro_batches_per_direction
-    previous = np.arange(actions) - 1
+    chunk_ids = np.arange(schedule.total_chunks)
+    # The waits for weights are numbered after the actions.
+    previous = np.append(np.arange(actions) - 1, chunk_ids)
     previous[schedule.rank_starts[:-1]] = NO_ACTION
-    producers, by_chunk = [], []
-    for chunk_ids, sources in zip((schedule.forward_chunk, schedule.dgrad_chunk), schedule.neighbours, strict=True):
+    producers, by_chunk = np.full((2, len(previous)), NO_ACTION), []
+    passes = zip(producers, (schedule.forward_chunk, schedule.dgrad_chunk), schedule.neighbours, strict=True)
+    for producer, type_chunks, sources in passes:
         # [chunk_id, micro-batch] the actions of this pass. Those without it sort first, and are cut off.
-        own = np.argsort(chunk_ids[types], kind="stable")[-schedule.total_chunks * batches :].reshape(-1, batches)
-        remote = (sources >= 0) & (sources // schedule.chunks != np.arange(len(sources)) // schedule.chunks)
-        producers.append(np.full(actions, NO_ACTION))
-        producers[-1][own[remote]] = own[sources[remote]]
+        own = np.argsort(type_chunks[types], kind="stable")[-len(chunk_ids) * batches :].reshape(-1, batches)
+        remote = (sources >= 0) & (sources // schedule.chunks != chunk_ids // schedule.chunks)
+        producer[own[remote]] = own[sources[remote]]
         by_chunk.append(own)
-    first_to_need = np.full(actions, NO_ACTION)
-    first_to_need[by_chunk[0][:, 0]] = np.arange(schedule.total_chunks)
-    inputs = np.array([previous, *producers, first_to_need])
+    first_forwards = by_chunk[0][:, 0]
+    previous[actions:], previous[first_forwards] = previous[first_forwards], actions + chunk_ids
 
     # If every action takes one second, it ends after all that it waits for.
-    arguments = _walk_arguments(schedule, np.ones(len(schedule.type_rank)), 0.0, np.zeros(schedule.total_chunks))
+    arguments = _walk_arguments(schedule, np.ones(len(schedule.type_rank)), 0.0, np.zeros(len(chunk_ids)))
     ends_s, _ = _walked(_walk, [value.tolist() if isinstance(value, np.ndarray) else value for value in arguments])
-    rows = np.vstack([np.arange(actions), types, inputs]).T[np.argsort(ends_s, kind="stable")]
-    return _Dependencies(
-        inputs,
-        [
-            (action, action_type, before, tuple(producer for producer in both if producer >= 0), chunk_id)
-            for action, action_type, before, *both, chunk_id in rows.tolist()
-        ],
-    )
+    order = np.argsort(np.append(ends_s, ends_s[first_forwards] - 0.5), kind="stable")
+    places = np.append(np.argsort(order) + 1, 0)  # NO_ACTION picks the last entry, which is the place of the zero
+    inputs = np.where(producers == NO_ACTION, 0, places[producers] + len(chunk_ids))
+    inputs[0, actions:] = 1 + chunk_ids
+    rows = np.vstack([np.append(types, np.full_like(chunk_ids, NO_ACTION)), places[previous], inputs])
+    return _Dependencies(list(zip(*rows[:, order].tolist(), strict=True)), places[:actions])
 
 
-def _replayed(
-    graph: _Dependencies, durations_s: Floats, latency_s: float, released_s: Floats
-) -> tuple[Floats, Actions]:
-    """What `_walk` finds, from the dependencies. In each list of times, NO_ACTION picks a last entry of zero."""
-    durations, released = durations_s.tolist(), [*released_s.tolist(), 0.0]
-    ends = [0.0] * (len(graph.rows) + 1)
-    for action, action_type, previous, producers, chunk_id in graph.rows:
+def _replayed(graph: _Dependencies, durations_s: Floats, latency_s: float, released_s: Floats) -> Floats:
+    """[action] The end times that `_walk` finds, from the dependencies."""
+    ends, arrivals, durations = [0.0], [0.0, *released_s.tolist()], [*durations_s.tolist(), 0.0]
+    for action_type, previous, first, second in graph.rows:
         now = ends[previous]
-        for producer in producers:
-            if (arrival := ends[producer] + latency_s) > now:
-                now = arrival
-        if chunk_id >= 0 and released[chunk_id] > now:
-            now = released[chunk_id]
-        ends[action] = now + durations[action_type]
-
-    ends_s = np.fromiter(ends, float, len(ends))
-    arrivals_s = np.append(ends_s[:-1] + latency_s, 0.0)
-    before, forwards, backwards, chunk_ids = graph.inputs
-    causes, start_s = before, ends_s[before]
-    for cause, ready_s in (
-        (forwards, arrivals_s[forwards]),
-        (NO_ACTION, np.array(released)[chunk_ids]),
-        (backwards, arrivals_s[backwards]),
-    ):
-        causes, start_s = np.where(ready_s > start_s, cause, causes), np.maximum(start_s, ready_s)
-    return ends_s[:-1], causes.astype(np.int32)
+        if arrivals[first] > now:
+            now = arrivals[first]
+        if arrivals[second] > now:
+            now = arrivals[second]
+        now += durations[action_type]
+        ends.append(now)
+        arrivals.append(now + latency_s)
+    return np.fromiter(ends, float, len(ends))[graph.ends]
 
 
 def run_schedule(
     schedule: CompiledSchedule, durations_s: Floats, latency_s: float, released_s: Floats, *, compiled: bool = False
-) -> tuple[Floats, Actions]:
+) -> tuple[Floats, Actions | None]:
     """Time a schedule. Returns [action] when each action ends, and [action] the last action that each waited for.
 
     `durations_s` is [action_type]. An output reaches another rank `latency_s` after it is made. A chunk's first
     forward waits until `released_s` [chunk_id], when its weights have arrived. `compiled` starts Numba, which pays off
-    over many calls.
+    over many calls. Without it, the second result may be None.
     """
     # Both ways give the same bits, so once Numba has started there is no reason to do without.
     if compiled or len(schedule.action_types) > MAX_INTERPRETED_ACTIONS or _compiled.cache_info().currsize > 0:
         return _walked(_compiled(_walk), _walk_arguments(schedule, durations_s, latency_s, released_s))
-    return _replayed(_dependencies(schedule), durations_s, latency_s, released_s)
+    return _replayed(_dependencies(schedule), durations_s, float(latency_s), released_s), None
 
 
 def critical_path(schedule: CompiledSchedule, causes: Actions, action: int) -> Path:

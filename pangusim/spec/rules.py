@@ -14,6 +14,7 @@ from pangusim.errors import Problem
 from pangusim.pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES, Schedule
 from pangusim.spec.fields import MAX_DEVICES, MAX_DIMENSION
 from pangusim.spec.options import layout_problems, option_problems
+from pangusim.spec.plan import Plan
 
 if TYPE_CHECKING:
     from pangusim.spec.scenario import Scenario
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 MAX_MICRO_BATCHES = 16384
 MAX_ACTIONS = 2**19  # micro-batches x pp x vpp
 SUGGESTIONS_TRIED = 24
+PLAN_KEYS = frozenset(Plan.model_fields)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class PlanView:
     def of(cls, scenario: Scenario) -> PlanView:
         """The view of a scenario's one plan."""
         plan = scenario.plan
-        values = {key: value for key, value in plan if key in cls.__dataclass_fields__}
+        values = {key: value for key, value in vars(plan).items() if key in cls.__dataclass_fields__}
         values["recompute"] = dict.fromkeys((*plan.recomputed, *plan.recompute_rest), True)
         values["swap"] = dict.fromkeys(plan.swap, True)
         return cls(scenario, **values)
@@ -80,7 +82,8 @@ class PlanView:
     @cached_property
     def dp(self) -> Any:
         """The number of data-parallel replicas, which is at least 1 even in a plan that breaks the rules."""
-        return np.maximum(self.devices // (self.tp * self.cp * self.pp), 1)
+        replicas = self.devices // (self.tp * self.cp * self.pp)
+        return replicas + (replicas == 0)
 
     @cached_property
     def micro_batches(self) -> Any:
@@ -210,7 +213,7 @@ def _expert_width(v: PlanView) -> int:
 
 def _sequence_parts(v: PlanView) -> Any:
     """A causal ring gives each rank two pieces, and sequence parallelism cuts them again."""
-    return v.cp * np.lcm(np.where(v.cp > v.ulysses, 2, 1), np.where(v.sequence_parallel, v.tp, 1))
+    return v.cp * np.lcm(1 + (v.cp > v.ulysses), 1 + v.sequence_parallel * (v.tp - 1))
 
 
 RULES = (
@@ -286,7 +289,7 @@ RULES = (
         "plan.dispatcher",
         "dispatcher",
         "the hardware profile does not list this dispatcher",
-        lambda v: np.isin(v.dispatcher, v.scenario.hardware.stack.dispatchers, invert=True),
+        lambda v: sum(v.dispatcher == name for name in v.scenario.hardware.stack.dispatchers) == 0,
         found=lambda v: f"{v.scenario.hardware.name} has no {v.dispatcher}",
         remedy=lambda v: f"use {' or '.join(v.scenario.hardware.stack.dispatchers)}",
     ),
@@ -368,7 +371,9 @@ RULES = (
 def broken_rules(rules: Iterable[Rule], scenario: Scenario, known: set[str]) -> list[Problem]:
     """A problem for each rule that the scenario's plan breaks, of those that the `known` plan keys decide."""
     view = PlanView.of(scenario)
-    return [rule.problem(view) for rule in rules if known.issuperset(rule.reads.split()) and rule.broken(view)]
+    if not known >= PLAN_KEYS:
+        rules = (rule for rule in rules if known.issuperset(rule.reads.split()))
+    return [rule.problem(view) for rule in rules if rule.broken(view)]
 
 
 def _problems(scenario: Scenario, known: set[str]) -> list[Problem]:
@@ -382,4 +387,4 @@ def given_key_problems(scenario: Scenario) -> list[Problem]:
 
 def plan_problems(scenario: Scenario) -> list[Problem]:
     """What is wrong with the plan once the keys that it leaves out take their defaults."""
-    return _problems(scenario, set(type(scenario.plan).model_fields))
+    return _problems(scenario, set(PLAN_KEYS))

@@ -3,7 +3,6 @@
 `simulation.Simulation` holds the intermediate arrays and is private to this package. Other packages use:
 
 - `estimate`: the whole `Estimate` of a plan, or its step time alone.
-- `retiming`: one plan under other layouts and memory policies, for the planner's local search.
 - `timeline` and `tracks`: what each pipeline rank does when, for charts and traces.
 - `costs`, `stage_assignment`, `timer` and `memory`: the arithmetic, which the planner applies to many plans at once.
 

@@ -1,6 +1,5 @@
 """Where the time of a step goes, as a mean over the pipeline ranks."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from pangusim.arrays import Floats
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP
 from pangusim.cost.memory_policies import recompute_mask
-from pangusim.cost.ops import Attention, Collective, Gemm, Op, TokenDispatch
+from pangusim.cost.ops import Collective, Gemm, Op, TokenDispatch, Vector
 from pangusim.cost.plain_kernels import plain_delays_s, runs_plain_kernels
 from pangusim.step.simulation import ONLY_SHARDING, Simulation
 
@@ -52,16 +51,14 @@ class Breakdown:
 
 def cause_of(op: Op) -> str:
     """Return the key of `CAUSES` that an operator's time counts under."""
-    match op.work:
-        case Gemm(has_weights=True):
-            return "experts" if op.routed else "matmul"
-        case Gemm() | Attention():
-            return "attention"
-        case Collective():
-            return op.work.dimension
-        case TokenDispatch():
-            return "ep"
-    return "vector"
+    work = op.work
+    if isinstance(work, Vector):
+        return "vector"
+    if isinstance(work, Gemm) and work.has_weights:
+        return "experts" if op.routed else "matmul"
+    if isinstance(work, Collective):
+        return work.dimension
+    return "ep" if isinstance(work, TokenDispatch) else "attention"
 
 
 def block_runs(sim: Simulation) -> Floats:
@@ -71,17 +68,16 @@ def block_runs(sim: Simulation) -> Floats:
 
 def _add_operators(sim: Simulation, causes_s: dict[str, float], hidden_s: dict[str, float]) -> None:
     """Add the time of every operator to its cause, as if no forward overlapped a backward."""
-    for block, runs in zip(sim.blocks, block_runs(sim).T, strict=True):
-        repeats = runs @ recompute_mask(block, sim.recomputes)
-        exposed, hidden = block.time_s[..., ONLY_SHARDING], block.hidden_s[..., ONLY_SHARDING]  # [pass, op]
-        once_s, again_s = exposed.sum(axis=0) * runs.sum(), exposed[FWD] * repeats
-        under_s = hidden.sum(axis=0) * runs.sum() + hidden[FWD] * repeats
-        for op, once, again, under in zip(block.ops, once_s.tolist(), again_s.tolist(), under_s.tolist(), strict=True):
+    runs = block_runs(sim)  # [variant, block]
+    for block, by_variant, calls in zip(sim.blocks, runs.T, runs.sum(axis=0).tolist(), strict=True):
+        repeats = (by_variant @ recompute_mask(block, sim.recomputes)).tolist()
+        exposed_s, under_s = (time_s[..., ONLY_SHARDING].T.tolist() for time_s in (block.time_s, block.hidden_s))
+        for op, again, exposed, under in zip(block.ops, repeats, exposed_s, under_s, strict=True):
             cause = cause_of(op)
-            causes_s[cause] += once
-            causes_s[cause if cause in DIMENSIONS else "recompute"] += again
-            if under:
-                hidden_s[cause] += under
+            causes_s[cause] += sum(exposed) * calls
+            causes_s[cause if cause in DIMENSIONS else "recompute"] += exposed[FWD] * again
+            if any(under):
+                hidden_s[cause] += sum(under) * calls + under[FWD] * again
 
 
 def _add_block_effects(sim: Simulation, causes_s: dict[str, float], hidden_s: dict[str, float]) -> None:
@@ -124,12 +120,7 @@ def break_down(sim: Simulation) -> Breakdown:
 
     # Timing the pipeline again, with free sends and every weight in place, leaves the bubble as its only waiting.
     start_s, end_s = float(timeline.released_s[0]), float(timeline.ends_s.max())
-    unhindered_s = end_s - start_s
-    if schedule.pp > 1:
-        unhindered = dataclasses.replace(
-            costs, send_s=np.zeros_like(costs.send_s), gather_s=np.zeros_like(costs.gather_s)
-        )
-        unhindered_s = float(timer.timeline(unhindered.terms_s).ends_s.max())
+    unhindered_s = timer.unhindered_s(costs.terms_s) if schedule.pp > 1 else end_s - start_s
     causes_s["bubble"] = unhindered_s - sum(causes_s.values())
     causes_s["pp"] = end_s - start_s - unhindered_s
 
@@ -144,12 +135,13 @@ def break_down(sim: Simulation) -> Breakdown:
     causes_s["dp"] += gather_s + start_s + float(timeline.reduced_s.max()) - end_s
     causes_s["stragglers"] = timeline.step_time_s * (1 - 1 / timer.straggler_factor)
 
-    dp_traffic_s = held.mean(axis=0) @ (state.reduce_s + state.gather_s)
-    dp_traffic_s += block_runs(sim).sum(axis=0) @ (state.forward_traffic_s + state.backward_traffic_s)
+    dp_traffic_s = held.sum(axis=0) @ (state.reduce_s + state.gather_s) / schedule.pp
+    calls = block_runs(sim).sum(axis=0)
+    dp_traffic_s += calls @ (state.forward_traffic_s + state.backward_traffic_s)
     # These count under DP too, and are never hidden.
-    dp_traffic_s += block_runs(sim).sum(axis=0) @ (2 * state.unpack_s + state.pack_s)
+    dp_traffic_s += calls @ (2 * state.unpack_s + state.pack_s)
     dp_traffic_s += slowest @ (costs.update_s[:blocks] - state.update_s - state.placement_s)
-    sends_s = schedule.type_counts.mean(axis=0) @ schedule.type_sends * costs.send_s
+    sends_s = schedule.type_repeats @ schedule.type_sends / schedule.pp * costs.send_s
     hidden_s["dp"] = max(float(dp_traffic_s) - causes_s["dp"], 0.0)
     hidden_s["pp"] = max(float(sends_s) - causes_s["pp"], 0.0)
 

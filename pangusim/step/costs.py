@@ -105,17 +105,15 @@ def join_variants(variants: Sequence[Costs]) -> Costs:
 
 def stack_blocks(policies: Sequence[PolicyCosts]) -> PolicyCosts:
     """Stack the policy costs of each block into arrays of [..., block, recompute, swap, sharding]."""
+    by_field = zip(*(vars(policy).values() for policy in policies), strict=True)
     return PolicyCosts(
-        **{
-            name: np.stack([getattr(policy, name) for policy in policies], axis=_BLOCK_AXIS_OF_POLICIES)
-            for name in vars(policies[0])
-        }
+        *(np.concatenate([each[..., None, :, :, :] for each in blocks], _BLOCK_AXIS_OF_POLICIES) for blocks in by_field)
     )
 
 
 def transient_load_share(shard: Shard) -> Floats:
     """[sharding] the share of the busiest rank's expert load that differs from layer to layer, and so averages out."""
-    return np.broadcast_to(1 - shard.load.persistent / shard.load.device, shard.tp.shape)
+    return np.full(shard.tp.shape, 1 - shard.load.persistent / shard.load.device)
 
 
 def with_zero_copies_s(time_s: Floats, state: StateCosts) -> Floats:
@@ -179,6 +177,9 @@ def combine(
         HOST_STATIC: host_bytes,
         HOST_SAVED: policies.swapped_bytes[index],
     }
+    memory_bytes = np.empty((MEMORY_CATEGORIES, *imbalance_bytes.shape))
+    for category, size_bytes in categories.items():
+        memory_bytes[category] = size_bytes
     time_s = policies.time_s[index] - policies.moe_saving_s[index] if moe_overlap else policies.time_s[index]
     if state.plain_share.any():
         time_s = time_s + state.plain_share * policies.plain_s[..., recompute, NO_POLICY, sharding]
@@ -190,7 +191,7 @@ def combine(
             contention if dp_overlap else 1.0,
             policies.port_s[..., recompute, NO_POLICY, sharding],  # swapping does not use the port
         ),
-        memory_bytes=np.stack(list(categories.values())),
+        memory_bytes=memory_bytes,
         update_s=update_s + state.tied_s,
         reduce_s=state.reduce_s,
         gather_s=state.gather_s,

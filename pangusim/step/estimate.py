@@ -7,20 +7,26 @@ from pangusim.errors import InputError
 from pangusim.io.units import GIB
 from pangusim.spec.frameworks import real_frameworks
 from pangusim.spec.loading import ScenarioSource, as_scenario
-from pangusim.spec.rules import PlanView
+from pangusim.spec.model import Layer
 from pangusim.spec.scenario import Scenario
 from pangusim.step import advice
 from pangusim.step.breakdown import Breakdown, break_down
 from pangusim.step.costs import BUFFERS, POLICY_VARIANTS, RESTORED, SAVED, SAVED_BY_IMBALANCE, STATIC, WORKING
-from pangusim.step.layouts import stage_sizes
-from pangusim.step.memory import ON_DEVICE, ON_HOST, bytes_at_peak_candidates, fits, host_limit_bytes, rank_bytes
+from pangusim.step.memory import ON_DEVICE, ON_HOST, bytes_at_peak_candidates, host_limit_bytes, rank_bytes
 from pangusim.step.ranges import step_time_range_s
 from pangusim.step.result import Estimate, Stage
 from pangusim.step.routing_effect import routing_effect
 from pangusim.step.sensitivity import leaf_warnings
 from pangusim.step.simulation import Simulation
-from pangusim.step.stage_assignment import counts_by_chunk
 from pangusim.step.unchecked import unchecked_shares
+
+
+def _layers_by_rank(sim: Simulation) -> tuple[list[int], list[int]]:
+    """[rank] how many layers each pipeline rank holds, and how many of them recompute something."""
+    is_layer = [isinstance(block.block, Layer) for block in sim.blocks]
+    by_variant = sim.assignment.rank_held.reshape(sim.plan.pp, len(POLICY_VARIANTS), -1) @ is_layer
+    layers, recomputed = (by_variant @ [(1, bool(targets)) for targets in sim.recomputes]).astype(int).T.tolist()
+    return layers, recomputed
 
 
 def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
@@ -37,17 +43,9 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
     state_bytes = np.tile([state.weight_bytes, state.gradient_bytes, optimizer_bytes], len(POLICY_VARIANTS))
     states_gib = (held[:, STATIC] @ state_bytes.T / GIB).tolist()
     categories_gib = ((held * sim.costs.memory_bytes).sum(axis=-1) / GIB).tolist()
-    peaks_gib, hosts_gib = (
-        (rank_bytes(sim.assignment, sim.costs, where) / GIB).tolist() for where in (ON_DEVICE, ON_HOST)
-    )
-    covered = counts_by_chunk([sim.recompute_layers], sim.schedule.chunks, sim.plan.layers_counted_in)
-    sizes = stage_sizes(sim.stages)[sim.schedule.chunk_stage]
-    layers, first_layers = (by_chunk.reshape(pp, -1).sum(axis=1) for by_chunk in (sizes, np.minimum(sizes, covered)))
-    recomputed_layers = np.zeros_like(layers)
-    if sim.plan.recomputed:
-        recomputed_layers += first_layers
-    if sim.plan.recompute_rest:
-        recomputed_layers += layers - first_layers
+    peaks_gib, hosts_gib = np.zeros(pp), (rank_bytes(sim.assignment, sim.costs, ON_HOST) / GIB).tolist()
+    peaks_gib[ranks[fullest]] = on_device[fullest] / GIB
+    layers, recomputed_layers = _layers_by_rank(sim)
     stages = []
     for rank, own_stages in enumerate(sim.schedule.chunk_stage.reshape(pp, -1).tolist()):
         (weights_gib, gradients_gib, optimizer_gib), category_gib = states_gib[rank], categories_gib[rank]
@@ -55,15 +53,15 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
             Stage(
                 rank=rank,
                 layout=",".join(sim.stages[stage] for stage in own_stages),
-                layers=int(layers[rank]),
-                recomputed_layers=int(recomputed_layers[rank]),
+                layers=layers[rank],
+                recomputed_layers=recomputed_layers[rank],
                 busy_s=float(breakdown.busy_s[rank]),
                 weights_gib=weights_gib,
                 gradients_gib=gradients_gib,
                 optimizer_gib=optimizer_gib,
                 activations_gib=category_gib[SAVED] + category_gib[SAVED_BY_IMBALANCE] + category_gib[RESTORED],
                 buffers_gib=category_gib[BUFFERS] + category_gib[WORKING],
-                peak_memory_gib=peaks_gib[rank],
+                peak_memory_gib=float(peaks_gib[rank]),
                 host_memory_gib=hosts_gib[rank],
             )
         )
@@ -88,9 +86,9 @@ def estimate(scenario: ScenarioSource) -> Estimate:
     """
     sim = Simulation(as_scenario(scenario), with_balanced=True)
     scenario, hardware = sim.scenario, sim.scenario.hardware
-    refused = {name: framework.refusals(scenario) for name, framework in real_frameworks().items()}
-    if problems := refused.get(scenario.software.framework):
-        raise InputError(*problems)
+    accepted = tuple(name for name, framework in real_frameworks().items() if framework.accepts(sim.view))
+    if scenario.framework.launches and scenario.software.framework not in accepted:
+        raise InputError(*scenario.framework.refusals(scenario))
 
     step_time_s = sim.timeline.step_time_s
     tokens_per_s = scenario.training.tokens_per_step / step_time_s
@@ -98,6 +96,7 @@ def estimate(scenario: ScenarioSource) -> Estimate:
     tokens_per_flop = tokens_per_s / (scenario.cluster.devices * hardware.chip.matmul_flops)
     breakdown = break_down(sim)
     stages, routing = _stages(sim, breakdown), routing_effect(sim)
+    peak_gib, host_gib = max(stage.peak_memory_gib for stage in stages), max(stage.host_memory_gib for stage in stages)
     limit_gib, host_limit_gib = sim.memory_limit_bytes / GIB, host_limit_bytes(hardware) / GIB
     cause, sentence = advice.bottleneck(scenario, breakdown.causes_s, routing)
     unchecked = unchecked_shares(sim, breakdown)
@@ -110,18 +109,18 @@ def estimate(scenario: ScenarioSource) -> Estimate:
         mfu_full_attention=counts.flops_per_token_full_attention * tokens_per_flop,
         peak_tflops=hardware.chip.matmul_flops / 1e12,
         micro_batches=sim.micro_batches,
-        dp=int(PlanView.of(scenario).dp),
-        peak_memory_gib=max(stage.peak_memory_gib for stage in stages),
+        dp=int(sim.view.dp),
+        peak_memory_gib=peak_gib,
         memory_limit_gib=limit_gib,
         host_memory_limit_gib=host_limit_gib,
-        fits=bool(fits(sim.assignment, sim.costs, hardware)),
+        fits=peak_gib <= limit_gib and host_gib <= host_limit_gib,
         breakdown_s=breakdown.causes_s,
         hidden_s=breakdown.hidden_s,
         stages=stages,
         routing=routing,
         bottleneck=sentence,
         bottleneck_cause=cause,
-        frameworks=tuple(name for name, problems in refused.items() if not problems),
+        frameworks=accepted,
         unchecked=unchecked,
         warnings=(
             *advice.warnings(scenario, breakdown.causes_s, stages, limit_gib, host_limit_gib, routing),

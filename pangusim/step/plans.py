@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from pangusim.errors import InputError
 from pangusim.pipeline.compiled import CompiledSchedule, compiled_schedule
 from pangusim.pipeline.schedules import SCHEDULES, Pipeline
@@ -26,7 +24,7 @@ def completed(scenario: Scenario) -> Scenario:
     if plan.layout is None and scenario.framework.launches:
         accepted = scenario.framework.nearest_layout(plan.model_copy(update={"layout": layout}), scenario.model)
         layout = format_layout(accepted) if accepted else layout
-    return scenario.with_plan(plan.model_copy(update=dict(plan) | {"layout": layout}))
+    return scenario.with_plan(plan.model_copy(update=vars(plan) | {"layout": layout}))
 
 
 def schedule_for(
@@ -42,4 +40,5 @@ def schedule_for(
 def layer_counts(plan: Plan, pp: int) -> list[list[int]]:
     """Return two lists over the pipeline ranks: how many layers of a chunk are recomputed, and how many swapped."""
     given = (plan.recompute_layers, plan.swap_layers)
-    return [np.broadcast_to(EVERY_LAYER if layers == "all" else layers, pp).tolist() for layers in given]
+    counts = (EVERY_LAYER if isinstance(layers, str) else layers for layers in given)
+    return [list(count) if isinstance(count, tuple) else [count] * pp for count in counts]

@@ -33,8 +33,8 @@ class Timeline:
     """[action_type] how long an action takes."""
     ends_s: Floats
     """[action] when it ends."""
-    causes: Actions
-    """[action] the action that it waited for last."""
+    causes: Actions | None
+    """[action] the action that it waited for last. It is sure to be there only if the timing was `compiled`."""
     released_s: Floats
     """[chunk_id] when enough of the chunk's weights have arrived for its first forward to start."""
     reduced_s: Floats
@@ -113,6 +113,11 @@ class StepTimer:
         step_time_s = (update_s + float(reduced_s.max())) * self.straggler_factor
         return Timeline(update_s, durations_s, ends_s, causes, released_s, reduced_s, step_time_s)
 
+    def unhindered_s(self, terms_s: Floats) -> float:
+        """Return how long one plan's pipeline would take if sends were free and all weights were in place."""
+        durations_s = self.assignment.pass_counts @ by_kind(terms_s)[_PASS_TERMS].ravel()
+        return float(run_schedule(self.schedule, durations_s, 0.0, np.zeros(self.schedule.total_chunks))[0].max())
+
     def _add_release(self, weights: Floats, blocks_s: Floats, chunk_id: int, share: float) -> None:
         """Add to `weights` a `share` of the weighted sum that `_released_s` computes for one chunk."""
         rank, overlapped = chunk_id // self.schedule.chunks, share * (1 - self.dp_contention)
@@ -120,41 +125,55 @@ class StepTimer:
         weights[GATHER] += overlapped * self.chunk_held[rank * self.schedule.chunks : chunk_id + 1].sum(axis=0)
         held, runs = self.chunk_held[chunk_id], self.chunk_runs[chunk_id]
         early = overlapped * (1 - self.edge_share[chunk_id])
+        # The forward starts before the gather ends, by the shorter of the two.
         if held @ blocks_s[GATHER] <= runs @ blocks_s[FWD]:
             weights[GATHER] -= early * held
         else:
             weights[FWD] -= early * runs
 
-    def critical_path_weights(self, terms_s: Floats, timeline: Timeline) -> tuple[Floats, Floats]:
-        """Return the critical path of a timed plan as [term] weights, and as [action_type] counts of its actions.
+    def _add_reduction(
+        self, weights: Floats, repeats: Floats, blocks_s: Floats, timeline: Timeline
+    ) -> dict[int, float]:
+        """Add the gradient reduction that ends the step to `weights` [term_kind, block] and `repeats` [action_type].
 
-        The weights times this plan's terms give its step time. Times another plan's terms, they give a lower bound.
+        Returns the actions that the reduction waits for, each with its share of the critical path. Contention blends
+        the time without overlap, which waits for the rank's last backward, with the time under overlap, which waits
+        for the backward of whichever chunk holds the reduction up.
         """
-        schedule, blocks_s, overlapped = self.schedule, by_kind(terms_s), 1 - self.dp_contention
-        total = np.zeros(len(terms_s))
-        weights = by_kind(total)  # a view, so that writing to it fills `total`
-        weights[UPDATE] = self.assignment.rank_held[self._updates_s(blocks_s).argmax()]
-        if not self.dp_overlap:
-            weights[GATHER] = weights[UPDATE]
-
-        # The step ends with the gradient reduction of one rank, which one of its chunks holds up.
+        schedule, overlapped = self.schedule, 1 - self.dp_contention
         rank = int(timeline.reduced_s.argmax())
         bounds_s, _ = self._reduced_s(blocks_s, timeline.durations_s, timeline.ends_s)
         waits_for_backward, chunk = divmod(int(bounds_s[:, rank].argmax()), schedule.chunks)
         actions = schedule.gradient_actions[rank].tolist()
         chunk_ids = schedule.wgrad_chunk[schedule.action_types[actions[chunk:]]]
-        queue = self.chunk_held[chunk_ids]
-        repeats = np.zeros(len(schedule.type_rank))
-        if waits_for_backward:
+        queue = self.chunk_held[chunk_ids]  # [chunk, block] the gradients that leave from that chunk on
+        if waits_for_backward:  # only the chunk's last block is left to send when its backward ends
             queue[0] *= self.edge_share[chunk_ids[0]]
-        else:
-            repeats[schedule.action_types[actions[chunk]]] = -overlapped
+        else:  # the link is busy from the start of that backward, so its duration comes off the path that ends with it
+            repeats[schedule.action_types[actions[chunk]]] -= overlapped
         weights[REDUCE] = self.dp_contention * self.assignment.rank_held[rank] + overlapped * queue.sum(axis=0)
-
-        # Contention blends the time with overlap and the time without, and each has its own path through the pipeline.
         shares = {actions[-1]: self.dp_contention}
         shares[actions[chunk]] = shares.get(actions[chunk], 0) + overlapped
-        for action, share in shares.items():
+        return shares
+
+    def critical_path_weights(self, terms_s: Floats, timeline: Timeline) -> tuple[Floats, Floats]:
+        """Return the critical path of a timed plan as [term] weights, and as [action_type] counts of its actions.
+
+        The weights times this plan's terms give its step time. Times another plan's terms, they give a lower bound.
+        `timeline` must have been timed with `compiled`.
+
+        The path has three parts: the slowest optimizer step, a chain of actions that starts when some chunk's weights
+        arrive, and the gradient reduction that follows it. Where traffic runs under an action, the helpers subtract
+        that action's time. The chain always includes that action, so no weight of a pass ends up negative.
+        """
+        assert timeline.causes is not None
+        schedule, blocks_s = self.schedule, by_kind(terms_s)
+        total, repeats = np.zeros(len(terms_s)), np.zeros(len(schedule.type_rank))
+        weights = by_kind(total)  # a view, so that writing to it fills `total`, whose last entry is the send's weight
+        weights[UPDATE] = self.assignment.rank_held[self._updates_s(blocks_s).argmax()]
+        if not self.dp_overlap:
+            weights[GATHER] = weights[UPDATE]
+        for action, share in self._add_reduction(weights, repeats, blocks_s, timeline).items():
             path = critical_path(schedule, timeline.causes, action)
             repeats += share * path.type_repeats
             total[-1] += share * path.waits * (1 - self.blocking_share)

@@ -64,13 +64,13 @@ def _option_times_s(sim: Simulation, breakdown: Breakdown) -> Iterator[tuple[Pla
 
 def _kernel_name(op: Op, layer: Layer) -> str | None:
     """The name of the operator's kernel, unless it is one that every model runs."""
-    match op.work:
-        case Vector(mixes_streams=True):
-            return "hyper-connections"
-        case Vector(recurrent=True):
-            return f"{layer.mixer} attention"
-        case Gemm(eight_bit=True):
-            return "8-bit GEMMs"
+    work = op.work
+    if isinstance(work, Vector) and work.mixes_streams:
+        return "hyper-connections"
+    if isinstance(work, Vector):
+        return f"{layer.mixer} attention" if work.recurrent else None
+    if isinstance(work, Gemm) and work.eight_bit:
+        return "8-bit GEMMs"
     return f"{layer.mixer} attention" if cause_of(op) == "attention" else None
 
 

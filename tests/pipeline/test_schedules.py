@@ -193,6 +193,6 @@ def test_timing_from_dependencies_gives_the_same_bits_as_walking(name, pp, vpp, 
     schedule = compiled_schedule(Pipeline(name, pp, 12, vpp if takes_vpp else 1, ep_overlap and takes_vpp))
     random = np.random.default_rng(0)
     times = random.integers(1, 4, len(schedule.type_rank)) / 10, 0.1, random.integers(0, 9, schedule.total_chunks) / 10
-    walked = timing._walked(timing._walk, timing._walk_arguments(schedule, *times))
+    walked, _ = timing._walked(timing._walk, timing._walk_arguments(schedule, *times))
     replayed = timing._replayed(timing._dependencies(schedule), *times)
     assert np.array_equal(walked, replayed)

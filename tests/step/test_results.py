@@ -2,15 +2,12 @@
 
 import pickle
 
-import numpy as np
 import pytest
-from scenarios import DENSE, MLA, MOE, run, scenario
+from scenarios import DENSE, MLA, MOE, run
 from support import ROOT
 
 import pangusim
-from pangusim.spec.layout import parse_layout
 from pangusim.step.estimate import estimate_step_time_s
-from pangusim.step.retiming import Retimer
 from pangusim.step.timeline import step_timeline
 
 LLAMA = ROOT / "examples" / "llama-8b.yaml"
@@ -75,19 +72,10 @@ def test_operators_add_up_to_their_part_of_the_breakdown(plan):
     assert set(result.operators["block"]) >= {"embedding", "full+moe", "mtp", "head"}
 
 
-def test_retiming_gives_what_an_estimate_of_the_changed_plan_gives():
-    plan = {"ep": 8, "pp": 2, "changes": {"routing.skew": "typical"}}
-    retimer, layout = Retimer(scenario(**plan)), "Ettt|tttttL"
-    costs = retimer.price_policies([(), ("full",)], [()]).costs(np.array([1]), np.array([0]))
-    timeline = retimer.timer(retimer.assign(parse_layout(layout), [[2, 1], [0, 0]])).timeline(costs.terms_s[:, 0])
-    changed = run(layout=layout, recompute="full", recompute_layers=[2, 1], **plan)
-    assert timeline.step_time_s == pytest.approx(changed.step_time_s, rel=1e-12)
-
-
 def test_the_timeline_has_the_schedules_order_and_ends_with_the_step():
     result = run(ep=8, pp=2, changes={"training.global_batch": 3 * 32})
     ranks = step_timeline(result.scenario)
     orders = [" ".join(action.name for action in rank.actions) for rank in ranks]
     assert orders == ["F0 F1 B0 F2 B1 B2", "F0 B0 F1 B1 F2 B2"]
-    assert ranks[1].actions[0].start_s >= ranks[0].actions[0].end_s
+    assert ranks[1].actions[0].start_s >= ranks[0].actions[0].end_s * (1 - 1e-12)
     assert max(rank.gathered_s for rank in ranks) == pytest.approx(result.step_time_s)

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
+from pangusim.cost.columns import where
 from pangusim.cost.ops import BF16_BYTES, Collective, Column, Gemm, Op, Segment, Vector
 from pangusim.cost.shard import Shard
 
@@ -30,7 +29,7 @@ def norm(shard: Shard, name: str, *, feeds_linear: bool = True, segment: Segment
 def residual(shard: Shard, name: str, segment: Segment) -> Op:
     """A residual addition. Its saved tensor is the sublayer's input, which the norm's backward needs."""
     work = elementwise(shard.own_tokens * shard.model.hidden_size, 3, 3)
-    return Op(f"{name}_residual", work, saved_bytes=shard.hidden_bytes, segment=segment)
+    return Op(f"{name}_residual", work, saved_bytes=shard.hidden_bytes, saves_input=True, segment=segment)
 
 
 def linear(
@@ -48,7 +47,7 @@ def tp_gather(shard: Shard, width: Column, before: str, **rest: Any) -> Op:
     the input. Without it there is only an all-reduce in the backward, which moves as many bytes as those two.
     """
     size = shard.tokens * width * BF16_BYTES
-    forward = np.where(shard.sequence_parallel, size, 0)
+    forward = where(shard.sequence_parallel, size, 0)
     work = Collective("tp", "all_gather", shard.tp_group, forward, 2 * size, before, async_backward=True)
     return Op(f"{before}_gather", work, **rest)
 
@@ -60,7 +59,7 @@ def tp_reduce(shard: Shard, after: str, **rest: Any) -> Op:
     an all-reduce, and the backward sends nothing.
     """
     size = shard.tokens * shard.model.hidden_size * BF16_BYTES
-    backward = np.where(shard.sequence_parallel, size, 0)
+    backward = where(shard.sequence_parallel, size, 0)
     return Op(
         f"{after}_reduce",
         Collective("tp", "all_gather", shard.tp_group, 2 * size - backward, backward, after),

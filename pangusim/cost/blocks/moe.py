@@ -5,10 +5,9 @@ Expert parallelism shrinks none of its activations, because a rank receives abou
 
 from typing import Any, Literal
 
-import numpy as np
-
 from pangusim.cost.blocks.layers import activation, linear
 from pangusim.cost.blocks.mlp import mlp
+from pangusim.cost.columns import where
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Column, Gemm, Link, Op, Segment, TokenDispatch, Vector
 from pangusim.cost.shard import Shard
 
@@ -31,20 +30,20 @@ def _permute(shard: Shard, rows: Column) -> Vector:
     """The work of a permutation that reads and writes `rows` hidden vectors in all."""
     size = rows * shard.model.expert_input_size * BF16_BYTES
     kernels = FUSED_PERMUTE_KERNELS if shard.software.fused_permute else UNFUSED_PERMUTE_KERNELS
-    return Vector(size, size, kernels=kernels * np.sign(rows), scattered=True)
+    return Vector(size, size, kernels=kernels * (rows > 0), scattered=True)
 
 
 def _permuted_rows(shard: Shard) -> tuple[Column, Column]:
     """The rows that are read and written to permute tokens on the sender's side, and on the experts' side."""
     tokens, received = shard.own_tokens, shard.assignments * shard.etp
     expanded = tokens * (1 + shard.model.num_experts_per_tok)
-    regrouped = np.where(shard.local_experts > 1, 2 * received, 0)
+    regrouped = where(shard.local_experts > 1, 2 * received, 0)
     gathered, deduplicated = shard.dispatcher == "allgather", shard.dispatcher == "deepep"
     # An all-gather leaves the whole group's tokens on each rank, and its combine fills such a buffer.
     picked = 2 * received + tokens * shard.ep * shard.etp
     return (
-        np.where(gathered | deduplicated, 0, expanded),
-        np.where(gathered, picked, np.where(deduplicated, 2 * received, regrouped)),
+        where(gathered | deduplicated, 0, expanded),
+        where(gathered, picked, where(deduplicated, 2 * received, regrouped)),
     )
 
 
@@ -143,7 +142,7 @@ def moe(shard: Shard) -> list[Op]:
     at_sender, at_experts = _permuted_rows(shard)
     received = shard.assignments * shard.etp * hidden
     returned = shard.own_tokens * shard.model.num_experts_per_tok * (hidden if shard.keeps_expert_output else 2)
-    gathered = np.where(shard.dispatcher == "allgather", own_bytes * shard.ep * shard.etp, 0)
+    gathered = where(shard.dispatcher == "allgather", own_bytes * shard.ep * shard.etp, 0)
     return [
         *_router(shard),
         *_latent(shard, "latent_down", shard.model.hidden_size, hidden),

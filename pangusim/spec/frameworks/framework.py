@@ -12,7 +12,7 @@ from pangusim.spec.layout import format_layout, parse_layout
 from pangusim.spec.memory_targets import FULL_RECOMPUTE, OPTIMIZER_SWAP, RECOMPUTE_TARGETS
 from pangusim.spec.model import Model
 from pangusim.spec.plan import Plan
-from pangusim.spec.rules import Rule, broken_rules
+from pangusim.spec.rules import PLAN_KEYS, PlanView, Rule, broken_rules
 
 if TYPE_CHECKING:
     from pangusim.spec.scenario import Scenario
@@ -77,9 +77,15 @@ class Framework:
 
     def refusals(self, scenario: Scenario) -> list[Problem]:
         """Every reason why it cannot launch the scenario's plan, which must be complete."""
+        return broken_rules(self.rules, scenario, set(PLAN_KEYS)) + self._layer_refusals(scenario)
+
+    def accepts(self, view: PlanView) -> bool:
+        """Whether the one complete plan of this view has no `refusals`. It is quicker than listing them."""
+        return not any(rule.broken(view) for rule in self.rules) and not self._layer_refusals(view.scenario)
+
+    def _layer_refusals(self, scenario: Scenario) -> list[Problem]:
         return (
-            broken_rules(self.rules, scenario, set(Plan.model_fields))
-            + self.layout_refusals(scenario.plan, scenario.model)
+            self.layout_refusals(scenario.plan, scenario.model)
             + self._recompute_refusals(scenario)
             + self._swap_refusals(scenario)
         )

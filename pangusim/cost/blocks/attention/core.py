@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from pangusim.cost.blocks.layers import linear, tp_reduce
+from pangusim.cost.columns import maximum, minimum, round_up, where
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Attention, Collective, Column, Gemm, KeyGather, Op, Vector
 from pangusim.cost.shard import Shard
 from pangusim.cost.workload import FULL_MASK, Mask
@@ -16,7 +15,7 @@ _RECOMPUTED: dict[str, Any] = {"modules": ("core_attn",)}
 
 def repeated_kv_heads(shard: Shard, kv_heads: int) -> Column:
     """The KV heads on a TP rank, after they are repeated so that every Ulysses rank can have one."""
-    return np.maximum(kv_heads / shard.tp, shard.ulysses)
+    return maximum(kv_heads / shard.tp, shard.ulysses)
 
 
 def cache_bytes(shard: Shard, values: Column, mask: Mask = FULL_MASK) -> Column:
@@ -59,10 +58,10 @@ def pass_keys(shard: Shard, kv_bytes: Column, mask: Mask) -> tuple[Op, Column]:
     """
     ranks = shard.ring_group.size
     pieces = shard.workload.reach(mask) / (shard.workload.context_len / ranks)
-    hops, sent_bytes = np.minimum(np.ceil(pieces - 1e-9), ranks - 1), kv_bytes * np.minimum(pieces, 1)
+    hops, sent_bytes = minimum(round_up(pieces - 1e-9), ranks - 1), kv_bytes * minimum(pieces, 1)
     # The backward passes K and V round again, and their gradients with them.
     ring = Collective("cp", "ring", shard.ring_group, sent_bytes, 2 * sent_bytes, "attention", hops=hops)
-    return Op("ring_kv", ring, **_RECOMPUTED), np.where(pieces > 1, hops + 1, 1)
+    return Op("ring_kv", ring, **_RECOMPUTED), where(pieces > 1, hops + 1, 1)
 
 
 def gather_keys(shard: Shard, name: str, values: float) -> Op:
@@ -80,7 +79,7 @@ def within_ulysses(shard: Shard, inner: list[Op], in_bytes: Column, out_bytes: C
         Op(
             "ulysses_output",
             Collective("cp", "all_to_all", shard.ulysses_group, out_bytes, out_bytes),
-            saved_bytes=np.where(shard.ulysses > 1, out_bytes, 0),  # the output in its layout before the exchange
+            saved_bytes=where(shard.ulysses > 1, out_bytes, 0),  # the output in its layout before the exchange
             swapped_by="attention",
             **_RECOMPUTED,
         ),

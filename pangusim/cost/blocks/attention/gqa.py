@@ -1,9 +1,8 @@
 """Grouped-query attention. Multi-head attention is the case with as many KV heads as query heads."""
 
-import numpy as np
-
 from pangusim.cost.blocks.attention.core import attention_core, output_projection, repeated_kv_heads
 from pangusim.cost.blocks.layers import elementwise, linear, tp_gather
+from pangusim.cost.columns import maximum
 from pangusim.cost.ops import BF16_BYTES, Op
 from pangusim.cost.shard import Shard
 from pangusim.cost.workload import Mask
@@ -13,7 +12,7 @@ def gqa(shard: Shard, mask: Mask) -> list[Op]:
     """The operators of grouped-query attention under a mask, from the QKV projection to the output projection."""
     model, tokens = shard.model, shard.tokens
     dim, heads = model.head_size, model.num_attention_heads / shard.tp
-    kv_heads, v_dim = np.maximum(model.kv_heads / shard.tp, 1), model.v_head_dim or dim
+    kv_heads, v_dim = maximum(model.kv_heads / shard.tp, 1), model.v_head_dim or dim
     gate_width = heads * (v_dim if model.attention_output_gate else model.attention_head_gate)
     gated = model.attention_output_gate or model.attention_head_gate
     qk_elements = tokens * (heads + kv_heads) * dim

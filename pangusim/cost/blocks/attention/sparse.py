@@ -1,7 +1,5 @@
 """DeepSeek sparse attention (V3.2, GLM-5): a light indexer picks the keys that MLA attends to."""
 
-import numpy as np
-
 from pangusim.cost.blocks.attention.core import (
     SAVED_SCORE_BYTES,
     cache_bytes,
@@ -12,6 +10,7 @@ from pangusim.cost.blocks.attention.core import (
 )
 from pangusim.cost.blocks.attention.mla import absorbed_mla, latent_size, mla
 from pangusim.cost.blocks.layers import elementwise, linear
+from pangusim.cost.columns import minimum
 from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Attention, Column, KeyGather, Op, Vector
 from pangusim.cost.shard import Shard
 from pangusim.cost.workload import Mask
@@ -52,7 +51,7 @@ def choose_keys(shard: Shard, key_dim: int, tokens_per_key: int = 1) -> list[Op]
     keys = shard.workload.visible_keys(tokens_per_key=tokens_per_key)
     cached = cache_bytes(shard, dim / tokens_per_key)
     scores = Attention(tokens * heads, *keys, dim, 0, has_backward=False, read_bytes=shard.micro_batch * cached)
-    held = np.minimum(tokens, SCORED_AT_ONCE) if shard.software.flash_attention else tokens
+    held = minimum(tokens, SCORED_AT_ONCE) if shard.software.flash_attention else tokens
     score_bytes = _scores_in_memory(shard, tokens * heads, tokens_per_key) * FP32_BYTES  # each head's, after the ReLU
     query_bytes = tokens * heads * dim * BF16_BYTES
     return [
