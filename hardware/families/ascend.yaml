@@ -62,4 +62,5 @@ stack:
   contention: {value: 0.117, kind: fitted, source: "published training runs"}
   runtime_bytes: {value: 0.64 GiB, kind: measured, source: "60.96 GiB visible and 60.32 reached (FlagOpen/FlagPerf 1b5a0303)"}
   communicator_bytes: {value: 400 MB, kind: datasheet, source: "2 x HCCL_BUFFSIZE (hicann/hccl 09300b70)"}
+  compiles_gates: {value: false, kind: datasheet, source: "torch.compile is replaced by a function that does nothing (Ascend/MindSpeed 028de58c)"}
   fused_gradient_accumulation: {value: false, kind: datasheet, source: "off unless --gemm-gradient-accumulation-fusion is given (Ascend/MindSpeed 028de58c)"}

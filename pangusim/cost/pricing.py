@@ -42,7 +42,7 @@ class PricedBlock:
     saved_bytes: Floats
     """[op, sharding] The activations that are kept for the backward pass."""
     input_bytes: Floats
-    """[sharding] The block's input, which is all that full recomputation keeps."""
+    """[sharding] The block's input, with every residual stream, which is all that full recomputation keeps."""
     scratch_bytes: Floats
     """[sharding] The most temporary memory that any one operator needs."""
     matrix_bytes: Floats
@@ -192,7 +192,7 @@ class _Pricer:
         for op in ops:
             kind = ROUTED_PARAMS if op.routed else DENSE_PARAMS
             params[kind] = params[kind] + op.params
-        totals = [self.shard.hidden_bytes, reduce(maximum, scratch_bytes), sum(matrix_bytes)]
+        totals = [self.shard.hidden_bytes * self.shard.model.hc_mult, reduce(maximum, scratch_bytes), sum(matrix_bytes)]
         time_s = by_pass(times)
         hidden_s = np.zeros(time_s.shape)
         place = {op.name: i for i, op in enumerate(ops)}

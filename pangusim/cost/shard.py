@@ -74,6 +74,8 @@ class Shard:
     fused_cross_entropy: bool = True
     keeps_expert_output: bool = False
     """The framework saves the experts' outputs for the gradient of the routing weights."""
+    compiles_gates: bool = True
+    """A norm and the gate that multiplies it are one kernel, which saves only its inputs."""
     drafts: Column = 0
     """The draft tokens that a decode step checks for each sequence, besides the workload's own query."""
     cache_value_bytes: float = BF16_BYTES
@@ -198,6 +200,7 @@ def shard_for(scenario: Scenario, shardings: Mapping[str, NDArray[Any]] | None =
         "padded_vocab": True,
         "fused_cross_entropy": stack.fused_cross_entropy,
         "keeps_expert_output": stack.keeps_expert_output,
+        "compiles_gates": stack.compiles_gates or bool(scenario.software.fused_vector),
     }
     shard = Shard(**arguments)
     return Shard(**arguments, load=_load(scenario, shard)) if scenario.model.is_moe else shard

@@ -199,6 +199,9 @@ class Stack(Spec):
     fused_gradient_accumulation: bool = True
     """The experts' GEMMs add their weight gradients to the stored ones, as dense GEMMs do. Otherwise a kernel of its
     own does that, unless `software.fused_vector` is on."""
+    compiles_gates: bool = True
+    """Megatron's small gating functions are compiled. Otherwise each of their steps saves an FP32 tensor of its own,
+    unless `software.fused_vector` is true."""
     rank_jitter: Share = 0.0
     """The standard deviation of the time that one rank needs between two exchanges of tokens, over the mean."""
     tp_overlap_share: Share

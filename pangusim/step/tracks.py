@@ -158,7 +158,7 @@ def _layer_tracks(sim: Simulation, timelines: Sequence[RankTimeline]) -> LayerTr
 
 def step_tracks(scenario: Scenario) -> StepTracks:
     """Return the tracks of one step of the scenario's plan. Raises InputError for over `MAX_ACTIONS` actions."""
-    sim = Simulation(scenario)
+    sim = Simulation(scenario, with_balanced=True)  # as an estimate does, so that the two agree to the last bit
     if (actions := len(sim.schedule.action_types)) > MAX_ACTIONS:
         message = f"the step has {actions:,} passes, and a trace holds at most {MAX_ACTIONS:,}"
         raise InputError(Problem(message, "trace the job with a smaller batch", "training.global_batch"))

@@ -50,7 +50,8 @@ def test_the_reports_command_writes_it_again(cli, tmp_path):
     assert json.loads(trace.read_text())["otherData"]["step_time_s"] == run.json()["step_time_s"]
     text = report.read_text(encoding="utf-8")
     report.unlink()
-    assert cli(*shlex.split(text.splitlines()[-2])[1:]).status == 0
+    command = next(line for line in text.splitlines() if line.startswith("pangusim estimate"))
+    assert cli(*shlex.split(command)[1:]).status == 0
     assert report.read_text(encoding="utf-8") == text
 
 

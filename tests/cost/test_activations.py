@@ -95,3 +95,14 @@ def test_norms_are_not_split_by_tp():
         for tp in (1, 8)
     )
     assert split == (whole - 2 * 4096) / 8 + 2 * 4096
+
+
+def test_full_recomputation_keeps_every_residual_stream():
+    assert saved_mib(DENSE_LAYER, DENSE | {"hc_mult": 4}, recompute="full") == 4 * 4096 * 4096 * 2 / MIB
+
+
+def test_a_gated_delta_net_saves_more_where_its_gate_is_not_compiled():
+    """megatron/core/ssm/gated_delta_net.py: the norm's BF16 output, and an FP32 SiLU in place of the BF16 gate."""
+    layer, job = Layer("gated_delta", "moe"), ("qwen3-next-80b-a3b", "ascend-910b2")
+    stepwise, compiled = (saved_mib(layer, *job, {"software.fused_vector": fused}) for fused in (False, True))
+    assert stepwise - compiled == pytest.approx(4096 * 32 * 128 * (2 + 4 + 4 - 2) / MIB)

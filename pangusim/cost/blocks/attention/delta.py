@@ -3,13 +3,16 @@
 from pangusim.cost.blocks.attention.core import output_projection
 from pangusim.cost.blocks.attention.recurrent import gated_norm, input_projection, scan, short_convolution
 from pangusim.cost.blocks.layers import linear
-from pangusim.cost.ops import BF16_BYTES, Op
+from pangusim.cost.ops import BF16_BYTES, FP32_BYTES, Op
 from pangusim.cost.shard import Shard
 
 STATE_PRODUCTS = 4  # as Megatron counts: decay the state, read it by the key, write it, read it by the query
 # The delta rule's kernels in github.com/fla-org/flash-linear-attention go through memory about three times: to
 # normalise and solve within each chunk, to pass the state along the chunks, and to form the output.
 SWEEPS = 3
+# Run step by step, Megatron's gated norm saves the norm's input and output, and in FP32 the gate's input and output.
+# That input replaces the BF16 gate, which the input projection has counted.
+STEPWISE_GATE_BYTES = 2 * BF16_BYTES + 2 * FP32_BYTES - BF16_BYTES
 
 
 def gated_delta(shard: Shard) -> list[Op]:
@@ -34,7 +37,7 @@ def gated_delta(shard: Shard) -> list[Op]:
             sweeps=SWEEPS,
             saved_bytes=repeated_bytes,
         ),
-        gated_norm(shard, values, value_dim),
+        gated_norm(shard, values, value_dim, BF16_BYTES if shard.compiles_gates else STEPWISE_GATE_BYTES),
         *output_projection(shard, values),
     ]
 

@@ -76,12 +76,15 @@ def scan(
     ]
 
 
-def gated_norm(shard: Shard, width: Column, params: Column) -> Op:
-    """The norm of the recurrence's output, multiplied by the output gate. `width` is this rank's share of it."""
+def gated_norm(shard: Shard, width: Column, params: Column, value_bytes: int = BF16_BYTES) -> Op:
+    """The norm of the recurrence's output, multiplied by the output gate.
+
+    `width` is this rank's share of that output, and `value_bytes` is what is saved for each of its values.
+    """
     return Op(
         "gated_norm",
         elementwise(shard.tokens * width, 3, 5),
         params=params,
-        saved_bytes=shard.tokens * width * BF16_BYTES,
+        saved_bytes=shard.tokens * width * value_bytes,
         swapped_by="attention",
     )
