@@ -1,5 +1,6 @@
 """Several scenarios at once: a sweep of one key, and the pinned scenarios side by side."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -101,17 +102,23 @@ def _chart(key: str, name: str, points: Sequence[tuple[str, Figures]]) -> Chart:
     return Lines(heading, key, axis, [line], marks, log_x=is_wide, y_from_zero=True, x_ticks=x, limit=limit)
 
 
-def sweep(call: Call) -> Answer:
-    """Estimate the scenario at each of several values of one key, with its present plan or with the best for each."""
-    key, listed = call.option("key"), call.option("values")
-    if key not in fields():
-        raise InputError(Problem(f"{key[:80]!r} is not a scenario key", suggest(key, fields())))
-    separator = ";" if ";" in listed else ","
-    texts = list(dict.fromkeys(filter(None, map(str.strip, listed.split(separator)))))
+def _listed(text: str) -> list[str]:
+    """The distinct values in a list. Semicolons part them if there are any, so that a value can hold commas."""
+    if ";" not in text and any(map(has_thousands_mark, re.findall(r"\d+(?:,\d+)+", text))):
+        raise InputError(Problem("a comma may be a thousands mark here", "write 1024, or put a space between values"))
+    parts = re.split(";" if ";" in text else "[,\uff0c]", text)
+    texts = list(dict.fromkeys(filter(None, map(str.strip, parts))))
     if not 0 < len(texts) <= MAX_SWEEP_VALUES:
         raise InputError(Problem(f"a sweep takes 1 to {MAX_SWEEP_VALUES} values", "write them like 2, 4, 8"))
-    if separator == "," and any(has_thousands_mark(part.strip()) for part in listed.split(", ")):
-        raise InputError(Problem("a comma may be a thousands mark here", "put a space after each that parts values"))
+    return texts
+
+
+def sweep(call: Call) -> Answer:
+    """Estimate the scenario at each of several values of one key, with its present plan or with the best for each."""
+    key = call.option("key")
+    if key not in fields():
+        raise InputError(Problem(f"{key[:80]!r} is not a scenario key", suggest(key, fields())))
+    texts = _listed(call.option("values"))
     replans = bool(call.option("replan")) and key != TOKENS and not key.startswith("serving.")
     cases = list((_with_best_plans if replans else _with_same_plan)(call, key, texts))
     points = [(case.name, case.figures) for case in cases if case.figures]

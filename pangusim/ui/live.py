@@ -34,8 +34,9 @@ def _headlines(figures: Figures) -> Iterator[tuple[str, str]]:
     yield "mfu", f"{summaries.seconds(estimate.step_time_s)} a step, range {summaries.step_range(estimate)}"
     yield "peak_memory_gib", f"of a limit of {estimate.memory_limit_gib:.1f} GiB"
     if run is None:
-        yield "days", "needs the tokens to train"
-        yield "cost", "needs the tokens and a price"
+        has_phases = bool(estimate.scenario.training.phases)
+        yield "days", "this plan does not suit every phase" if has_phases else "needs the tokens to train"
+        yield "cost", "needs the days and a price"
     else:
         yield "days", f"{span('days', run.days_range)}, for {format_amount(run.request.tokens)} tokens"
         yield ("cost", span("cost", run.cost_range)) if run.cost_range else ("device_hours", "give a price for a cost")

@@ -1,7 +1,8 @@
 """What the page can start from: the example, a published run, uploaded files, or a path on the command line."""
 
 import json
-from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,15 @@ from typing import Any
 import pangusim
 from pangusim.errors import InputError, Problem
 from pangusim.io.documents import read_document
-from pangusim.io.files import read_text, shipped
+from pangusim.io.files import is_file, read_text, shipped
 from pangusim.search.folder import MANIFEST
-from pangusim.spec.model_sources import CONFIG_FILE, load_model, preset_names
+from pangusim.spec.model_sources import CONFIG_FILE, load_model
 from pangusim.spec.profiles import load_profile, profile_names
 from pangusim.spec.scenario import Scenario
 from pangusim.ui.call import Answer, Call, Request
 from pangusim.ui.fields import HARDWARE, LOADS, MODEL, TOKENS
 from pangusim.ui.files import Files
-from pangusim.ui.values import Values, edited, model_values, values_of
+from pangusim.ui.values import Values, edited, model_values, values_of, without_plan
 
 EXAMPLE_RUN = "pangu-ultra-moe-6k"
 EXAMPLE_EXTRAS = {TOKENS: "13T", "cluster.price": "1"}
@@ -49,10 +50,10 @@ def published(call: Call) -> Answer:
     scenario = pangusim.load_scenario(run["scenario"])
     name = run.get("model_name") or run["id"]
     values = values_of(scenario, call.files) | {"model.name": name}
-    if name in preset_names():
-        ours = pangusim.load_scenario(run["scenario"] | {"model": name})
-        if pangusim.estimate(ours).step_time_s == pangusim.estimate(scenario).step_time_s:
-            values = values_of(ours, call.files)
+    with suppress(InputError):  # the preset of that name stands in only if it changes no figure
+        preset = pangusim.load_scenario(run["scenario"] | {"model": name})
+        if pangusim.estimate(preset).summary() == pangusim.estimate(scenario).summary():
+            values = values_of(preset, call.files)
     measured = f"{run['id']} was measured at {run['measured']['step_time_s']:.4g} s a step ({run['source']})."
     return {"values": values, "notes": [f"{measured} {run.get('note', '')}"]}
 
@@ -112,37 +113,45 @@ def upload(call: Call) -> Answer:
     return {"values": values, "notes": [f"Opened {path.name}.", *notes]}
 
 
-def _files_of(job: Mapping[str, Any], uploads: Path, search: Path | None) -> Files:
-    """The files that a scenario from the command line uses, which the page may go on using."""
-    hardware, loads = job["cluster"]["hardware"], job.get("routing", {}).get("loads")
-    paths, inherited = [Path(loads)] if loads else [], set()
-    if hardware not in profile_names():
-        paths.append(Path(hardware))
-        inherited = {constant.file for constant in load_profile(hardware).constants.values()}
-    return Files(uploads, {path.name: path for path in paths}, tuple(inherited), search)
+def _inherited(profile: str) -> tuple[Path, ...]:
+    return tuple({constant.file for constant in load_profile(profile).constants.values()})
+
+
+def _with_own_files(scenario: Scenario, files: Files) -> tuple[Files, Values]:
+    """Let the page go on using the profile and the loads of a scenario from the command line, and give its fields."""
+    hardware, loads = scenario.cluster.hardware, scenario.routing.loads
+    paths = [Path(path) for path in (loads, hardware) if path and path not in profile_names()]
+    files = replace(files, named={path.name: path for path in paths}, inherited=_inherited(hardware))
+    return files, values_of(scenario, files)
+
+
+def _from_search(folder: Path, files: Files, example: Values) -> tuple[Files, Values, list[str]]:
+    files, best = replace(files, search=folder), pangusim.open_search(folder).to_dict()["recommended"]
+    if not (best and best["scenario"]):
+        return files, example, ["The search has no recommendation, so the form has the example."]
+    try:
+        files, values = _with_own_files(pangusim.load_scenario(best["scenario"]), files)
+    except InputError as error:  # its trials can still be explored
+        return files, example, ["The search's recommendation cannot be loaded.", *error.problems]
+    return files, values | ({TOKENS: f"{best['tokens']:.6g}"} if best.get("tokens") else {}), []
+
+
+def _from_path(path: Path, files: Files, example: Values) -> tuple[Files, Values, list[str]]:
+    if is_file(path / MANIFEST) or (path.is_dir() and not is_file(path / CONFIG_FILE)):
+        return _from_search(path, files, example)
+    kind = "model" if path.is_dir() else _kind(path)
+    if kind == "scenario":
+        return *_with_own_files(pangusim.load_scenario(path), files), []
+    if kind in ("profile", "loads"):
+        path = path.resolve()
+        files = replace(files, named={path.name: path}, inherited=_inherited(str(path)) if kind == "profile" else ())
+    present = without_plan(example, ()) if kind == "model" else example
+    return files, *_opened(path, kind, Call(Request(values=present), files))
 
 
 def start(source: Path | None, uploads: Path) -> tuple[Files, Answer]:
     """The files that the page may use and the fields that it opens with, given the path on the command line."""
     files = Files(uploads)
     example = published(Call(Request(options={"id": EXAMPLE_RUN}), files))["values"] | EXAMPLE_EXTRAS
-    if source is None:
-        return files, {"values": example, "notes": []}
-    search, tokens = None, ROUND_TOKENS
-    if source.is_dir() and (not (source / CONFIG_FILE).exists() or (source / MANIFEST).exists()):
-        search, best = source, pangusim.open_search(source).to_dict()["recommended"]
-        if not (best and best["scenario"]):
-            return Files(uploads, search=search), {"values": example, "notes": []}
-        scenario = pangusim.load_scenario(best["scenario"])
-        tokens = f"{best['tokens']:.6g}" if best.get("tokens") else tokens
-    elif (kind := "model" if source.is_dir() else _kind(source)) == "scenario":
-        scenario = pangusim.load_scenario(source)
-    else:
-        source = source.resolve()
-        inherited = load_profile(str(source)).constants.values() if kind == "profile" else ()
-        named = {source.name: source} if kind in ("profile", "loads") else {}
-        files = Files(uploads, named, tuple({constant.file for constant in inherited}))
-        values, notes = _opened(source, kind, Call(Request(values=example), files))
-        return files, {"values": {TOKENS: ROUND_TOKENS} | values, "notes": notes}
-    files = _files_of(scenario.to_dict(), uploads, search)
-    return files, {"values": {TOKENS: tokens} | values_of(scenario, files), "notes": []}
+    files, values, notes = _from_path(source, files, example) if source else (files, example, [])
+    return files, {"values": {TOKENS: ROUND_TOKENS} | values, "notes": notes}

@@ -102,7 +102,7 @@ def test_bad_value_undo_reload_and_text_that_stays_text(open_tab, small):
     good = figure(page)
     field(page, "plan.ep").fill("7")
     assert "use plan.ep" in settled(page).locator('[id="problem-plan.ep"]').inner_text()
-    assert page.locator("#stale").inner_text().startswith("Stale") and figure(page) == good
+    assert page.locator("#stale b").inner_text().startswith("Stale") and figure(page) == good
     field(page, "plan.tp").fill(name)
     assert "<img" in settled(page).locator('[id="problem-plan.tp"]').inner_text()
     assert page.locator("img, u").count() == 0

@@ -48,12 +48,18 @@ def read(name):
     return (ROOT / name).read_text(encoding="utf-8")
 
 
-def test_every_published_run_and_preset_survives_the_fields(files):
+def test_published_runs_and_presets_survive_the_fields(files):
     sources = [run["scenario"] for run in opening.published_runs().values()][::4]
     sources += [pangusim.load_scenario(EXAMPLES / "small-moe.yaml", {"model": name}) for name in preset_names()]
     for source in [*sources, EXAMPLES / "programme" / "a3.yaml"]:
         scenario = pangusim.load_scenario(source)
         assert scenario_of(values_of(scenario, files), files).model_dump() == scenario.model_dump()
+
+
+@pytest.mark.parametrize("name", ["bridge-pr3168-qwen3-next", "simumax-b200-008", "folding-mixtral-32k"])
+def test_a_published_run_keeps_its_own_model(ask, files, name):
+    shown = estimated(ask("published", {}, id=name)["values"], files).estimate
+    assert shown.summary() == pangusim.estimate(opening.published_runs()[name]["scenario"]).summary()
 
 
 def test_typing_a_default_changes_nothing(files, small):
@@ -125,6 +131,7 @@ def test_suggestions_leave_locked_keys_alone_and_rescue_a_plan_that_does_not_fit
 def test_a_sweep_says_why_a_value_has_no_estimate(ask, small):
     html = ask("sweep", small | {"plan.layout": "Et*13|t*14L"}, key="plan.pp", values="1,2,3")["html"]["sweep"]
     assert re.findall(r'aria-label="Apply: plan.pp (\d)"', html) == ["1", "2"] and "use " in html
+    assert ask("sweep", small, key="routing.skew", values="none, typical")["html"]["sweep"].count("Apply:") == 2
     assert "thousands" in ask("sweep", small, key="cluster.devices", values="1,024")["problems"][0]["message"]
 
 
