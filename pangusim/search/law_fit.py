@@ -163,7 +163,7 @@ def _fit_law(law: Law, start: Spec, runs: TrainingRuns, rows: Bools) -> LawFit:
 def _usable_rows(law: Law, runs: TrainingRuns) -> Bools:
     """`[run]` Whether the law holds for each run."""
     of_experts = [getattr(runs.sizes, field) > 0 for field in law.sees if field != "shared_experts"]
-    return np.all([runs.loss > 0, *of_experts], axis=0)
+    return np.asarray(np.all([runs.loss > 0, *of_experts], axis=0))
 
 
 def _why_not_fitted(law: Law, runs: TrainingRuns) -> str | None:

@@ -197,7 +197,7 @@ def search_architectures(
             pareto=tuple(trial for own in by_design.values() for trial in pareto_front(own, loaded.objectives)),
             choices=choices,
             robustness=holds,
-            serving=loaded.base.serving and estimate_serving(best.estimate.scenario),
+            serving=estimate_serving(best.estimate.scenario) if loaded.base.serving else None,
             **comparisons._asdict(),
             removal=grid.removed_by_defaults() if loaded.default_limits else None,
             warnings=(*store.warnings, *warnings),

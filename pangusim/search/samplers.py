@@ -33,7 +33,7 @@ MAX_EXHAUSTIVE = 2_000_000
 MUTATION_TRIES, FEW_TRIES = 64, 4
 OFFSPRING = 8
 """How many children are bred for each one that is planned."""
-CHOOSY_TRIALS = 2048
+CHOOSY_TRIALS = 1024
 """After this many, the first new child is taken. The front is known by then, and choosing would hold workers up."""
 RECOMMENDATION_INTERVAL = 4
 """One child in this many is picked to improve the recommendation, and the rest to improve the front."""

@@ -1,8 +1,12 @@
 """The sizes and proportions of a model, and a quick way to count them for the many models of one design."""
 
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from pangusim.arrays import Floats
 from pangusim.cost.counts import count_model
 from pangusim.search.designs import LAYERS, Design, Values
 from pangusim.spec.model import Model
@@ -83,36 +87,43 @@ class SizeCounter:
 
     def __init__(self, design: Design, seq_len: int) -> None:
         self._design, self._seq_len = design, seq_len
-        self._linear = {key: design.keys[key] for key in _LEAST if key in design.keys}
-        self._counted = lru_cache(maxsize=2**16)(self._count)
-        self._validated = lru_cache(maxsize=2**12)(lambda items: design.model(dict(items)))
+        self._linear = {key: design.keys[key] for key in (LAYERS, *_LEAST) if key in design.keys}
+        """The design's own value of each key in which the counts are linear."""
+        # After the dense layers, every period of the pattern of layer types adds the same.
+        self._first_depth = design.keys.get("first_k_dense_replace", 0) + 1
+        self._period = len(design.keys.get("layer_types", ())) or 1
+        self._terms = lru_cache(maxsize=2**14)(self._find_terms)
+        self._validated = lru_cache(maxsize=2**13)(lambda items: design.model(dict(items)))
 
     def sizes(self, values: Values) -> Sizes:
         """The sizes of the model with these model keys set. Raises InputError if it is not valid."""
-        layers, width = (values.get(key, self._design.keys.get(key)) for key in (LAYERS, WIDTH))
-        # Neither the expert width nor one more period of layers can make a model invalid.
-        alike = {key: min(layers, self._anchors(key, layers)[1]) if key == LAYERS else values[key] for key in values}
-        alike.pop(WIDTH, None)
-        model = self._validated(tuple(alike.items()))
-        return _sizes(self._counted(tuple({**self._linear, **values}.items())), model, layers, width)
+        values = {**self._linear, **values}
+        layers, width = values.pop(LAYERS), values.pop(WIDTH, None)
+        periods = max(layers - self._first_depth, 0) // self._period
+        values[LAYERS] = layers - periods * self._period
+        if self._design.keys.get("feed_forward_types"):  # Its depth cannot vary, and follows no pattern.
+            periods, values[LAYERS] = 0, layers
+        # Neither the expert width nor more periods of layers can make a model invalid.
+        model = self._validated(tuple(values.items()))
+        steps = {LAYERS: periods} if periods else {}
+        if width:
+            values[WIDTH] = width
+            steps |= {key: values.pop(key) - least for key, least in _LEAST.items()}
+        weights = [1]
+        for count in steps.values():
+            weights += [weight * count for weight in weights]
+        total, active, embedding, *flops = (weights @ self._terms(tuple(values.items()), tuple(steps))).tolist()
+        return _sizes((round(total), round(active), round(embedding), *flops), model, layers, width)
 
-    def _anchors(self, key: str, value: int) -> tuple[int, int]:
-        """The two values of a key from whose counts that of `value` follows."""
-        if key != LAYERS:
-            return _LEAST[key], _LEAST[key] + 1
-        # After the dense layers, every period of the pattern of layer types adds the same.
-        keys = self._design.keys
-        period, first = len(keys.get("layer_types", ())) or 1, keys.get("first_k_dense_replace", 0) + 1
-        low = first + (value - first) % period
-        return low, low + period
+    def _find_terms(self, items: _Items, keys: tuple[str, ...]) -> Floats:
+        """`[term, count]` The counts at the least values of `keys`, and what a step in each set of them adds.
 
-    def _count(self, items: _Items) -> _Counts:
-        values = dict(items)
-        for key in (LAYERS, *_LEAST):
-            if key in values:
-                low, high = self._anchors(key, values[key])
-                if values[key] > high:
-                    one, two = (self._counted(tuple((values | {key: anchor}).items())) for anchor in (low, high))
-                    steps = (values[key] - low) // (high - low)
-                    return tuple(a + (b - a) * steps for a, b in zip(one, two, strict=True))
-        return _counts(self._design.model(values | _ONE_GROUP), self._seq_len)
+        Bit i of a term's number says whether its set has `keys[i]`.
+        """
+        least: dict[str, Any] = {**dict(items), **{key: _LEAST[key] for key in keys if key != LAYERS}, **_ONE_GROUP}
+        ends = [(least[key], least[key] + (self._period if key == LAYERS else 1)) for key in keys]
+        models = (self._design.model(least | dict(zip(keys, corner, strict=True))) for corner in product(*ends))
+        terms = np.reshape([_counts(model, self._seq_len) for model in models], (*[2] * len(keys), -1)).astype(float)
+        for axis in range(len(keys)):
+            terms = np.diff(terms, axis=axis, prepend=0)
+        return terms.reshape(2 ** len(keys), -1, order="F")

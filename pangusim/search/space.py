@@ -172,7 +172,7 @@ def _conflicts(space: SearchSpace, document: Document) -> Iterator[Problem]:
     model = space.base.model
     yield from _vary_conflicts(space, document)
     yield from _serving_conflicts(space, document)
-    if space.limits.granularity and not model.is_moe:
+    if (bounds := space.limits.granularity) and (bounds.min or bounds.max) and not model.is_moe:
         yield document.problem(("limits", "granularity"), "needs a base model with experts", "remove it")
     for name in space.loss.laws:
         if not (LAWS[name].holds_for_dense or (model.is_moe and space.reference.is_moe)):

@@ -6,6 +6,7 @@ speed. The guess only chooses what to plan next: no figure that a search reports
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -38,8 +39,8 @@ class Surrogate:
         # Normal equations, so that learning costs the same however many trials there have been.
         self._figures = penalty.copy(), np.zeros((len(penalty), len(self._fitted) + 1))
         self._fitting = penalty.copy(), np.zeros(len(penalty))
-        self._figure_weights: Floats = self._figures[1].copy()
-        self._fitting_weights: Floats = self._fitting[1].copy()
+        self._figure_weights: Any = self._figures[1].copy()
+        self._fitting_weights: Any = self._fitting[1].copy()
         self._front = np.zeros((0, len(objectives)))
         self._expected = self._front
         self._scale = np.ones(len(objectives))
@@ -61,7 +62,7 @@ class Surrogate:
 
     def _costs(self, log_figures: Floats, architectures: Sequence[Architecture]) -> Floats:
         """`[architecture, objective]` The objectives, signed so that less is better, and as logarithms but for loss."""
-        costs = log_figures[:, :-1] * self._signs
+        costs: Floats = log_figures[:, :-1] * self._signs
         if "loss" not in self._grid.space.objectives:
             return costs
         return np.column_stack([costs, [each.loss_gap for each in architectures]])
@@ -77,7 +78,7 @@ class Surrogate:
             gram += features[rows].T @ features[rows]
             moments += features[rows].T @ targets[rows]
         self._figure_weights, self._fitting_weights = np.linalg.solve(*self._figures), np.linalg.solve(*self._fitting)
-        exact = np.flatnonzero(fits & timed)
+        exact = np.flatnonzero(fits & timed).tolist()
         known = np.vstack([self._front, self._costs(figures[exact], [trials[row].architecture for row in exact])])
         self._front = self._expected = known[non_dominated(known)]
         if len(known):

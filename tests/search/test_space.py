@@ -8,10 +8,12 @@ from support import ROOT
 
 from pangusim.errors import InputError
 from pangusim.io.documents import read_document
+from pangusim.search.designs import Design
 from pangusim.search.grid import NOT_A_MODEL, Grid
-from pangusim.search.sizes import sizes_of
+from pangusim.search.sizes import SizeCounter, sizes_of
 from pangusim.search.space import load_space, space_names
 from pangusim.spec.loading import load_scenario
+from pangusim.spec.model_sources import load_model, preset_names
 
 TINY_DATA = read_document(ROOT / "tests" / "search" / "data" / "tiny.yaml").data
 # arXiv 2505.04519: layers, hidden size and experts of the best eight, with totals worked out from them.
@@ -63,6 +65,12 @@ def test_shipped_spaces_fix_attention_and_hold_only_valid_models(name):
 def test_sizes_scaled_by_depth_equal_a_direct_count(pangu, layers):
     values = {"num_hidden_layers": layers, "hidden_size": 6144, "n_shared_experts": 2}
     assert pangu.architecture(values).sizes == pytest.approx(sizes_of(pangu.model(values), 4096), rel=1e-12)
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_the_quick_count_equals_a_direct_count_for_every_preset(name):
+    model = load_model(name)
+    assert SizeCounter(Design.of(model, {}), 4096).sizes({}) == pytest.approx(sizes_of(model, 4096), rel=1e-13)
 
 
 def test_ranges_lists_and_single_values(tiny):
