@@ -81,7 +81,7 @@ def test_a_new_recomputation_target_needs_only_an_operator_id(monkeypatch):
     # Q, K and V of 4,096 tokens in BF16, in each of eight layers.
     qkv_gib = 8 * 4096 * (32 + 8 + 8) * 128 * 2 / 2**30
     assert plain.stages[0].activations_gib - recomputed.stages[0].activations_gib == pytest.approx(qkv_gib)
-    job = scenario(DENSE, devices=8, tp=1, cp=1, pp=1)
+    job = scenario(DENSE, devices=8, changes={"software.framework": "any"}, tp=1, cp=1, pp=1)
     assert "rope" in pangusim.search_plans(job, top=1).space["recompute"]
 
 

@@ -28,7 +28,9 @@ UPDATE, GATHER, REDUCE = TERM_KINDS[len(PASS_KINDS) :]
 POLICY_VARIANTS = ((True, True), (True, False), (False, True), (False, False))
 """The `variant` axis, as (recomputed, swapped). Layers differ so when a policy covers only the first of a chunk."""
 INPUT_GRAD_SHARE = 2 / 3  # of ZeRO's backward traffic runs beside the input gradient, the rest beside the weight's
-NO_POLICY = -1  # in a list of recomputations or swaps that ends with the one for the layers left uncovered
+UNCOVERED = -1
+"""The index of the policy for the layers that `recompute_layers` or `swap_layers` leaves out. A list of recomputations
+ends with `plan.recompute_rest` for them, and a list of swaps with the empty one."""
 
 _BLOCK_AXIS_OF_COSTS = -2  # [..., block, plan]
 _BLOCK_AXIS_OF_POLICIES = -4  # [..., block, recompute, swap, sharding]
@@ -81,14 +83,14 @@ def by_kind(terms: Floats) -> Floats:
 
 
 def variant_picks(
-    recompute: Indices | int, swap: Indices | int, sharding: Indices | int, rest: Indices | int = NO_POLICY
+    recompute: Indices | int, swap: Indices | int, sharding: Indices | int, rest: Indices | int = UNCOVERED
 ) -> list[PolicyPick]:
     """Return a pick for each variant, into policies whose last swap is the empty one.
 
     `rest` is the recomputation of the layers that `recompute` does not cover. By default it is the last in the list.
     """
     return [
-        (recompute if recomputed else rest, swap if swapped else NO_POLICY, sharding)
+        (recompute if recomputed else rest, swap if swapped else UNCOVERED, sharding)
         for recomputed, swapped in POLICY_VARIANTS
     ]
 
@@ -182,14 +184,14 @@ def combine(
         memory_bytes[category] = size_bytes
     time_s = policies.time_s[index] - policies.moe_saving_s[index] if moe_overlap else policies.time_s[index]
     if state.plain_share.any():
-        time_s = time_s + state.plain_share * policies.plain_s[..., recompute, NO_POLICY, sharding]
+        time_s = time_s + state.plain_share * policies.plain_s[..., recompute, UNCOVERED, sharding]
     return Costs(
         time_s=with_zero_traffic_s(
             with_zero_copies_s(time_s, state),
             state.forward_traffic_s,
             state.backward_traffic_s,
             contention if dp_overlap else 1.0,
-            policies.port_s[..., recompute, NO_POLICY, sharding],  # swapping does not use the port
+            policies.port_s[..., recompute, UNCOVERED, sharding],  # swapping does not use the port
         ),
         memory_bytes=memory_bytes,
         update_s=update_s + state.tied_s,

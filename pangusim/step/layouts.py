@@ -23,6 +23,9 @@ from pangusim.spec.scenario import Scenario
 MOE_LAYER_WEIGHT = 1.8
 DENSE_LAYER_WEIGHT = 1.2
 EMBEDDING_WEIGHT = 0.05  # assumed: the embedding's time as a share of the head's
+# In layers. Among ranks with equal whole loads, the one with the embedding gets its next layer after those with neither
+# end, and the one with the head gets it last. The sum is below one, so a rank with both never counts a further layer.
+FIRST_TIE_BREAK, LAST_TIE_BREAK = 0.25, 0.5
 
 
 @lru_cache(maxsize=64)
@@ -101,8 +104,8 @@ def balanced_stages(
     """
     layers, mtp = scenario.model.num_hidden_layers, scenario.model.num_nextn_predict_layers
     pinned = mtp if schedule in scenario.framework.mtp_with_head else 0
-    # Layers are whole, so only the order of these loads among whole numbers matters.
-    first_load, last_load = (math.floor(load) + share for load, share in ((first_load, 0.25), (last_load, 0.5)))
+    # Layers are whole, so a load's fraction only breaks ties. Fixing each fraction lets jobs share a cached split.
+    first_load, last_load = math.floor(first_load) + FIRST_TIE_BREAK, math.floor(last_load) + LAST_TIE_BREAK
     return _balanced(layers, mtp, pinned, schedule, pp, vpp, first_load, last_load)
 
 

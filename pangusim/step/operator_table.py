@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pangusim.cost.axes import DGRAD, FWD, WGRAD
 from pangusim.cost.blocks import Block
-from pangusim.cost.memory_policies import recompute_mask
+from pangusim.cost.memory_policies import recompute_mask, stored_bytes
 from pangusim.spec.scenario import Scenario
 from pangusim.step.breakdown import block_runs
 from pangusim.step.simulation import ONLY_SHARDING, Simulation
@@ -15,7 +15,7 @@ from pangusim.step.simulation import ONLY_SHARDING, Simulation
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS = ("block", "operator", "kind", "pass", "shape", "calls", "seconds")
+COLUMNS = ("block", "operator", "kind", "pass", "shape", "calls", "seconds", "saved_bytes")
 
 
 def _block_name(block: Block) -> str:
@@ -26,7 +26,8 @@ def _rows(sim: Simulation) -> Iterator[tuple[object, ...]]:
     for block, runs in zip(sim.blocks, block_runs(sim).T, strict=True):
         calls, repeats = float(runs.sum()), (runs @ recompute_mask(block, sim.recomputes)).tolist()
         op_times_s = (block.time_s + block.hidden_s)[..., ONLY_SHARDING].T.tolist()  # [op, pass]
-        for op, time_s, recomputed in zip(block.ops, op_times_s, repeats, strict=True):
+        saved = stored_bytes(block, sim.scenario)[:, ONLY_SHARDING].tolist()
+        for op, time_s, recomputed, saved_bytes in zip(block.ops, op_times_s, repeats, saved, strict=True):
             for name, count, call_s in (
                 ("forward", calls, time_s[FWD]),
                 ("recompute", recomputed, time_s[FWD]),
@@ -34,8 +35,8 @@ def _rows(sim: Simulation) -> Iterator[tuple[object, ...]]:
                 ("wgrad", calls, time_s[WGRAD]),
             ):
                 if seconds := count * call_s:
-                    shape = op.shape_at(ONLY_SHARDING)
-                    yield _block_name(block.block), op.name, op.work.kind, name, shape, count, seconds
+                    shape, kept_bytes = op.shape_at(ONLY_SHARDING), round(saved_bytes) if name == "forward" else 0
+                    yield _block_name(block.block), op.name, op.work.kind, name, shape, count, seconds, kept_bytes
 
 
 def operator_table(scenario: Scenario) -> pd.DataFrame:
@@ -48,6 +49,7 @@ def operator_table(scenario: Scenario) -> pd.DataFrame:
     - `shape`: a dict of the forward's sizes on one device. The experts' are those on the busiest device.
     - `calls`: how often one device runs it in a step. This is a mean over the pipeline ranks, so it can be fractional.
     - `seconds`: the time of all those calls. For traffic, this includes the part that is hidden under other work.
+    - `saved_bytes`: on a forward's row, what one call saves for the backward unless it is recomputed or swapped.
 
     What belongs to no operator is left out: the bubble, PP and DP traffic, the optimizer step, swapping, waiting for
     the host, and stragglers. `Estimate.breakdown_s` has those.

@@ -121,7 +121,8 @@ class Estimate(Result):
     def operators(self) -> pd.DataFrame:
         """A table with one row for each block, operator and pass, computed when it is first read.
 
-        Its columns are block, operator, kind, pass, shape, calls and seconds. `operator_table` describes them.
+        Its columns are block, operator, kind, pass, shape, calls, seconds and saved_bytes. `operator_table` describes
+        them.
         """
         return operator_table(self.scenario)
 

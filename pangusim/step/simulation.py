@@ -34,8 +34,8 @@ from pangusim.step.timer import StepTimer, Timeline, straggler_factor
 ONLY_SHARDING = 0
 """The cost model prices many shardings at once, along its arrays' last axis. This is the plan's own."""
 _BALANCED_SHARDING = -1  # the same again under forced balance, if that was asked for
-_VARIANT_PICKS = np.array([pick[:2] for pick in variant_picks(0, 0, ONLY_SHARDING)]).T[..., None]
-"""[recompute or swap, variant, 1] where each variant is among the plan's two recomputations and two swaps."""
+_RECOMPUTE_PICKS, _SWAP_PICKS, _ = np.array(variant_picks(0, 0, ONLY_SHARDING)).T[..., None]
+"""[variant, 1] where each variant is among the plan's two recomputations, and among its two swaps."""
 _COSTS_BY_BLOCK = ("time_s", "memory_bytes", "update_s", "reduce_s", "gather_s")
 _assign_stages_cached = lru_cache(maxsize=8)(assign_stages)  # a sweep keeps its layout while it varies much else
 
@@ -128,7 +128,7 @@ class Simulation:
         """The costs with [variant, sharding] in place of the plan axis. An axis that makes no difference may be one."""
         return combine(
             self._policies,
-            (*_VARIANT_PICKS, self._rows),
+            (_RECOMPUTE_PICKS, _SWAP_PICKS, self._rows),
             StateCosts(*(values[:, None] for values in vars(self._state).values())),
             transient_load_share=transient_load_share(self.shard),
             send_s=self._send_s,

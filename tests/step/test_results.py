@@ -43,7 +43,8 @@ def test_reading_the_operators_changes_neither_the_json_nor_the_pickle():
 def test_operators_have_the_models_shapes_and_the_plans_calls():
     # With 64 devices, tp 2 and pp 2 leave 16 replicas, so each has 256 / 16 micro-batches. A rank has 4 layers.
     table = run(DENSE, tp=2, pp=2, layout="Etttt|ttttL", recompute="full", recompute_layers=[3, 0]).operators
-    assert list(table.columns) == ["block", "operator", "kind", "pass", "shape", "calls", "seconds"]
+    assert list(table.columns) == ["block", "operator", "kind", "pass", "shape", "calls", "seconds", "saved_bytes"]
+    assert table[table["operator"] == "dense_mlp_activation"]["saved_bytes"].sum() == 4096 * 12288 // 2 * 2
     assert not table.duplicated(["block", "operator", "pass"]).any()
     gemms = table[table["kind"] == "gemm"]
     up_and_gate = {"groups": 1, "rows": 4096, "inputs": 4096, "outputs": 2 * 12288 // 2}
