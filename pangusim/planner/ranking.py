@@ -30,6 +30,8 @@ It is a rule of thumb, which can fail where memory is very tight.
 """
 REFINEMENT_STAGES = ((Refiner.choose_policy, math.inf), (Refiner.choose_start, 1.06), (Refiner.move_layers, 1.04))
 """Each stage, with the factor by which a plan may be behind and still go through it."""
+GAP_TO_LAST, GAP_TO_FIRST = 1 / 3, 1 / 8
+"""A plan follows up a layout only if it closes these shares of its gaps to the last and the first plan returned."""
 MIN_SHORTLIST = 10
 """At least this many plans are refined, however few are asked for, because refinement can change their order."""
 KEYS_OF_A_GIVEN_PLAN = frozenset({"tp", "pp", "recompute"})
@@ -185,10 +187,11 @@ def _refined(search: BranchAndBound, shortlist: Shortlist, top: int, report: Cal
     for stage, most_gain in REFINEMENT_STAGES:
         if not refiners:
             break
-        to_beat_s = refiners[min(top, len(refiners)) - 1].score.step_time_s
+        first_s, last_s = (each.score.step_time_s for each in (refiners[0], refiners[:top][-1]))
         for refiner in refiners:
-            if refiner.score.step_time_s <= to_beat_s * most_gain:
-                refiner.to_beat_s = to_beat_s
+            if (time_s := refiner.score.step_time_s) <= last_s * most_gain:
+                if time_s < math.inf:
+                    refiner.least_gain_s = max((time_s - last_s) * GAP_TO_LAST, (time_s - first_s) * GAP_TO_FIRST)
                 stage(refiner)
         # A finalist has no score if the framework refuses the counts that the scenario fixes.
         refiners = sorted((each for each in refiners if each.score.step_time_s < math.inf), key=attrgetter("score"))

@@ -34,7 +34,6 @@ POLICIES_KEPT = 40  # for the other layouts: those with the best rough times on 
 POLICIES_TIMED = 3  # for one layout: those with the best rough times
 ROUGH_SPAN = 1.005  # and of these, only those within this factor of the first
 MIN_GAIN = 5e-4  # of the step time; a layout that promises less is not followed up
-GAP_SHARE = 1 / 3  # nor is one that promises less than this share of what its plan is behind by
 LAYOUTS_RETRIED = 2  # in one round: the fastest of those that did not fit
 COUNT_CORRECTIONS = 3  # how often the counts are predicted again, once the error of the last prediction is known
 COMPLICATION = 1.002  # a `recompute_rest` or a further swap target is kept only if it gains this factor
@@ -94,8 +93,8 @@ class Refiner:
         self._best = _Trial(self._shape.stages, OWN_POLICY, self._full_counts)
         self._score = Score(math.inf, math.inf)
         """That of the best plan so far, with its handicap."""
-        self.to_beat_s = math.inf
-        """The step time that this plan must reach to be returned. The caller may set it before each stage."""
+        self.least_gain_s = 0.0
+        """A layout that promises less than this is not followed up. The caller may set it before each stage."""
 
     @property
     def plan(self) -> Plan:
@@ -215,8 +214,7 @@ class Refiner:
     @property
     def _promising_s(self) -> float:
         """The step time below which another layout is worth following up."""
-        time_s = self._score.step_time_s
-        return min(time_s * (1 - MIN_GAIN), time_s - GAP_SHARE * (self.score.step_time_s - self.to_beat_s))
+        return min(self._score.step_time_s * (1 - MIN_GAIN), self._score.step_time_s - self.least_gain_s)
 
     def _beats_best(self, time_s: float, wins_ties: bool, excess_bytes: float = 0) -> bool:
         return Score(excess_bytes, time_s * (1 - TIE if wins_ties else 1 + TIE)) < self._score
