@@ -13,7 +13,7 @@ from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import by_kind
 from pangusim.step.layouts import balanced_stages, spell_stages, stage_sizes
 from pangusim.step.stage_assignment import LayerPattern, layer_pattern
-from pangusim.step.timer import StepTimer, Timeline
+from pangusim.step.timer import StepTimer, StepTiming
 
 Layout = tuple[str, ...]
 
@@ -60,7 +60,7 @@ class LayerMoves:
         self._offsets_s: list[float] = []
         """[path] The rest of the path's length."""
 
-    def add_critical_path(self, stages: Layout, timer: StepTimer, terms_s: Floats, timeline: Timeline) -> None:
+    def add_critical_path(self, stages: Layout, timer: StepTimer, terms_s: Floats, timeline: StepTiming) -> None:
         """Remember the critical path of a layout that has been timed with `terms_s` [term]."""
         schedule = self._schedule
         _, actions_on_path = timer.critical_path_weights(terms_s, timeline)  # [action type]

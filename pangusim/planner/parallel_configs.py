@@ -23,7 +23,7 @@ from pangusim.spec.rules import PlanView
 from pangusim.step.costs import (
     Costs,
     PolicyPick,
-    combine,
+    assemble_costs,
     join_variants,
     stack_blocks,
     stack_terms,
@@ -158,7 +158,7 @@ class ParallelConfigs:
         """
         state, meshes = self._state_costs(configs, optimizer_swap), configs // self._zero_count
         variants = [
-            combine(
+            assemble_costs(
                 policies,
                 pick,
                 state,

@@ -60,7 +60,7 @@ class PipelineConfig(NamedTuple):
 
 
 class BlockTraits(NamedTuple):
-    """What the costs of a block take from its pipeline. The fields are arguments of `step.costs.combine`."""
+    """What the costs of a block take from its pipeline. The fields are arguments of `step.costs.assemble_costs`."""
 
     dp_overlap: bool
     moe_overlap: bool

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pangusim.spec.scenario import Scenario
 from pangusim.step.breakdown import CAUSES, DIMENSIONS, USEFUL
-from pangusim.step.result import RoutingEffect, Stage
+from pangusim.step.result import PipelineRank, RoutingEffect
 
 TIGHT_MARGIN = 0.15  # warn if this much more load on the busiest device runs out of memory
 LARGE_HOST_SHARE = 0.15  # warn if waiting for the host takes more of the step than this
@@ -46,7 +46,7 @@ def bottleneck(scenario: Scenario, causes_s: Mapping[str, float], routing: Routi
     return cause, sentence
 
 
-def _memory_warnings(stages: Sequence[Stage], limit_gib: float, host_limit_gib: float) -> Iterator[str]:
+def _memory_warnings(stages: Sequence[PipelineRank], limit_gib: float, host_limit_gib: float) -> Iterator[str]:
     worst = max(stages, key=lambda stage: stage.peak_memory_gib)
     if worst.peak_memory_gib > limit_gib:
         yield (
@@ -74,7 +74,7 @@ def _routing_warnings(routing: RoutingEffect) -> Iterator[str]:
 def warnings(
     scenario: Scenario,
     causes_s: Mapping[str, float],
-    stages: Sequence[Stage],
+    stages: Sequence[PipelineRank],
     limit_gib: float,
     host_limit_gib: float,
     routing: RoutingEffect | None,

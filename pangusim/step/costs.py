@@ -143,7 +143,7 @@ def with_zero_traffic_s(
     return np.asarray(with_contention(np.maximum(time_s, traffic_s + port_s), time_s + traffic_s, contention))
 
 
-def combine(
+def assemble_costs(
     policies: PolicyCosts,
     pick: PolicyPick,
     state: StateCosts,

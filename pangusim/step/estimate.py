@@ -14,7 +14,7 @@ from pangusim.step.breakdown import Breakdown, break_down
 from pangusim.step.costs import BUFFERS, POLICY_VARIANTS, RESTORED, SAVED, SAVED_BY_IMBALANCE, STATIC, WORKING
 from pangusim.step.memory import ON_DEVICE, ON_HOST, bytes_at_peak_candidates, host_limit_bytes, rank_bytes
 from pangusim.step.ranges import step_time_range_s
-from pangusim.step.result import Estimate, Stage
+from pangusim.step.result import Estimate, PipelineRank
 from pangusim.step.routing_effect import routing_effect
 from pangusim.step.sensitivity import leaf_warnings
 from pangusim.step.simulation import Simulation
@@ -29,7 +29,7 @@ def _layers_by_rank(sim: Simulation) -> tuple[list[int], list[int]]:
     return layers, recomputed
 
 
-def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
+def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[PipelineRank, ...]:
     """Describe each pipeline rank at the peak of its memory."""
     pp, (ranks, counts) = sim.plan.pp, sim.assignment.peak_candidates
     on_device = bytes_at_peak_candidates(sim.assignment, sim.costs, ON_DEVICE)
@@ -50,7 +50,7 @@ def _stages(sim: Simulation, breakdown: Breakdown) -> tuple[Stage, ...]:
     for rank, own_stages in enumerate(sim.schedule.chunk_stage.reshape(pp, -1).tolist()):
         (weights_gib, gradients_gib, optimizer_gib), category_gib = states_gib[rank], categories_gib[rank]
         stages.append(
-            Stage(
+            PipelineRank(
                 rank=rank,
                 layout=",".join(sim.stages[stage] for stage in own_stages),
                 layers=layers[rank],

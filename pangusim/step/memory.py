@@ -5,7 +5,7 @@ Each function takes the costs of many plans, or of one plan without a plan axis.
 
 import numpy as np
 
-from pangusim.arrays import Bools, Floats
+from pangusim.arrays import Floats
 from pangusim.spec.hardware import Hardware
 from pangusim.step.costs import HOST_STATIC, Costs
 from pangusim.step.stage_assignment import StageAssignment
@@ -38,9 +38,3 @@ def rank_bytes(assignment: StageAssignment, costs: Costs, where: slice) -> Float
 def host_limit_bytes(hardware: Hardware) -> float:
     """Return one device's share of its node's host memory."""
     return hardware.host.memory_bytes / hardware.scale_up.devices_per_node
-
-
-def fits(assignment: StageAssignment, costs: Costs, hardware: Hardware) -> Bools:
-    """[plan] whether the plan fits both in device memory and in host memory."""
-    on_device = peak_bytes(assignment, costs, ON_DEVICE) <= costs.limit_bytes
-    return on_device & (peak_bytes(assignment, costs, ON_HOST) <= host_limit_bytes(hardware))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Stage:
+class PipelineRank:
     """One pipeline rank. The sizes are those on one of its devices, at the peak of its memory."""
 
     rank: int
@@ -93,7 +93,7 @@ class Estimate(Result):
     """The step time by cause, as a mean over the pipeline ranks."""
     hidden_s: dict[str, float]
     """For each parallel dimension, the traffic that runs under other work. The exposed part is in `breakdown_s`."""
-    stages: tuple[Stage, ...]
+    stages: tuple[PipelineRank, ...]
     """One entry for each pipeline rank."""
     routing: RoutingEffect | None
     """The effect of uneven expert load. None for a dense model."""

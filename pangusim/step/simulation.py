@@ -22,14 +22,14 @@ from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import (
     POLICY_VARIANTS,
     Costs,
-    combine,
+    assemble_costs,
     stack_blocks,
     transient_load_share,
     variant_picks,
 )
 from pangusim.step.plans import completed, layer_counts, schedule_for
 from pangusim.step.stage_assignment import StageAssignment, assign_stages, layer_pattern
-from pangusim.step.timer import StepTimer, Timeline, straggler_factor
+from pangusim.step.timer import StepTimer, StepTiming, straggler_factor
 
 ONLY_SHARDING = 0
 """The cost model prices many shardings at once, along its arrays' last axis. This is the plan's own."""
@@ -126,7 +126,7 @@ class Simulation:
     @cached_property
     def _costs_by_variant(self) -> Costs:
         """The costs with [variant, sharding] in place of the plan axis. An axis that makes no difference may be one."""
-        return combine(
+        return assemble_costs(
             self._policies,
             (_RECOMPUTE_PICKS, _SWAP_PICKS, self._rows),
             StateCosts(*(values[:, None] for values in vars(self._state).values())),
@@ -187,7 +187,7 @@ class Simulation:
         return StepTimer(self.assignment, self.overlap, contention, straggler_factor(self.scenario))
 
     @cached_property
-    def timeline(self) -> Timeline:
+    def timeline(self) -> StepTiming:
         """The exact timing of the step."""
         return self.timer.timeline(self.costs.terms_s)
 

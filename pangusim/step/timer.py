@@ -24,7 +24,7 @@ _LIMIT_AXIS, _CHUNK_AXIS = 0, -1  # of [limit, rank, chunk]
 
 
 @dataclass(frozen=True)
-class Timeline:
+class StepTiming:
     """The timing of one plan. Times count from the end of the optimizer step. Only `step_time_s` has stragglers."""
 
     update_s: float
@@ -97,7 +97,7 @@ class StepTimer:
         exposed_s = np.array([traffic_s - durations_s[types], traffic_s * self.edge_share[chunk_ids]])
         return exposed_s + (done_s + queued_s[:, -1:] - queued_s), done_s[:, -1] + queued_s[:, -1]
 
-    def timeline(self, terms_s: Floats, *, compiled: bool = False) -> Timeline:
+    def timeline(self, terms_s: Floats, *, compiled: bool = False) -> StepTiming:
         """Time one plan exactly, from its [term] column of `Costs.terms_s`.
 
         `compiled` runs the schedule with Numba, which takes about a second to start and then is much faster.
@@ -111,7 +111,7 @@ class StepTimer:
         reduced_s = with_contention(overlapped_s.max(axis=(_LIMIT_AXIS, _CHUNK_AXIS)), serial_s, self.dp_contention)
         update_s = float(self._updates_s(blocks_s).max())
         step_time_s = (update_s + float(reduced_s.max())) * self.straggler_factor
-        return Timeline(update_s, durations_s, ends_s, causes, released_s, reduced_s, step_time_s)
+        return StepTiming(update_s, durations_s, ends_s, causes, released_s, reduced_s, step_time_s)
 
     def unhindered_s(self, terms_s: Floats) -> float:
         """Return how long one plan's pipeline would take if sends were free and all weights were in place."""
@@ -132,7 +132,7 @@ class StepTimer:
             weights[FWD] -= early * runs
 
     def _add_reduction(
-        self, weights: Floats, repeats: Floats, blocks_s: Floats, timeline: Timeline
+        self, weights: Floats, repeats: Floats, blocks_s: Floats, timeline: StepTiming
     ) -> dict[int, float]:
         """Add the gradient reduction that ends the step to `weights` [term_kind, block] and `repeats` [action_type].
 
@@ -156,7 +156,7 @@ class StepTimer:
         shares[actions[chunk]] = shares.get(actions[chunk], 0) + overlapped
         return shares
 
-    def critical_path_weights(self, terms_s: Floats, timeline: Timeline) -> tuple[Floats, Floats]:
+    def critical_path_weights(self, terms_s: Floats, timeline: StepTiming) -> tuple[Floats, Floats]:
         """Return the critical path of a timed plan as [term] weights, and as [action_type] counts of its actions.
 
         The weights times this plan's terms give its step time. Times another plan's terms, they give a lower bound.

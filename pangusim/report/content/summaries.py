@@ -15,7 +15,7 @@ from pangusim.spec.model_sources import load_model, preset_names
 from pangusim.spec.plan import Plan
 from pangusim.spec.scenario import Scenario
 from pangusim.step.breakdown import CAUSES
-from pangusim.step.result import Estimate, Stage
+from pangusim.step.result import Estimate, PipelineRank
 
 NOTABLE_SHARE = 0.002  # two estimates' difference in a cause goes unmentioned if it is a smaller share of the step
 LONGEST_QUOTED_VALUE = 32  # characters; a sentence names only the key of a longer value, such as a layout
@@ -310,10 +310,10 @@ def assumptions(estimate: Estimate) -> list[str]:
     ]
 
 
-def folded_stages(stages: Sequence[Stage]) -> list[tuple[str, Stage]]:
+def folded_stages(stages: Sequence[PipelineRank]) -> list[tuple[str, PipelineRank]]:
     """Fold neighbouring pipeline ranks that would print alike into one row, named by its ranks, such as "1-3"."""
 
-    def look(stage: Stage) -> tuple[object, ...]:
+    def look(stage: PipelineRank) -> tuple[object, ...]:
         sizes = (round(value, 1) for name, value in vars(stage).items() if name.endswith("_gib"))
         return (stage.layout, stage.recomputed_layers, *sizes)
 
