@@ -4,6 +4,7 @@ python benchmarks/ui.py [--screenshot docs/images/ui.png]
 """
 
 import argparse
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -45,6 +46,7 @@ def main():
         for name, of_edits in zip(("edit to paint", "of which the request"), zip(*times_ms, strict=True), strict=True):
             median, slowest = statistics.median(of_edits), max(of_edits)
             print(f"{name}: median {median:.0f} ms, slowest {slowest:.0f} ms, of {len(of_edits)} edits")
+        print(f"load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
         if screenshot:
             page.goto("about:blank")
             page.goto(address)

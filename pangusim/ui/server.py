@@ -2,6 +2,7 @@
 
 import json
 import logging
+import multiprocessing
 import os
 import secrets
 import shutil
@@ -171,6 +172,13 @@ def _listen(port: int | None) -> socket.socket:
         raise InputError(Problem(cause, "choose another", "port")) from None
 
 
+def _stop(*_: object) -> None:
+    """End the workers first, because Waitress waits for the requests that they are answering."""
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    sys.exit()
+
+
 def serve(source: Path | None, port: int | None, on_ready: Callable[[str], None]) -> None:
     """Serve the page until Ctrl-C. `on_ready` is given its address.
 
@@ -186,6 +194,7 @@ def serve(source: Path | None, port: int | None, on_ready: Callable[[str], None]
             channel_request_lookahead=1,  # without it Waitress does not notice a closed connection
             max_request_body_size=MAX_UPLOAD_BYTES + MAX_DOCUMENT_BYTES,
         )
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the uploads are removed
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, _stop)
         on_ready(f"http://{LOOPBACK}:{listener.getsockname()[1]}/")
         server.run()

@@ -207,6 +207,24 @@ def test_published_run_and_dropped_script(open_tab, small):
     assert figure(page) == pangusim.estimate(pangusim.import_scenario(script).scenario).tokens_per_s
 
 
+def test_a_script_without_devices_is_asked_about(open_tab, small):
+    page = open_tab(small)
+    preset = figure(page)
+    field(page, "model").select_option("")
+    assert figure(page) == preset and field(page, "model.num_hidden_layers").input_value() == "27"
+    script = (
+        "torchrun --nproc_per_node $N pretrain_gpt.py --num-layers 4 --hidden-size 512 --num-attention-heads 8 "
+        "--seq-length 1024 --micro-batch-size 1 --global-batch-size 8 --vocab-size 1024 --bf16"
+    )
+    page.set_input_files("#file", {"name": "run.sh", "mimeType": "text/plain", "buffer": script.encode()})
+    page.fill("#import-again [name=devices]", "8")
+    assert figure(page) == preset
+    page.select_option("#import-again [name=hardware]", "h800")
+    page.click("#import-again button")
+    page.wait_for_selector("h1 >> text=8 \u00d7 h800")
+    assert field(page, "model.num_hidden_layers").input_value() == "4"
+
+
 def test_search_folder_is_filtered_and_a_point_loads(open_tab):
     trials = pangusim.open_search(ROOT / "tests/data/stored/search/finished").to_frame()
     page = open_tab()

@@ -85,6 +85,12 @@ function chosenNames(changed) {
   return kept.map((box) => box.value).join(", ") || "none";
 }
 
+// Keep the preset's shape, as the model's own keys.
+function leavePreset() {
+  const shape = Object.entries(inEffect).filter(([key]) => key.startsWith("model.") && key !== "model.name");
+  update({ values: { ...Object.fromEntries(shape), ...state.values, model: "" } });
+}
+
 function showHelp({ target }) {
   const field = target.closest(".field");
   if (!field) return;
@@ -96,6 +102,7 @@ const form = byId("form");
 form.addEventListener("input", ({ target }) => {
   const key = target.closest(".field").dataset.key;
   if (target.type === "checkbox") edit(key, chosenNames(target));
+  else if (key === "model" && !target.value) leavePreset();
   else edit(key, target.value, target.type === "text");
 });
 form.addEventListener("keydown", (event) => {
