@@ -17,6 +17,7 @@ from unittest import mock
 from distributed import LocalCluster
 
 from pangusim.search import run, trials
+from pangusim.search.designs import Values
 from pangusim.search.grid import Grid
 from pangusim.search.samplers import batch_size
 from pangusim.search.scoring import BOUNDED, Request, Score
@@ -64,15 +65,21 @@ def measure(count: int) -> None:
 def driver_cost_s(count: int) -> dict[int, tuple[float, float]]:
     """The driver's CPU time for a trial, within a batch and between two, by the number of the batch's first trial.
 
-    The search is real, on a Dask worker, but its speeds come from FLOPs so that it can be long. Tasks are cut as for
-    64 workers.
+    The search is real, on a Dask worker, but its speeds come from a formula so that it can be long. Tasks are cut
+    as for 64 workers.
     """
     grid = Grid(run.load_space(SPACE))
     real = run.score(grid.scenario({}), grid.space.reliability, refine=False)
-    real_flops = grid.sizes({}).flops
 
-    def from_flops(grid: Grid, _: int, requests: Sequence[Request]) -> list[Score]:
-        speeds = [real.tokens_per_s * real_flops / grid.sizes(request.values).flops for request in requests]
+    def work(values: Values) -> float:
+        """Roughly the multiplications of a token, in attention and in the experts."""
+        experts = values["num_experts_per_tok"] + values["n_shared_experts"]
+        return (
+            values["num_hidden_layers"] * values["hidden_size"] * (experts * values["moe_intermediate_size"] + 12_000)
+        )
+
+    def from_work(_: Grid, __: int, requests: Sequence[Request]) -> list[Score]:
+        speeds = [2e16 / work(request.values) for request in requests]
         return [
             real.model_copy(update={"tokens_per_s": speed})
             if speed >= least
@@ -94,7 +101,7 @@ def driver_cost_s(count: int) -> dict[int, tuple[float, float]]:
     with (
         cluster(1) as started,
         tempfile.TemporaryDirectory() as out,
-        mock.patch.object(trials, "score_trials", from_flops),
+        mock.patch.object(trials, "score_trials", from_work),
         mock.patch.object(trials.Scorer, "screened", timed),
         suppress(StopAfterTrials),
     ):
@@ -139,13 +146,13 @@ def project(count: int, trial_s: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["measure", "project"])
-    parser.add_argument("--trials", type=int, help="how many to run: by default 100 to measure, 14,000 to project")
+    parser.add_argument("--trials", type=int, help="how many to run: by default 100 to measure, 9,000 to project")
     parser.add_argument("--trial-s", type=float, default=0.1, help="a worker's mean CPU seconds for a trial")
     options = parser.parse_args()
     if options.what == "measure":
         measure(options.trials or 100)
     else:
-        project(options.trials or 14_000, options.trial_s)
+        project(options.trials or 9000, options.trial_s)
 
 
 if __name__ == "__main__":

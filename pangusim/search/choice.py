@@ -57,7 +57,10 @@ def _ties(first: Finalist, other: Finalist, grid: Grid) -> bool:
         return False
     if space.deadline_s:  # It would have the lower loss if it were faster by as little as the cost model can resolve.
         rate = (other.trial.score.useful_tokens_per_s or 0) * math.exp(CLOSE_SHARE * log_half_width(scenario))
-        return grid.architecture(architecture.values, rate).loss_gap <= first.trial.architecture.loss_gap
+        return (
+            grid.architecture(architecture.values, rate, architecture.sizes).loss_gap
+            <= first.trial.architecture.loss_gap
+        )
     if (objective := space.objectives[0]) == "throughput":
         return first.estimate.too_close_to(other.estimate)
     return too_close(scenario, first.trial.value(objective), other.trial.value(objective))
