@@ -21,7 +21,7 @@ vary:
 
 limits:
   total_params: {min: 20B, max: 120B}
-  serving_device_s: {max: 1.5}
+  serving_device_s: {max: 2.5}  # device-seconds a request
 
 cluster:
   hardware: ascend-910b2

@@ -38,10 +38,11 @@ def _disagreement(result: SearchResult) -> str:
     ]
     refusing = [[law for law, gap in gaps.items() if gap > tolerance] for gaps in judged]
     disputed = sum(0 < len(laws) < len(result.space.loss.laws) for laws in refusing)
-    alone = [f"{LAWS[law].title}'s alone rejects {refusing.count([law]):,}" for law in result.space.loss.laws]
+    counts = {LAWS[law].title: sum(law in laws for laws in refusing) for law in result.space.loss.laws}
+    rejected = summaries.listed([f"{title}'s rejects {count:,}" for title, count in counts.items()])
     return (
         f"The laws disagree on whether {disputed:,} of {len(judged):,} trials are as good as "
-        f"{result.space.reference.name}, and all accept {refusing.count([]):,}. {summaries.listed(alone)}."
+        f"{result.space.reference.name}, and all accept {refusing.count([]):,}. {rejected}."
     )
 
 
