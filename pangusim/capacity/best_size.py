@@ -71,4 +71,5 @@ def _try_sizes_between(search: SizeSearch, days_to_beat: Callable[[int], float],
     sizes = sorted(search.in_bracket(round_sizes(search.possible_sizes, SIZES_PER_DOUBLING)), reverse=largest_first)
     while sizes := list(filter(may_win, sizes)):
         devices = sizes.pop(0)
-        search.plan_if_within(devices, days_to_beat(devices), ahead=sizes)
+        if not search.is_ruled_out(devices, days := days_to_beat(devices)):
+            search.plan_if_within(devices, days)

@@ -15,7 +15,7 @@ from pangusim.capacity.request import DEFAULT_MAX_DEVICES, CapacityRequest
 from pangusim.capacity.run_estimate import RunEstimate
 from pangusim.capacity.sizes import possible_sizes, round_sizes
 from pangusim.planner.batch import BatchPlanner
-from pangusim.planner.outcome import Outcome
+from pangusim.planner.outcome import Outcome, best_plan
 from pangusim.planner.ranking import MAX_REFINEMENT_GAIN
 from pangusim.spec.scenario import Scenario
 from pangusim.step.goodput import DAY_S, goodput
@@ -205,6 +205,18 @@ class SizeSearch:
                 if sum(bounds) > days:
                     return None
         return self.plan(devices, refine=refine, ahead=ahead)
+
+    def is_ruled_out(self, devices: int, days: float) -> bool:
+        """Whether the longest phase alone shows that the run on this size exceeds `days`, even after refinement.
+
+        A search that only has to reach a given step time takes a small part of the time of a whole one.
+        """
+        bounds = self.days_bounds(devices)
+        phase = self.phases[bounds.index(max(bounds))]
+        sized, left_days = phase.on(devices), days - sum(bounds) + max(bounds)
+        steps = phase.tokens / sized.training.tokens_per_step
+        step_s = left_days * DAY_S * max(goodput(sized, self.request).share, MIN_GOODPUT) / steps
+        return best_plan(sized, refine=False, cutoff_s=MAX_REFINEMENT_GAIN * step_s).bound_s is not None
 
     def days_bounds(self, devices: int) -> list[float]:
         """Bound each phase's days, from its best throughput per device at the round size below or any larger size."""

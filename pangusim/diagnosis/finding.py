@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from pangusim.diagnosis.expected import Expected
-from pangusim.diagnosis.observed import Rank
 from pangusim.errors import InputError
 from pangusim.spec.loading import load_scenario
 from pangusim.step.estimate import estimate_step_time_s
@@ -60,11 +59,3 @@ def step_with_s(expected: Expected, changes: Mapping[str, Any]) -> float | None:
         return estimate_step_time_s(load_scenario(expected.scenario, changes))
     except InputError:
         return None
-
-
-def expert_s(rank: Rank, expected: Expected) -> float:
-    """A rank's measured time on its routed experts, which follows the router and not the device's speed."""
-    routed = [
-        bool(operator.op and operator.op.routed) and operator.category == "compute" for operator in expected.operators
-    ]
-    return float(routed @ rank.matched.time_s)

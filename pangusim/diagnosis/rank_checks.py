@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 
 from pangusim.cost.shard import shard_for
 from pangusim.diagnosis.expected import Expected
-from pangusim.diagnosis.finding import MIN_SHARE, Finding, delay_s, expert_s, named, step_with_s
+from pangusim.diagnosis.finding import MIN_SHARE, Finding, delay_s, named, step_with_s
 from pangusim.diagnosis.observed import Rank, by_stage
 from pangusim.measurements.profiler.communication import LINKS
 from pangusim.spec.routing import MAX_ZIPF_EXPONENT
@@ -46,13 +46,17 @@ def _outliers(values: Mapping[Rank, float], least: float) -> dict[Rank, float]:
 def slow_ranks(ranks: list[Rank], expected: Expected) -> dict[Rank, float]:
     """The ranks that compute more slowly than their stage, each with the ratio. Waiting is no part of the measure.
 
-    Where a whole stage has kernel tables, the routed experts are left out, since a busy rank is not a slow one.
+    A rank with busy experts is not a slow one. So where a whole stage has kernel tables, ranks that hold different
+    experts are compared on the matmuls and attention outside them, whose work does not follow the router.
     """
     values = {}
+    fixed_work = np.array(
+        [each.kind in ("gemm", "attention") and not (each.op and each.op.routed) for each in expected.operators]
+    )
     for own in by_stage([rank for rank in ranks if "compute" in rank.categories_s]).values():
-        without_experts = all(rank.has_kernels for rank in own)
-        for rank in own:
-            values[rank] = rank.categories_s["compute"] - (expert_s(rank, expected) if without_experts else 0)
+        fixed_s = {rank: float(fixed_work @ rank.matched.time_s) for rank in own}
+        without_experts = expected.scenario.plan.ep > 1 and all(fixed_s.values())
+        values |= fixed_s if without_experts else {rank: rank.categories_s["compute"] for rank in own}
     return _outliers(values, SLOW_RANK)
 
 

@@ -28,15 +28,22 @@ def _decision(result: Comparison, name: str, run: RunEstimate) -> str:
     ).strip()
 
 
+def _excess(own: float, lowest: float, more: str, as_much: str) -> str:
+    if not lowest:
+        return f"{amount(own)} {more}"
+    return f"{own / lowest:,.1f} times {as_much}" if own >= 2 * lowest else f"{own / lowest - 1:.0%} {more}"
+
+
 def _rival(result: Comparison, row: ComparisonRow, best: RunEstimate) -> str:
     """Say how far a row is behind the best, whether that is within the error, and at what price it would lead."""
     if row.run is None:
         text = f"{row.name} has no answer. {row.reason}"
     else:
         own, lowest = score(row.run, result.objective), score(best, result.objective)
-        more = f"{own / lowest - 1:.0%}" if lowest else amount(own)
-        longer = f"takes {format_days(own)} days, {more} longer"
-        text = f"{row.name} {longer if result.objective == 'days' else f'costs {amount(own)}, {more} more'}"
+        if result.objective == "days":
+            text = f"{row.name} takes {format_days(own)} days, {_excess(own, lowest, 'longer', 'as long')}"
+        else:
+            text = f"{row.name} costs {amount(own)}, {_excess(own, lowest, 'more', 'as much')}"
         text += ", which is within the error: too close to call." if row.too_close_to_call else ", beyond the error."
     if row.flip_price:
         return f"{text} It would be the choice below a price of {row.flip_price:,.3g}; it is now {row.request.price:g}."

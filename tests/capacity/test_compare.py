@@ -113,3 +113,8 @@ def test_each_row_says_what_any_framework_would_gain(job):
     assert result.to_dict()["rows"][0]["any_framework"]["gain"] == pytest.approx(gain) and gain > 0
     assert free.any_framework is None
     assert f"throughput would be {gain:.1%} higher" in sentences(result)[-1]
+
+
+@pytest.mark.parametrize(("price", "said"), [(1.5, "50% more"), (10, "10.0 times as much")])
+def test_a_large_difference_is_given_as_a_factor(clusters, price, said):
+    assert said in sentences(compare(priced(clusters[:1] * 2, 1, price)))[1]

@@ -11,7 +11,7 @@ def test_the_list_has_every_profile(cli):
     assert list(profiles) == NAMES
     assert profiles["a100-80g"]["peak_tflops"] == 312
     out = cli("hardware").out
-    assert all(name in out for name in NAMES) and "ascend-950dt *" in out
+    assert all(name in out for name in NAMES) and "ascend-a3-560t *" in out
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -19,15 +19,21 @@ MAX_TURNS = 4
 WORSE = 0.02
 
 
+def _mean_error(log_misses):
+    return np.abs(np.expm1(-log_misses)).mean()
+
+
 def _errors(runs, constants):
-    """The mean error on a family's other runs, before and after calibrating on each run in turn."""
+    """The mean error on a family's other runs: before, after calibrating on each run in turn, and if every estimate
+    were moved by half of that run's miss instead."""
     profile = run_observation(runs[0], noise=1.0).profile_at(constants)
-    unseen, before, after = np.abs(np.expm1(-misses(profile, runs))), [], []
+    unseen, before, after, halved = misses(profile, runs), [], [], []
     for turn in np.unique(np.linspace(0, len(runs) - 1, MAX_TURNS).round().astype(int)):
         fitted = profile.replaced(fit_profile(profile, [runs[turn]]).changed)
-        before.append(np.delete(unseen, turn).mean())
-        after.append(np.abs(np.expm1(-misses(fitted, runs[:turn] + runs[turn + 1 :]))).mean())
-    return fmean(before), fmean(after)
+        before.append(_mean_error(np.delete(unseen, turn)))
+        halved.append(_mean_error(np.delete(unseen, turn) - unseen[turn] / 2))
+        after.append(_mean_error(misses(fitted, runs[:turn] + runs[turn + 1 :])))
+    return fmean(before), fmean(after), fmean(halved)
 
 
 def write() -> None:
@@ -38,9 +44,10 @@ def write() -> None:
     errors = defaultdict(list)
     for runs in families.values():
         if len(runs) > 1:
-            pair = _errors(runs, left_out[runs[0].origin])
-            errors[runs[0].set].append(pair)
-            errors["~all"].append(pair)
+            before, after, halved = _errors(runs, left_out[runs[0].origin])
+            errors[runs[0].set].append((before, after))
+            errors["~all"].append((before, after))
+            errors["~all, by half the miss"].append((before, halved))
     rows = []
     for name, pairs in sorted(errors.items()):
         before, after = np.transpose(pairs)
