@@ -110,15 +110,18 @@ def local_pool(jobs: int, remedy: str = FEWER_JOBS) -> Iterator[Pool]:
     executors: list[Any] = []
     not_ours = set(multiprocessing.active_children())
 
+    # loky replaces a worker that grows by this many bytes. Its default is less than the caches that a worker fills.
+    env = _ONE_THREAD | {"LOKY_MAX_MEMORY_LEAK_SIZE": "7e8"}
+
     def start() -> Any:
-        executors.append(ProcessPoolExecutor(jobs, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD))
+        executors.append(ProcessPoolExecutor(jobs, initializer=_serve, initargs=(os.getpid(),), env=env))
         with _without_ctrl_c():
             executors[-1].submit(int)  # the first task starts every worker
         return executors[-1]
 
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "A worker stopped")  # loky replaces one that has grown
+            warnings.filterwarnings("ignore", "A worker (stopped|was restarted)")
             yield Pool(start, jobs, remedy=remedy)
     finally:
         # Not shutdown(kill_workers=True), which raises in loky's own thread while tasks are queued.
