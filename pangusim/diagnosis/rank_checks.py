@@ -49,7 +49,7 @@ def slow_ranks(ranks: list[Rank], expected: Expected) -> dict[Rank, float]:
     A rank with busy experts is not a slow one. So where a whole stage has kernel tables, ranks that hold different
     experts are compared on the matmuls and attention outside them, whose work does not follow the router.
     """
-    values = {}
+    values: dict[Rank, float] = {}
     fixed_work = np.array(
         [each.kind in ("gemm", "attention") and not (each.op and each.op.routed) for each in expected.operators]
     )

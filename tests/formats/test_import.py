@@ -198,6 +198,8 @@ def test_layouts(run_import, flags, vpp, layers):
         ("msrun --worker_num 64 --local_worker_num 8", 64),
         ("#SBATCH --nodes=4 --ntasks-per-node=8\nsrun -l python -u", 32),
         ("#SBATCH -N 2\nsrun torchrun --nproc_per_node 8 --nnodes $SLURM_NNODES", 16),
+        ("#SBATCH --gres=gpu:h100:4\ntorchrun --nproc_per_node $SLURM_GPUS_ON_NODE", 4),
+        ("#SBATCH --gpus-per-node 4\ntorchrun --nproc_per_node $SLURM_GPUS_ON_NODE", 4),
         ("mpirun -np 8 python", 8),
     ],
 )

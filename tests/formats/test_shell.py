@@ -28,6 +28,7 @@ SCRIPTS = [
     "N=2\nread -r -d '' A <<EOF || true\n--a $N\n--b 3\nEOF\nshow $A",
     "N=2\nA=$(cat <<EOF\n--a $N\n--b 3\nEOF\n)\nB=$(cat <<'END'\n$N\nEND\n)\nshow $A $B",
     'declare -A P=([tp]=2 ["pp"]=4); P[ep]=8; K=pp; show ${P[tp]} ${P[$K]} ${P["ep"]} $((${P[tp]} * 3))',
+    'A=(--a 1 --b 2); show "x ${A[*]} y" ${A[*]}',
     "A=1; (A=2); unset B; if ((A > 1)); then A=9; fi; show $A\nexit 0\nshow never",
     'A=2; B=3; show $A/$B "$A $B" a${A}b$B-c "${A}" \'$A\' "\\$A"',
 ]

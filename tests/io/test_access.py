@@ -109,6 +109,7 @@ def test_a_permitted_profile_cannot_extend_a_local_one(folder):
     [
         "diagnose llama-8b.yaml d-categories.csv --report d.html",
         "calibrate rank_0 --hardware hw-cp1252.yaml --out rank_0/kernel_details.csv",
+        "calibrate rank_0 --hardware hw-cp1252.yaml --out rank_0/op_statistic.csv",
         "calibrate rank_0 --hardware hw-cp1252.yaml --out hw-cp1252.yaml",
         "experts loads.json --devices 2 --to sglang --out loads.json",
         "serving serve.html --report serve.html",
@@ -123,6 +124,7 @@ def test_the_commands_on_runs_never_replace_what_they_read(command, folder, cli,
         "Name,Type,Duration(us),Input Shapes,Input Data Types,Output Shapes\n"
         'mm,MatMulV2,900,"4096,4096;4096,4096",DT_BF16;DT_BF16,"4096,4096"\n'
     )
+    Path("rank_0/op_statistic.csv").write_text("OP Type,Count,Total Time(us)\nMatMulV2,1,900\n")
     Path("loads.json").write_text("[[1, 2, 3, 9]]")
     serving = "serving: {phase: decode, input_len: 64, output_len: 64, batch: 8, tp: 1}"
     Path("serve.html").write_text(f"model: config.json\ncluster: {{hardware: h100, devices: 8}}\n{serving}")

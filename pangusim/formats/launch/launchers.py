@@ -11,8 +11,9 @@ _SLURM_VARIABLES = {
     "nodes": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
     "ntasks": ("SLURM_NTASKS",),
     "ntasks-per-node": ("SLURM_NTASKS_PER_NODE",),
-    "gpus-per-node": ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE"),
+    "gpus-per-node": ("SLURM_GPUS_PER_NODE",),
 }
+_GPUS_ON_NODE = re.compile(r"--(?:gpus-per-node[= ]|gres[= ]gpu:)(?:[\w-]+:)?(\d+)(?![\w:])")
 
 
 def launcher_flags(words: Sequence[str], name: str = "", lines: Mapping[str, int] | None = None) -> Flags:
@@ -29,7 +30,8 @@ def sbatch_options(text: str) -> list[str]:
 def slurm_variables(options: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """The variables that Slurm sets in a job with these options."""
     job = launcher_flags(options).flags
-    return {
+    gpus = {"SLURM_GPUS_ON_NODE": (count,) for count in _GPUS_ON_NODE.findall(" ".join(options))}
+    return gpus | {
         variable: job[option].values[:1]
         for option, variables in _SLURM_VARIABLES.items()
         for variable in variables

@@ -245,7 +245,7 @@ class Expander:
         length, name, subscript, colon, action, default = found.groups()
         values = self._lookup(name, subscript)
         absent = unknown(f"${name}", _UNKNOWN if name.isdigit() or name in "@*" else _UNSET)
-        value = absent if values is None else _BREAK.join(values)
+        value = absent if values is None else (" " if "*" in (name, subscript) else _BREAK).join(values)
         if length:
             return unknown(f"${{{text}}}") if origins(value) or not subscript else str(len(values or ()))
         missing = values is None or (bool(colon) and not without_unset(value))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pangusim.errors import InputError, Problem
-from pangusim.io.access import is_readable
+from pangusim.io.access import is_readable, note_input
 from pangusim.io.files import is_file, open_input, read_text
 from pangusim.io.tables import MAX_TABLE_BYTES
 from pangusim.measurements.profiler.communication import add_metadata, read_communication
@@ -172,6 +172,8 @@ def read_ranks(
     `notify` is told what was assumed or left out, possibly more than once. `progress` counts ranks.
     """
     files = {os.path.abspath(file): (kind, file) for path in paths for kind, file in _files(path)}
+    for file in files:  # also those that a fuller table makes needless
+        note_input(file)
     ranks = _by_rank(list(files.values()), notify)
     for done, rank in enumerate(ranks):
         progress(done, len(ranks))
