@@ -30,7 +30,8 @@ def sbatch_options(text: str) -> list[str]:
 def slurm_variables(options: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """The variables that Slurm sets in a job with these options."""
     job = launcher_flags(options).flags
-    gpus = {"SLURM_GPUS_ON_NODE": (count,) for count in _GPUS_ON_NODE.findall(" ".join(options))}
+    counts = _GPUS_ON_NODE.findall(" ".join(options))
+    gpus = {"SLURM_GPUS_ON_NODE": (counts[-1],)} if counts else {}
     return gpus | {
         variable: job[option].values[:1]
         for option, variables in _SLURM_VARIABLES.items()
