@@ -64,7 +64,8 @@ export async function show(id, answer) {
 }
 
 export function notify(notes, problems = []) {
-  byId("notice-text").replaceChildren(...notes.map((note) => element("p", {}, ...prose(note))), ...problems.map((one) => element("p", {}, ...prose(problemText(one)))));
+  const lines = [...notes, ...problems.map(problemText)];
+  byId("notice-text").replaceChildren(...lines.map((line) => element("p", {}, ...prose(line))));
   byId("notice").className = problems.length ? "refused" : "";
   byId("notice").hidden = !notes.length && !problems.length;
   byId("import-again").hidden = true;

@@ -46,7 +46,8 @@ function showStale(problems) {
   const heading = hasResult ? "Stale: the results are from before this edit." : "There is no estimate yet.";
   byId("stale").replaceChildren(element("b", {}, heading), element("ul", {}, ...problems.map(problemLine)));
   if (problems.some(({ key }) => key.startsWith("plan."))) {
-    byId("stale").prepend(element("button", { type: "button", onclick: () => byId("find-plan").click() }, "Find a plan that works"));
+    const onclick = () => byId("find-plan").click();
+    byId("stale").prepend(element("button", { type: "button", onclick }, "Find a plan that works"));
   }
   if (!hasResult) byId("headlines").replaceChildren();
 }

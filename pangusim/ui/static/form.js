@@ -8,7 +8,8 @@ const controlOf = (key) => byId(`field-${key}`);
 let inEffect = {}; // the value of every key in the latest estimate, given or not
 
 export const textInEffect = (key) => state.values[key] ?? inEffect[key] ?? "";
-export const optionsOf = (key) => [...fields.get(key).querySelectorAll("select option, .chips input")].map((one) => one.value).filter(Boolean);
+export const optionsOf = (key) =>
+  [...fields.get(key).querySelectorAll("select option, .chips input")].map((one) => one.value).filter(Boolean);
 
 export function showValues(latest = inEffect) {
   inEffect = latest;

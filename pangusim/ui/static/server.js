@@ -51,7 +51,8 @@ export async function ask(task, { options = {}, files, onProgress } = {}) {
   let answer;
   try {
     const response = await fetch(`/api/${task}`, { method: "POST", signal: controller.signal, ...bodyOf(options, files) });
-    answer = response.ok ? await lastMessage(response, onProgress) : refusal(`the server refused this (${response.statusText})`, "");
+    if (response.ok) answer = await lastMessage(response, onProgress);
+    else answer = refusal(`the server refused this (${response.statusText})`, "reload the page");
   } catch {
     answer = refusal("the server does not answer", "start `pangusim ui` again; the address keeps your scenario");
   }

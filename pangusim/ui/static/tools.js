@@ -71,7 +71,9 @@ export async function refreshFront() {
   const chart = byId("front").querySelector(".chart");
   if (!answer?.html || !chart?.on) return;
   chart.removeAllListeners("plotly_click");
-  chart.on("plotly_click", ({ points: [point] }) => load("trial", { row: String(answer.rows[point.curveNumber][point.pointNumber]) }));
+  chart.on("plotly_click", ({ points: [{ curveNumber, pointNumber }] }) => {
+    load("trial", { row: String(answer.rows[curveNumber][pointNumber]) });
+  });
 }
 
 byId("front-filters").addEventListener("input", refreshFront);
