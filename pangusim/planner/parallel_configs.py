@@ -126,7 +126,10 @@ class ParallelConfigs:
         blocks = self._blocks if shardings is None else [block.take(shardings) for block in self._blocks]
         moe_overlap = overlaps_inside_layer(self.space.given.get("overlap", ["moe"]))
         costs = stack_blocks(
-            [policy_costs(block, self._scenario, recomputes, swaps, moe_overlap=moe_overlap) for block in blocks]
+            [
+                policy_costs(block, self._scenario, recomputes, swaps, moe_overlap=moe_overlap, zeros=self.space.zeros)
+                for block in blocks
+            ]
         )
         ep = self.shardings["ep"] if shardings is None else self.shardings["ep"][shardings]
         return replace(costs, moe_saving_s=costs.moe_saving_s * (ep > 1))  # as `Plan.effective_overlap` has it
@@ -224,7 +227,7 @@ class ParallelConfigs:
     def _states_under(self, optimizer_swap: int, zero_index: int) -> StateCosts:
         if (key := (optimizer_swap, zero_index)) not in self._states:
             zero, swapped = self.space.zeros[zero_index], self.space.optimizer_swaps[optimizer_swap]
-            self._states[key] = self._model_states.costs(zero, swapped)
+            self._states[key] = self._model_states.costs(zero, swapped, mirrored=self.space.has_bidirectional_schedule)
         return self._states[key]
 
     def _state_costs(self, configs: Indices, optimizer_swap: int | Indices) -> StateCosts:

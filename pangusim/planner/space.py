@@ -192,6 +192,11 @@ class PlanSpace:
         per_rank_lists = [counts for key in LAYER_COUNT_KEYS if isinstance(counts := self.given.get(key), tuple)]
         return [pp for pp in sizes if all(len(counts) == pp for counts in per_rank_lists) and self.pipelines(pp)]
 
+    @cached_property
+    def has_bidirectional_schedule(self) -> bool:
+        """Whether some pipeline keeps two copies of every block."""
+        return any(SCHEDULES[each.schedule].bidirectional for pp in self.pps for each in self.pipelines(pp))
+
     @property
     def operator_overlap(self) -> Options:
         """The overlap with which to price operators. They see only tp and cp overlap, on which all pipelines agree."""
