@@ -1,6 +1,6 @@
 """CPU time against the last release, and plan quality beside time. It writes the tables of docs/speed.md.
 
-python benchmarks/speed.py                   # every table; about five minutes
+python benchmarks/speed.py                   # every table; about ten minutes
 python benchmarks/speed.py plans quality     # some of: plans, quality, search
 python benchmarks/speed.py search --trials 10000 --jobs 2
 
