@@ -22,6 +22,7 @@ EDITS = {
     "model.hidden_size": (7168, 8192, 7680),
 }
 TIME_ONE_EDIT = """async ([key, value]) => {
+    await new Promise(done => setTimeout(done, 200));  // as fast as a person types
     const input = document.getElementById(`field-${key}`), start = performance.now();
     input.value = value;
     input.dispatchEvent(new Event("input", {bubbles: true}));
