@@ -35,6 +35,7 @@ FLAGS = {
     "serving": "set report",
     "compare": "tokens budget deadline",
     "diagnose": "set report",
+    "ui": "port no-browser",
     "calibrate": "hardware out ranks collective set",
 }
 SCENARIO_KEYS = {
@@ -107,7 +108,8 @@ def test_python_names():
 @pytest.mark.parametrize("name", FLAGS)
 def test_commands_and_flags(name):
     command = typer.main.get_command(_app((name,))).commands[name]
-    assert not missing(f"json {FLAGS[name]}", (o.removeprefix("--") for p in command.params for o in p.opts))
+    flags = FLAGS[name] if name == "ui" else f"json {FLAGS[name]}"
+    assert not missing(flags, (o.removeprefix("--") for p in command.params for o in p.opts))
 
 
 def test_scenario_keys():
