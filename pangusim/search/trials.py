@@ -21,7 +21,7 @@ TRIALS_PER_FINALIST = 200
 """One more trial is refined for this many, because a longer search has more trials that refinement could reorder."""
 MOST_PER_TASK = 32
 """A task has up to this many trials, so that sending it costs little beside planning them."""
-TASKS_PER_WORKER = 4
+TASKS_PER_WORKER = 3
 """A batch is cut into at least this many tasks for each worker, so that the workers finish it together."""
 
 

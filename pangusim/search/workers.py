@@ -1,5 +1,6 @@
 """Where plan searches run: this process, loky's workers or a Dask cluster, each behind an Executor."""
 
+import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Executor, Future
 from contextlib import contextmanager
@@ -28,6 +29,10 @@ def _disconnected() -> InputError:
     return InputError(Problem("the connection to the cluster was lost", _RESUME, "scheduler"))
 
 
+def _run_pickled(task: bytes) -> Any:
+    return pickle.loads(task)()
+
+
 class _OnDask(Executor):
     """An executor on a Dask client. Dask's own can leave a future waiting for ever when the scheduler stops."""
 
@@ -47,7 +52,9 @@ class _OnDask(Executor):
 
         if self._client.status != "running":
             raise _disconnected()
-        self._client.submit(task, *arguments, pure=False, **options).add_done_callback(finish)
+        # As bytes, the task is not copied, hashed and loaded again on its way through the client and the scheduler.
+        pickled = pickle.dumps(partial(task, *arguments, **options))
+        self._client.submit(_run_pickled, pickled, pure=False).add_done_callback(finish)
         return future
 
 
