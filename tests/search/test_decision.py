@@ -203,7 +203,7 @@ def test_a_law_alone_chooses_the_fastest_that_it_accepts(finished):
 
 @pytest.mark.parametrize("changes", [{}, {"deadline": "2d"}], ids=["tokens", "deadline"])
 def test_bounds_change_neither_the_front_nor_the_recommendation(tmp_path, monkeypatch, changes):
-    changes |= {"vary.n_routed_experts": [16, 32]}
+    changes |= {"vary.n_routed_experts": [16, 32], "plan.recompute": None}  # a fully given plan is never bounded
     exact = searched(tmp_path / "exact", changes, sampler="random", trials=32)
     monkeypatch.setattr(cutoffs, "EXACT_FIRST", 16)
     result = searched(tmp_path / "bounded", changes, sampler="random", trials=32)

@@ -81,10 +81,17 @@ def test_figures_and_downloads_equal_the_command_line(open_tab, small, cli, tmp_
     assert page.locator(".bar-columns b").all_inner_texts() == peaks
     bubble = page.locator(".bar-rows li", has_text="Pipeline bubble").locator("b").inner_text()
     assert bubble == f"{step['breakdown_s']['bubble'] / step['step_time_s']:.1%}"
-    page.locator("canvas").hover(position={"x": 28, "y": 5})
+    page.locator("canvas").scroll_into_view_if_needed()
     page.wait_for_selector("canvas[width]")
-    page.locator("canvas").hover(position={"x": 29, "y": 5})
-    assert "Rank 0" in (readout := page.locator("#timeline .controls span").inner_text()) and "Forward F0" in readout
+    # Charts are drawn as they scroll into view, which can move the canvas from under a real pointer.
+    readout = page.locator("canvas").evaluate(
+        """(canvas) => {
+          const { left, top } = canvas.getBoundingClientRect();
+          canvas.dispatchEvent(new PointerEvent("pointermove", { clientX: left + 29, clientY: top + 5 }));
+          return document.querySelector("#timeline .controls span").textContent;
+        }"""
+    )
+    assert "Rank 0" in readout and "Forward F0" in readout
 
     script = downloaded(page, "MindSpeed launch script", tmp_path)
     assert script.read_text() == cli("export", scenario, "--to=mindspeed").out

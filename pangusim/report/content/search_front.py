@@ -115,7 +115,8 @@ def pareto_chart(result: SearchResult, design: str) -> Scatter:
     tried = [trial for trial in own if trial.feasible]
     stride = -(-len(tried) // MAX_DOTS)
     is_recommended = best is result.recommended
-    marks = [m for m in result.landmarks if is_recommended and m.estimate and None not in map(m.trial.value, (x, y))]
+    planned = [mark for mark in result.landmarks if is_recommended and mark.estimate]
+    marks = [mark for mark in planned if "serving" not in (x, y) or mark.trial.score.serving_device_s is not None]
     captions = []
     if y == "loss":
         side = "Right" if x in MAXIMISED else "Left"

@@ -203,9 +203,10 @@ def default_limits(result: SearchResult) -> str:
     about = "" if removal.is_exact else "about "
     by_limit = summaries.listed([f"`{key}` {about}{count:,}" for key, count in removal.by_limit.items()])
     name = next(iter(removal.by_limit), result.space.default_limits[0]).removeprefix("limits.")
+    counts = f": {by_limit}" if by_limit else ""
     return (
         f"The default limits, which keep to the proportions of published models, removed {about}{removal.removed:,} of "
-        f"{about or 'the '}{removal.points:,} points that the space otherwise admits{f': {by_limit}' if by_limit else ''}. "
+        f"{about or 'the '}{removal.points:,} points that the space otherwise admits{counts}. "
         f"To lift one, give it your own bounds or none, as in `limits: {{{name}: {{}}}}`."
     )
 
