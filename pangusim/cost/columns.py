@@ -60,3 +60,12 @@ def stacked(columns: Sequence[Column], shardings: int) -> Floats:
     for index, column in arrays.items():
         table[index] = column
     return table
+
+
+def group_numbers(*columns: Column) -> Indices:
+    """[entry] A number from 0 for each entry, shared by the entries that agree in every one of `columns` [entry]."""
+    order = np.lexsort(columns)
+    in_order = np.take(columns, order, axis=1)
+    numbers = np.zeros_like(order)
+    numbers[order[1:]] = (in_order[:, 1:] != in_order[:, :-1]).any(axis=0).cumsum()
+    return numbers

@@ -53,7 +53,7 @@ class PricedBlock:
     def take(self, rows: Indices) -> Self:
         """A copy whose arrays hold only the shardings with these indices."""
         arrays: dict[str, Any] = {
-            name: value[..., rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
+            name: value.take(rows, axis=-1) for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
         return replace(self, **arrays)
 

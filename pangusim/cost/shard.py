@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pangusim.cost.columns import round_up, where
+from pangusim.cost.columns import group_numbers, round_up, where
 from pangusim.cost.ops import BF16_BYTES, Column, Group
 from pangusim.cost.workload import Workload
 from pangusim.experts.balance import Balance, load_balance
@@ -166,17 +166,16 @@ def _load(scenario: Scenario, shard: Shard) -> Load:
     """The expert load under each sharding. Shardings that route alike share one calculation."""
     domain = scenario.hardware.scale_up.domain_devices
     domains = np.ceil(shard.ep / members_within(shard.ep, shard.etp, domain, scenario.cluster.devices))
-    columns = (shard.ep, shard.own_tokens, shard.placement == "dynamic", domains)
-    keys = list(zip(*(column.astype(np.int64).tolist() for column in columns), strict=True))
-    distinct = {key: index for index, key in enumerate(dict.fromkeys(keys))}
+    keys = np.array([shard.ep, shard.own_tokens, shard.placement == "dynamic", domains]).astype(np.int64)
+    groups = group_numbers(*keys)
+    _, examples = np.unique(groups, return_index=True)
     balances: list[Balance] = [
         load_balance(scenario, ep=ep, tokens=max(tokens, 1), dynamic=bool(dynamic), domains=domains)
-        for ep, tokens, dynamic, domains in distinct
+        for ep, tokens, dynamic, domains in keys[:, examples].T.tolist()
     ]
-    rows = np.array([distinct[key] for key in keys])
     return Load(
         **{
-            name: np.array([getattr(balance, name) for balance in balances], dtype=float)[rows]
+            name: np.array([getattr(balance, name) for balance in balances], dtype=float)[groups]
             for name in Load.__dataclass_fields__
         }
     )

@@ -94,9 +94,11 @@ def _proposals(forecasts: Floats, devices: int, slots: int, blocks: int) -> Indi
 
 def _moved_share(held: Indices, experts: int) -> float:
     """The share of slots that take a new expert, summed over the rounds of `held` [rounds, layers, devices, slots]."""
-    before, after = held[:-1], held[1:]
-    owner = experts * np.arange(after[..., 0].size).reshape(*after.shape[:-1], 1)
-    return float(np.isin(after + owner, before + owner, invert=True).sum() / held[0].size)
+    held = np.sort(held, axis=-1)
+    owner = experts * np.arange(held[1:, ..., 0].size).reshape(-1, *held.shape[1:-1], 1)
+    # Each device of each round and layer has its own range of numbers, so both arrays rise throughout.
+    before, after = (held[:-1] + owner).ravel(), (held[1:] + owner).ravel()
+    return float(np.count_nonzero(before.take(before.searchsorted(after), mode="clip") != after) / held[0].size)
 
 
 def replay(rounds: Rounds, devices: int, slots: int, threshold: float, blocks: int = 1) -> Replay:

@@ -35,6 +35,11 @@ class Zipf(NamedTuple):
         """The loads of one group's experts over their mean, hottest first, as [experts in a group]."""
         return synthetic.zipf_curve(self.experts // self.groups, self.top_k // self.groups, self.exponent)
 
+    def simplest(self) -> "Zipf":
+        """A source with the same loads. `top_k` only caps them, so models that stay under the cap share one."""
+        uncapped = self._replace(top_k=self.groups)
+        return uncapped if np.array_equal(uncapped.curve(), self.curve()) else self
+
     def loads(self) -> Floats:
         """Each expert's load over its layer's mean, for a fixed sample of layers, as [1, layers, experts]."""
         return self.curve()[_order(self.experts, self.groups, self.seed)][None]

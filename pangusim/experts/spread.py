@@ -85,7 +85,8 @@ def _remaining_smoothly(source: LoadSource, ep: int, domains: int, policy: Dynam
     low, weight = divmod(round(position, 9), 1)
 
     def at(point: float) -> Floats:
-        return _remaining(source._replace(exponent=2 ** (point / GRID_STEPS_AN_OCTAVE)), ep, domains, policy)
+        on_grid = source._replace(exponent=2 ** (point / GRID_STEPS_AN_OCTAVE))
+        return _remaining(on_grid.simplest(), ep, domains, policy)
 
     return at(low) + weight * (at(low + 1) - at(low)) if weight else at(low)
 

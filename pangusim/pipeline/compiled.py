@@ -128,7 +128,8 @@ class CompiledSchedule:
             states = np.hstack([self.live_chunks(rank), self.deferred_chunks(rank)])[:-1][backward[action_types[1:]]]
             states = states[np.lexsort(states.T[::-1])]
             states = states[np.append(True, (states[1:] != states[:-1]).any(axis=1))]
-            covered_by = (states[:, None] <= states[None]).all(axis=2).sum(axis=1)
+            by_count = states.T.copy()  # NumPy compares much faster with the long axis last
+            covered_by = (by_count[:, :, None] <= by_count[:, None]).all(axis=0).sum(axis=1)
             peaks.append(states[covered_by == 1])
             ranks += [rank] * len(peaks[-1])
         return np.array(ranks), np.concatenate(peaks)

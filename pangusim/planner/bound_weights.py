@@ -5,6 +5,7 @@ on no size or speed, so they are cached and serve every architecture of a search
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -61,19 +62,37 @@ class PipelineShape(NamedTuple):
             scenario.hardware.stack.contention,
         )
 
+    @property
+    def fewest_micro_batches(self) -> int:
+        """The fewest micro-batches that the schedule allows."""
+        return int(SCHEDULES[self.pipeline.schedule].min_micro_batches(self.pipeline.pp, self.pipeline.vpp))
+
+    def schedule(self, micro_batches: int) -> CompiledSchedule:
+        """The compiled schedule for a step of this many micro-batches."""
+        pp, name, vpp, overlap = self.pipeline
+        return schedule_for(name, pp, vpp, micro_batches, overlap, self.split_cool_down)
+
     def assignment(
         self, micro_batches: int, counts: Sequence[Sequence[int]] | None = None, counted_in: CountedIn = "chunk"
     ) -> StageAssignment:
         """Compile the schedule and lay the model's blocks on it. The counts are those of `assign_stages`."""
-        pp, name, vpp, overlap = self.pipeline
-        schedule = schedule_for(name, pp, vpp, micro_batches, overlap, self.split_cool_down)
+        schedule, ep_overlap = self.schedule(micro_batches), "ep" in self.pipeline.overlap
+        if counts is None:  # the blocks of a chunk are the same however many micro-batches pass through it
+            return replace(_shortest_assignment(self), schedule=schedule)
         return assign_stages(
-            self.pattern, self.stages, schedule, ep_overlap="ep" in overlap, counts=counts, counted_in=counted_in
+            self.pattern, self.stages, schedule, ep_overlap=ep_overlap, counts=counts, counted_in=counted_in
         )
 
     def timer(self, assignment: StageAssignment, straggler_factor: float) -> StepTimer:
         """The timer that an estimate would use for an assignment on this pipeline."""
         return StepTimer(assignment, self.pipeline.overlap, self.contention, straggler_factor)
+
+
+@lru_cache(maxsize=1024)
+def _shortest_assignment(shape: PipelineShape) -> StageAssignment:
+    """The model's blocks on the shortest schedule that the pipeline allows, with all layers alike."""
+    schedule = shape.schedule(shape.fewest_micro_batches)
+    return assign_stages(shape.pattern, shape.stages, schedule, ep_overlap="ep" in shape.pipeline.overlap)
 
 
 def runs_forward_with_backward(schedule: CompiledSchedule) -> Bools:
@@ -105,8 +124,7 @@ def bubble_bound_weights(shape: PipelineShape) -> BubbleWeights:
     the schedule allows. Then its last gradient goes back up the pipeline (the drain) and is reduced.
     """
     pattern, _, pipeline, _, contention = shape
-    fewest = SCHEDULES[pipeline.schedule].min_micro_batches(pipeline.pp, pipeline.vpp)
-    assignment = shape.assignment(fewest)
+    fewest, assignment = shape.fewest_micro_batches, _shortest_assignment(shape)
     schedule, directions = assignment.schedule, assignment.schedule.directions
     chunk_runs, chunk_held = assignment.runs[:, ONLY_VARIANT], assignment.held[:, ONLY_VARIANT]  # [chunk id, block]
     rank_runs, rank_held = _sum_by_rank(assignment, chunk_runs), assignment.rank_held  # [rank, block]

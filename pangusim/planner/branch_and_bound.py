@@ -26,7 +26,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pangusim.arrays import Bools, Floats, Indices
-from pangusim.planner.parallel_configs import OUT_OF_MEMORY, ParallelConfigs, group_numbers
+from pangusim.cost.columns import group_numbers
+from pangusim.planner.parallel_configs import OUT_OF_MEMORY, ParallelConfigs
 from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance, largest_sums
 from pangusim.planner.policy_filter import Candidate, PolicyFilter
 from pangusim.planner.policy_table import PlanBatch, PolicyTable

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from pangusim.arrays import Bools, Floats, Indices
 from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, WGRAD
 from pangusim.cost.blocks import block_copies, block_counts
+from pangusim.cost.columns import group_numbers
 from pangusim.cost.memory_policies import Options, PolicyCosts, beside_s, policy_costs
 from pangusim.cost.model_states import ModelStates, StateCosts, send_time_s
 from pangusim.cost.pricing import price_blocks
@@ -36,15 +36,6 @@ OUT_OF_MEMORY = "out of device memory"
 MESH_KEYS = frozenset({*SHARDING_KEYS, "pp"})
 FASTEST, SMALLEST = 0, -1
 """The ends of a `PlanSpace`'s recomputes, swaps and optimizer swaps: the one that takes least time, or least memory."""
-
-
-def group_numbers(*columns: Any) -> Indices:
-    """[entry] A number from 0 for each entry, shared by the entries that agree in every one of `columns` [entry]."""
-    order = np.lexsort(columns)
-    starts_group = np.any([np.diff(column[order], prepend=column[order[0]]) for column in columns], axis=0)
-    numbers = np.empty_like(order)
-    numbers[order] = starts_group.cumsum()
-    return numbers
 
 
 class ParallelConfigs:
@@ -113,7 +104,8 @@ class ParallelConfigs:
         states = self._fastest_states_s.take(zero_index * len(self._limit_bytes) + self._mesh_state_group[meshes], -1)
         update_s, gather_s, reduce_s, forward_traffic_s, backward_traffic_s, unpack_s, pack_s = states
         time_s = self._fastest_time_s[moe_overlap].take(self._mesh_sharding[meshes], axis=-1)
-        time_s[[FWD, DGRAD]] += unpack_s  # as `with_zero_copies_s` does, which would need every field of the states
+        time_s[FWD] += unpack_s  # as `with_zero_copies_s` does, which would need every field of the states
+        time_s[DGRAD] += unpack_s
         time_s[WGRAD] += pack_s
         time_s[FWD_BWD_OVERLAP] += 2 * unpack_s + pack_s
         time_s = with_zero_traffic_s(time_s, forward_traffic_s, backward_traffic_s, self._contention)

@@ -79,13 +79,12 @@ class PolicyOptions:
             rest = np.append(rest, partner[paired])
 
         rests = [*self._recomputes, plan.recompute_rest]
+        swaps = [[with_optimizer_swap(each, on) for on in space.optimizer_swaps] for each in self._swaps]
         policies = [
-            Policy(
-                self._recomputes[first],
-                rests[later],
-                with_optimizer_swap(self._swaps[swapped], space.optimizer_swaps[on]),
+            Policy(self._recomputes[first], rests[later], swaps[swapped][on])
+            for first, later, swapped, on in zip(
+                *np.array([recompute, rest, swap, optimizer_swap]).tolist(), strict=True
             )
-            for first, later, swapped, on in np.transpose([recompute, rest, swap, optimizer_swap]).tolist()
         ]
         picks, configs = variant_picks(recompute, swap, column, rest), np.full_like(recompute, finalist.config)
         traits = space.block_traits(finalist.instance.pipeline)

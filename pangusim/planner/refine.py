@@ -70,7 +70,7 @@ class Refiner:
         self._space, self._start, self._on_step = space, plan, on_step
         self._shape = PipelineShape.of(space, finalist.instance.pipeline)
         self._micro_batches, self._pattern = finalist.instance.micro_batches, space.pattern
-        self._schedule = self._shape.assignment(self._micro_batches).schedule
+        self._schedule = self._shape.schedule(self._micro_batches)
         self._policies, self._costs = options.worth_trying(finalist, plan)
         self._terms_s = self._costs.terms_s
         """[term, policy]"""

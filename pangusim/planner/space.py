@@ -110,6 +110,8 @@ class PlanSpace:
         self.rules: tuple[Rule, ...] = RULES + self.framework.rules
         self.pipelines = cache(self._pipelines)
         """`pipelines(pp)` lists the valid pipelines of that many ranks."""
+        self.block_traits = cache(self._block_traits)
+        """`block_traits(pipeline)` says what changes a block's costs on that pipeline."""
         self.pattern = layer_pattern(scenario.model)
         self._stages: dict[PipelineConfig, tuple[str, ...] | None] = {}
 
@@ -241,9 +243,8 @@ class PlanSpace:
         """The keys that a plan on this pipeline has, and that the rules read."""
         return pipeline._asdict() | {"overlap": self.given.get("overlap", pipeline.overlap)}
 
-    def block_traits(self, pipeline: PipelineConfig) -> BlockTraits:
-        """What changes a block's costs on this pipeline. dp overlap does so only from ZeRO 2."""
-        dp_overlap = "dp" in pipeline.overlap or max(self.zeros) < 2
+    def _block_traits(self, pipeline: PipelineConfig) -> BlockTraits:
+        dp_overlap = "dp" in pipeline.overlap or max(self.zeros) < 2  # it changes a block's costs only from ZeRO 2
         return BlockTraits(
             dp_overlap, overlaps_inside_layer(pipeline.overlap), SCHEDULES[pipeline.schedule].bidirectional
         )

@@ -34,6 +34,7 @@ ends with `plan.recompute_rest` for them, and a list of swaps with the empty one
 
 _BLOCK_AXIS_OF_COSTS = -2  # [..., block, plan]
 _BLOCK_AXIS_OF_POLICIES = -4  # [..., block, recompute, swap, sharding]
+_POLICY_AXES = slice(-3, None)  # the last three of those
 
 PolicyPick = tuple[Indices | int, Indices | int, Indices | int]
 """Each plan's index along the recompute, swap and sharding axes of a `PolicyCosts`."""
@@ -161,9 +162,14 @@ def assemble_costs(
     `policies` comes from `stack_blocks`. `transient_load_share`, `send_s` and `limit_bytes` are [plan].
     `bidirectional` is the schedule's trait: every block is then held twice, and the two copies share its state.
     """
-    index = (..., *pick)
     recompute, _, sharding = pick
-    imbalance_bytes = policies.routed_bytes[index] * transient_load_share
+    index = np.ravel_multi_index(pick, policies.saved_bytes.shape[_POLICY_AXES], mode="wrap")
+
+    def picked(values: Floats) -> Floats:
+        """[..., plan] from [..., recompute, swap, sharding]. One flat index is much faster than three."""
+        return values.reshape(*values.shape[: _POLICY_AXES.start], -1).take(index, axis=-1)
+
+    imbalance_bytes = picked(policies.routed_bytes) * transient_load_share
     static_bytes, host_bytes, update_s = state.static_bytes, state.host_bytes, state.update_s + state.placement_s
     if bidirectional:
         limit_bytes = limit_bytes + state.mirror_unfragmented_bytes.sum(axis=0)
@@ -172,17 +178,17 @@ def assemble_costs(
     categories = {
         STATIC: static_bytes,
         BUFFERS: state.buffer_bytes,
-        SAVED: policies.saved_bytes[index] - imbalance_bytes,
+        SAVED: picked(policies.saved_bytes) - imbalance_bytes,
         SAVED_BY_IMBALANCE: imbalance_bytes,
-        RESTORED: policies.restored_bytes[index] * (1 - transient_load_share),
-        WORKING: policies.working_bytes[index],
+        RESTORED: picked(policies.restored_bytes) * (1 - transient_load_share),
+        WORKING: picked(policies.working_bytes),
         HOST_STATIC: host_bytes,
-        HOST_SAVED: policies.swapped_bytes[index],
+        HOST_SAVED: picked(policies.swapped_bytes),
     }
     memory_bytes = np.empty((MEMORY_CATEGORIES, *imbalance_bytes.shape))
     for category, size_bytes in categories.items():
         memory_bytes[category] = size_bytes
-    time_s = policies.time_s[index] - policies.moe_saving_s[index] if moe_overlap else policies.time_s[index]
+    time_s = picked(policies.time_s) - picked(policies.moe_saving_s) if moe_overlap else picked(policies.time_s)
     if state.plain_share.any():
         time_s = time_s + state.plain_share * policies.plain_s[..., recompute, UNCOVERED, sharding]
     return Costs(

@@ -67,9 +67,9 @@ class StageAssignment:
         schedule = self.schedule
         runs = np.concatenate([self.runs, np.zeros_like(self.runs[:1])])  # NO_CHUNK_ID picks this last, empty row
         counts = np.zeros((len(schedule.type_rank), len(PASS_KINDS), *runs.shape[1:]))
-        counts[:, FWD] = runs[schedule.forward_chunk]
-        counts[:, DGRAD] = runs[schedule.dgrad_chunk]
-        counts[:, WGRAD] = runs[schedule.wgrad_chunk]
+        counts[:, FWD] = runs.take(schedule.forward_chunk, axis=0)
+        counts[:, DGRAD] = runs.take(schedule.dgrad_chunk, axis=0)
+        counts[:, WGRAD] = runs.take(schedule.wgrad_chunk, axis=0)
         if self.ep_overlap:  # the MoE layers of the forward and of the backward overlap one for one; the rest run alone
             forward, backward = (counts[:, kind].sum(axis=_VARIANT_AXIS, keepdims=True) for kind in (FWD, DGRAD))
             overlapped = np.minimum(forward, backward) * self.moe
@@ -177,8 +177,9 @@ def assign_stages(
     readers = last.tolist() if pattern.tied else []
     if pattern.mtp_layers:
         readers += np.flatnonzero(runs[..., index("mtp")].any(axis=_VARIANT_AXIS)).tolist()
+    first_ranks = (first // schedule.chunks).tolist()
     for rank, chunk_id in {chunk_id // schedule.chunks: chunk_id for chunk_id in readers}.items():
-        if rank not in first // schedule.chunks:
+        if rank not in first_ranks:
             held[chunk_id, _FIRST_VARIANT, index("embedding_copy")] = 1
     moe = np.array([isinstance(block, Layer) and block.feed_forward == "moe" for block in pattern.blocks])
     return StageAssignment(schedule, runs, held, moe, ep_overlap)

@@ -37,6 +37,8 @@ class StepTiming:
     """[action] the action that it waited for last. It is sure to be there only if the timing was `compiled`."""
     released_s: Floats
     """[chunk_id] when enough of the chunk's weights have arrived for its first forward to start."""
+    reduction_bounds_s: Floats
+    """[limit, rank, chunk] the earliest that a rank's gradients can be reduced, as `StepTimer._reduced_s` explains."""
     reduced_s: Floats
     """[rank] when its gradients have been reduced."""
     step_time_s: float
@@ -111,7 +113,7 @@ class StepTimer:
         reduced_s = with_contention(overlapped_s.max(axis=(_LIMIT_AXIS, _CHUNK_AXIS)), serial_s, self.dp_contention)
         update_s = float(self._updates_s(blocks_s).max())
         step_time_s = (update_s + float(reduced_s.max())) * self.straggler_factor
-        return StepTiming(update_s, durations_s, ends_s, causes, released_s, reduced_s, step_time_s)
+        return StepTiming(update_s, durations_s, ends_s, causes, released_s, overlapped_s, reduced_s, step_time_s)
 
     def unhindered_s(self, terms_s: Floats) -> float:
         """Return how long one plan's pipeline would take if sends were free and all weights were in place."""
@@ -131,9 +133,7 @@ class StepTimer:
         else:
             weights[FWD] -= early * runs
 
-    def _add_reduction(
-        self, weights: Floats, repeats: Floats, blocks_s: Floats, timeline: StepTiming
-    ) -> dict[int, float]:
+    def _add_reduction(self, weights: Floats, repeats: Floats, timeline: StepTiming) -> dict[int, float]:
         """Add the gradient reduction that ends the step to `weights` [term_kind, block] and `repeats` [action_type].
 
         Returns the actions that the reduction waits for, each with its share of the critical path. Contention blends
@@ -142,8 +142,7 @@ class StepTimer:
         """
         schedule, overlapped = self.schedule, 1 - self.dp_contention
         rank = int(timeline.reduced_s.argmax())
-        bounds_s, _ = self._reduced_s(blocks_s, timeline.durations_s, timeline.ends_s)
-        waits_for_backward, chunk = divmod(int(bounds_s[:, rank].argmax()), schedule.chunks)
+        waits_for_backward, chunk = divmod(int(timeline.reduction_bounds_s[:, rank].argmax()), schedule.chunks)
         actions = schedule.gradient_actions[rank].tolist()
         chunk_ids = schedule.wgrad_chunk[schedule.action_types[actions[chunk:]]]
         queue = self.chunk_held[chunk_ids]  # [chunk, block] the gradients that leave from that chunk on
@@ -173,7 +172,7 @@ class StepTimer:
         weights[UPDATE] = self.assignment.rank_held[self._updates_s(blocks_s).argmax()]
         if not self.dp_overlap:
             weights[GATHER] = weights[UPDATE]
-        for action, share in self._add_reduction(weights, repeats, blocks_s, timeline).items():
+        for action, share in self._add_reduction(weights, repeats, timeline).items():
             path = critical_path(schedule, timeline.causes, action)
             repeats += share * path.type_repeats
             total[-1] += share * path.waits * (1 - self.blocking_share)
