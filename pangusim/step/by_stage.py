@@ -55,6 +55,6 @@ class Stages:
         factors = np.maximum(1 + extra_s / np.maximum(busy_s, 1e-12), 0)
 
         def end_s(durations_s: Floats) -> float:
-            return float(run_schedule(schedule, durations_s, 0.0, timeline.released_s)[0].max())
+            return float(run_schedule(schedule, durations_s, 0.0, timeline.released_s).max())
 
         return end_s(timeline.durations_s * factors[schedule.type_rank]) - end_s(timeline.durations_s)

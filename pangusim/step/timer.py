@@ -14,7 +14,7 @@ import numpy as np
 from pangusim.arrays import Floats
 from pangusim.cost.axes import FWD, PASS_KINDS
 from pangusim.cost.ep_overlap import with_contention
-from pangusim.pipeline.timing import Actions, critical_path, run_schedule
+from pangusim.pipeline.timing import critical_path, run_schedule
 from pangusim.spec.scenario import Scenario
 from pangusim.step.costs import GATHER, REDUCE, UPDATE, by_kind
 from pangusim.step.stage_assignment import StageAssignment
@@ -33,8 +33,8 @@ class StepTiming:
     """[action_type] how long an action takes."""
     ends_s: Floats
     """[action] when it ends."""
-    causes: Actions | None
-    """[action] the action that it waited for last. It is sure to be there only if the timing was `compiled`."""
+    latency_s: float
+    """How long after its action an output reaches another rank."""
     released_s: Floats
     """[chunk_id] when enough of the chunk's weights have arrived for its first forward to start."""
     reduction_bounds_s: Floats
@@ -108,17 +108,17 @@ class StepTimer:
         durations_s = self.assignment.pass_counts @ blocks_s[_PASS_TERMS].ravel()
         durations_s += self.schedule.type_sends * (send_s * self.blocking_share)
         released_s, latency_s = self._released_s(blocks_s), send_s * (1 - self.blocking_share)
-        ends_s, causes = run_schedule(self.schedule, durations_s, latency_s, released_s, compiled=compiled)
+        ends_s = run_schedule(self.schedule, durations_s, latency_s, released_s, compiled=compiled)
         overlapped_s, serial_s = self._reduced_s(blocks_s, durations_s, ends_s)
         reduced_s = with_contention(overlapped_s.max(axis=(_LIMIT_AXIS, _CHUNK_AXIS)), serial_s, self.dp_contention)
         update_s = float(self._updates_s(blocks_s).max())
         step_time_s = (update_s + float(reduced_s.max())) * self.straggler_factor
-        return StepTiming(update_s, durations_s, ends_s, causes, released_s, overlapped_s, reduced_s, step_time_s)
+        return StepTiming(update_s, durations_s, ends_s, latency_s, released_s, overlapped_s, reduced_s, step_time_s)
 
     def unhindered_s(self, terms_s: Floats) -> float:
         """Return how long one plan's pipeline would take if sends were free and all weights were in place."""
         durations_s = self.assignment.pass_counts @ by_kind(terms_s)[_PASS_TERMS].ravel()
-        return float(run_schedule(self.schedule, durations_s, 0.0, np.zeros(self.schedule.total_chunks))[0].max())
+        return float(run_schedule(self.schedule, durations_s, 0.0, np.zeros(self.schedule.total_chunks)).max())
 
     def _add_release(self, weights: Floats, blocks_s: Floats, chunk_id: int, share: float) -> None:
         """Add to `weights` a `share` of the weighted sum that `_released_s` computes for one chunk."""
@@ -159,13 +159,11 @@ class StepTimer:
         """Return the critical path of a timed plan as [term] weights, and as [action_type] counts of its actions.
 
         The weights times this plan's terms give its step time. Times another plan's terms, they give a lower bound.
-        `timeline` must have been timed with `compiled`.
 
         The path has three parts: the slowest optimizer step, a chain of actions that starts when some chunk's weights
         arrive, and the gradient reduction that follows it. Where traffic runs under an action, the helpers subtract
         that action's time. The chain always includes that action, so no weight of a pass ends up negative.
         """
-        assert timeline.causes is not None
         schedule, blocks_s = self.schedule, by_kind(terms_s)
         total, repeats = np.zeros(len(terms_s)), np.zeros(len(schedule.type_rank))
         weights = by_kind(total)  # a view, so that writing to it fills `total`, whose last entry is the send's weight
@@ -173,7 +171,7 @@ class StepTimer:
         if not self.dp_overlap:
             weights[GATHER] = weights[UPDATE]
         for action, share in self._add_reduction(weights, repeats, timeline).items():
-            path = critical_path(schedule, timeline.causes, action)
+            path = critical_path(schedule, timeline.latency_s, timeline.released_s, timeline.ends_s, action)
             repeats += share * path.type_repeats
             total[-1] += share * path.waits * (1 - self.blocking_share)
             if self.dp_overlap:

@@ -91,9 +91,7 @@ def durations(schedule, f, i, w, saving=0):
 
 def makespan(pipe, f, i, w, saving=0, latency=0):
     schedule = compiled_schedule(pipe)
-    return run_schedule(schedule, durations(schedule, f, i, w, saving), latency, np.zeros(schedule.total_chunks))[
-        0
-    ].max()
+    return run_schedule(schedule, durations(schedule, f, i, w, saving), latency, np.zeros(schedule.total_chunks)).max()
 
 
 def test_every_case_is_there():
@@ -106,7 +104,7 @@ def test_a_case_has_its_generators_order_times_and_peaks(case):
     assert written_orders(schedule) == case["order"]
 
     by_type = durations(schedule, case["cost_f"], case["cost_i"], case["cost_w"], case["pair_saving"])
-    ends = run_schedule(schedule, by_type, case["p2p_latency"], np.zeros(schedule.total_chunks))[0]
+    ends = run_schedule(schedule, by_type, case["p2p_latency"], np.zeros(schedule.total_chunks))
     assert ends.max() == case["makespan"]
     assert [own[-1] for own in by_rank(schedule, ends)] == case["rank_end"]
     assert (schedule.type_counts @ by_type).tolist() == case["rank_busy"]
@@ -188,11 +186,12 @@ def test_an_order_that_waits_for_itself_is_reported():
 
 @pytest.mark.parametrize("name", list(SCHEDULES))
 @pytest.mark.parametrize(("pp", "vpp", "ep_overlap"), [(2, 1, False), (4, 3, False), (4, 2, True)])
-def test_timing_from_dependencies_gives_the_same_bits_as_walking(name, pp, vpp, ep_overlap):
+def test_interpreted_timing_gives_the_same_bits_as_compiled(name, pp, vpp, ep_overlap):
     takes_vpp = SCHEDULES[name].takes_vpp
     schedule = compiled_schedule(Pipeline(name, pp, 12, vpp if takes_vpp else 1, ep_overlap and takes_vpp))
     random = np.random.default_rng(0)
     times = random.integers(1, 4, len(schedule.type_rank)) / 10, 0.1, random.integers(0, 9, schedule.total_chunks) / 10
-    walked, _ = timing._walked(timing._walk, timing._walk_arguments(schedule, *times))
-    replayed = timing._replayed(timing._dependencies(schedule), *times)
-    assert np.array_equal(walked, replayed)
+    timing._compiled.cache_clear()  # as in a process that has not started Numba
+    interpreted = run_schedule(schedule, *times)
+    assert timing._compiled.cache_info().currsize == 0
+    assert np.array_equal(interpreted, run_schedule(schedule, *times, compiled=True))
