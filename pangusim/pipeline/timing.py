@@ -175,7 +175,7 @@ def _linked(schedule: CompiledSchedule, link: Callable[..., bool], sequence: Cal
     return graph
 
 
-@cached(LRUCache(GRAPH_CACHE_BYTES, getsizeof=lambda graph: sum(field.nbytes for field in graph)), lock=Lock())
+@cached(LRUCache(GRAPH_CACHE_BYTES, getsizeof=lambda graph: len(graph) * graph.actions.nbytes), lock=Lock())
 def _graph_as_arrays(schedule: CompiledSchedule) -> _Graph:
     return _linked(schedule, _compiled(_link), np.asarray)
 

@@ -137,11 +137,14 @@ class BranchAndBound:
 
     Plans with the same pp, schedule, vpp and `_DISTINGUISHING_KEYS` are variants of one alternative, and only the
     fastest of them is kept. Otherwise the runners-up would be the winner with a small setting changed. Only plans
-    with a step shorter than `cutoff_s` are returned.
+    with a step shorter than `cutoff_s` are returned, and after the first `assured` only those within the factor `span`
+    of the last of these.
     """
 
-    def __init__(self, space: PlanSpace, top: int, cutoff_s: float = math.inf) -> None:
-        self._space, self._top = space, top
+    def __init__(
+        self, space: PlanSpace, top: int, cutoff_s: float = math.inf, *, assured: int = 1, span: float = math.inf
+    ) -> None:
+        self._space, self._top, self._assured, self._span = space, top, assured, span
         self._rejected: Counter[str] = Counter()
         self.configs = ParallelConfigs(space, self._rejected)
         self._bounds = PipelineBounds(space)
@@ -153,7 +156,7 @@ class BranchAndBound:
         """Orders nodes with equal bounds, so that the search always goes the same way."""
         self._policy_batches = self._screened = 0
         self._threshold_s = cutoff_s * TIE
-        """A plan must be below this to be returned: just under the time of the `top`-th best alternative so far."""
+        """A plan must be below this to be returned. It falls as alternatives are found."""
         self._best: dict[tuple[tuple[int, str, int], int], tuple[float, Candidate]] = {}
         """The fastest plan so far of each alternative, after its step time, by schedule key and sharding group."""
         self._best_times_s: dict[tuple[int, str, int], Floats] = {}
@@ -254,8 +257,7 @@ class BranchAndBound:
                 break
             plans = np.flatnonzero(bounds_s[row] < self._threshold_s)
             node = _Plans(pairs.instances[row], batch, plans, bounds_s[row, plans])
-            # Little is pruned until the list is full, so it is filled quickly.
-            if len(self._best) < self._top and not node.instance.is_slow_to_compile:
+            if self._needs_threshold and not node.instance.is_slow_to_compile:
                 self._check_plans(node)
             else:
                 self._push(self._check_plans, node, node.bounds_s)
@@ -266,7 +268,7 @@ class BranchAndBound:
         for check in (self.policy_filter.valid, self.policy_filter.fitting):
             if len(node.plans):
                 node = node.keep(check(node.instance, node.batch, node.plans, self._rejected))
-        if len(self._best) < self._top:
+        if self._needs_threshold:
             self._time_best_plan(node)
         else:
             self._push(self._time_best_plan, node, node.bounds_s)
@@ -322,6 +324,11 @@ class BranchAndBound:
 
     # The best plans so far.
 
+    @property
+    def _needs_threshold(self) -> bool:
+        """Whether plans are timed out of turn. Little is pruned until enough are known to set the threshold."""
+        return len(self._best) < (self._top if self._span == math.inf else self._assured)
+
     @cached_property
     def _sharding_group(self) -> Indices:
         """[sharding] A number that is shared by the shardings that agree in `_DISTINGUISHING_KEYS`."""
@@ -335,13 +342,17 @@ class BranchAndBound:
         if step_time_s < min(best_times_s[group] * TIE, self._threshold_s):
             best_times_s[group] = step_time_s
             self._best[schedule_key, group] = step_time_s, candidate
-            if len(self._best) >= self._top:
-                self._threshold_s = sorted(time_s for time_s, _ in self._best.values())[self._top - 1] * TIE
+            times_s = sorted(time_s for time_s, _ in self._best.values())
+            if len(times_s) >= self._top:
+                self._threshold_s = min(self._threshold_s, times_s[self._top - 1] * TIE)
+            if len(times_s) >= self._assured:
+                self._threshold_s = min(self._threshold_s, times_s[self._assured - 1] * self._span)
 
     def _shortlist(self) -> Shortlist:
         nearest = self.policy_filter.nearest_miss
+        best = sorted(self._best.values(), key=lambda timed: timed[0])[: self._top]
         return Shortlist(
-            plans=sorted(self._best.values(), key=lambda timed: timed[0])[: self._top],
+            plans=[timed for timed in best if timed[0] * TIE <= self._threshold_s],
             nearest_miss=nearest and NearestMiss(self.policy_filter.nearest_miss_ratio, nearest),
             least_work_s=float(self.configs.work_bound_s.min(initial=math.inf)),
             considered=self.configs.considered,

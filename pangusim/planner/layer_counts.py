@@ -90,6 +90,7 @@ class CountPredictor:
         passes = passes.reshape(len(PASS_KINDS), len(POLICY_VARIANTS), -1).sum(axis=1)
         self._passes: Floats = np.tile(passes / np.maximum(assignment.runs.sum(axis=(0, 1)), 1), len(POLICY_VARIANTS))
         """[pass kind, variant x block] How often a step runs each kind of pass of one block."""
+        self._rank_runs = assignment.by_rank(assignment.runs).sum(axis=1)
         self._fine: dict[tuple[bool, bool], _Choices] = {}
 
     def rough_times_s(self, costs: Costs, policies: Indices, typical: Costs) -> Floats:
@@ -167,19 +168,29 @@ class CountPredictor:
         assignment, sizes, limits = self._assignment, costs.memory_bytes, self._limits
         more_live = choices.live - choices.live[-1]
         saved_bytes = sizes[SAVED] + sizes[SAVED_BY_IMBALANCE] / np.sqrt(self._moe_layers.max())
-        on_device = more_live @ saved_bytes + (on_device - costs.limit_bytes)
-        on_host = more_live @ sizes[HOST_SAVED] + (on_host - self._host_bytes)
-        excess_bytes = np.maximum(on_device, on_host)
+        # These arrays are large, so they are worked on in place.
+        excess_bytes = _times(more_live, saved_bytes)
+        excess_bytes += on_device - costs.limit_bytes
+        on_host_bytes = _times(more_live, sizes[HOST_SAVED])
+        on_host_bytes += on_host - self._host_bytes
+        np.maximum(excess_bytes, on_host_bytes, out=excess_bytes)
 
         block_s = np.einsum("kb,kbp->bp", self._passes, costs.time_s)
-        rank_runs = assignment.by_rank(assignment.runs).sum(axis=1)
-        work_s = (choices.runs - choices.runs[-1]) @ block_s + (
-            rank_runs @ block_s + assignment.rank_held @ costs.update_s
-        )
-        work_s += np.maximum(excess_bytes, 0) * OVERFLOW_S_PER_BYTE
+        work_s = _times(choices.runs - choices.runs[-1], block_s)
+        work_s += self._rank_runs @ block_s + assignment.rank_held @ costs.update_s
+        overflow_s = np.maximum(excess_bytes, 0, out=on_host_bytes)
+        overflow_s *= OVERFLOW_S_PER_BYTE
+        work_s += overflow_s
 
         recomputed, swapped = choices.counts[:, :, :1]  # rank 0 stands for all
         allowed = (recomputed == recomputed[-1]) | limits.recompute_is_open[policies]
         if not limits.swap_is_open:
             allowed &= (swapped == swapped[-1]) | (limits.swap_may_follow[policies] & (swapped > 0))
-        return np.where(allowed[:, None], work_s, np.inf), excess_bytes
+        if not allowed.all():
+            work_s += np.where(allowed[:, None], 0, np.inf)
+        return work_s, excess_bytes
+
+
+def _times(counts: Floats, costs: Floats) -> Floats:
+    """[choice, rank, policy] The product of [choice, rank, block] and [block, policy], as one matrix product."""
+    return (counts.reshape(-1, len(costs)) @ costs).reshape(*counts.shape[:-1], -1)

@@ -1,8 +1,9 @@
 """The memory policies that refinement may give a plan: every combination of targets that is not wasteful."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain, combinations
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from pangusim.planner.parallel_configs import ParallelConfigs
 from pangusim.planner.policy_filter import Candidate
 from pangusim.planner.rule_checks import keys_read, passes_rules
 from pangusim.planner.space import PlanSpace, activation_swaps, with_optimizer_swap
-from pangusim.spec.memory_targets import FULL_RECOMPUTE, RECOMPUTE_TARGETS, SWAP_TARGETS
+from pangusim.spec.memory_targets import FULL_RECOMPUTE, OPTIMIZER_SWAP, RECOMPUTE_TARGETS, SWAP_TARGETS
 from pangusim.spec.plan import Plan
 from pangusim.spec.rules import PlanView
 from pangusim.step.costs import Costs, variant_picks
@@ -33,6 +34,22 @@ class Policy(NamedTuple):
     swap: Options
 
 
+@dataclass(frozen=True)
+class Policies:
+    """The policies to try on one plan. There are thousands and few are ever named, so they are kept as arrays."""
+
+    at: Callable[[int], Policy]
+    """Gives the policy with an index."""
+    costs: Costs
+    """Their costs, along the plan axis."""
+    additions: Indices
+    """[policy] What it adds to the plan's own policy: another `recompute_rest`, and each further swap target."""
+    recompute_is_open: Bools
+    """[policy] Whether the framework can limit its recomputation to any number of layers."""
+    swap_may_follow: Bools
+    """[policy] Whether the framework can limit its swapping only to the layers that it recomputes."""
+
+
 class PolicyOptions:
     """Every combination of recomputation and swap targets, priced in one go for the shardings of some finalists."""
 
@@ -48,11 +65,20 @@ class PolicyOptions:
         """[recompute, swap, sharding] One micro-batch through the whole model, summed over the pass kinds."""
         self._saved_bytes: Floats = np.tensordot(runs, self._priced.saved_bytes, 1)[:-1, :-1]
         self._flags = space.policy_flags(self._recomputes, self._swaps, later_axes=0)
+        framework = space.framework
         self._bits = np.array([_as_bits(recompute) for recompute in self._recomputes])
-        self._countable_bits = np.array([_as_bits(space.framework.per_layer_recompute(swap)) for swap in self._swaps])
+        self._countable_bits = np.array([_as_bits(framework.per_layer_recompute(swap)) for swap in self._swaps])
+        """[swap] The targets that the framework can recompute in only some layers."""
+        self._after_full_bits = np.array(
+            [_as_bits(framework.rest_recompute((FULL_RECOMPUTE,), swap)) for swap in self._swaps]
+        )
+        """[swap] The targets that it can recompute in the layers that full recomputation leaves out."""
+        self._swap_may_follow = _for_each_pair(
+            framework.swaps_recomputed_layers, tuple(self._recomputes), tuple(self._swaps)
+        )
 
-    def worth_trying(self, finalist: Candidate, plan: Plan) -> tuple[list[Policy], Costs]:
-        """The policies to try on a finalist, whose plan is `plan`, and their costs along the plan axis.
+    def worth_trying(self, finalist: Candidate, plan: Plan) -> Policies:
+        """The policies to try on a finalist, whose plan is `plan`.
 
         Of the policies that swap the same, one is dropped if a faster one keeps no more memory. Those that the
         framework can apply to only some layers are compared apart, since they can win where the others cannot.
@@ -79,16 +105,24 @@ class PolicyOptions:
             rest = np.append(rest, partner[paired])
 
         rests = [*self._recomputes, plan.recompute_rest]
-        swaps = [[with_optimizer_swap(each, on) for on in space.optimizer_swaps] for each in self._swaps]
-        policies = [
-            Policy(self._recomputes[first], rests[later], swaps[swapped][on])
-            for first, later, swapped, on in zip(
-                *np.array([recompute, rest, swap, optimizer_swap]).tolist(), strict=True
-            )
-        ]
+
+        def at(index: int) -> Policy:
+            swapped = with_optimizer_swap(self._swaps[swap[index]], space.optimizer_swaps[optimizer_swap[index]])
+            return Policy(self._recomputes[recompute[index]], rests[rest[index]], swapped)
+
+        own_swap = set(at(OWN_POLICY).swap)
+        further_swaps = np.array([len(set(targets) - own_swap) for targets in self._swaps])[swap]
+        further_swaps += np.take(space.optimizer_swaps, optimizer_swap) & (OPTIMIZER_SWAP not in own_swap)
+        rest_bits = np.append(self._bits, _as_bits(plan.recompute_rest))[rest]
         picks, configs = variant_picks(recompute, swap, column, rest), np.full_like(recompute, finalist.config)
         traits = space.block_traits(finalist.instance.pipeline)
-        return policies, self._configs.costs(configs, optimizer_swap, self._priced, picks, traits)
+        return Policies(
+            at,
+            costs=self._configs.costs(configs, optimizer_swap, self._priced, picks, traits),
+            additions=further_swaps + (rest_bits != rest_bits[OWN_POLICY]),
+            recompute_is_open=self._bits[recompute] & ~rest_bits & ~self._countable_bits[swap] == 0,
+            swap_may_follow=self._swap_may_follow[recompute, swap],
+        )
 
     def _best_rests(self, time_s: Floats, saved_bytes: Floats, usable: Bools, efficient: Bools) -> Indices:
         """[recompute, swap] For each efficient policy, the recomputation to give the layers that it need not cover.
@@ -96,18 +130,22 @@ class PolicyOptions:
         That is the part of it which saves the most time for each byte that it keeps. 0 stands for no recomputation.
         """
         first, swap = np.nonzero(efficient)
-        rest_bits = [
-            _as_bits(self._space.framework.rest_recompute(self._recomputes[recompute], self._swaps[swapped]))
-            for recompute, swapped in zip(first.tolist(), swap.tolist(), strict=True)
-        ]
         bits, own_bits = self._bits[:, None], self._bits[first]  # they broadcast to [rest, efficient policy]
-        may_hold = np.where(own_bits == _as_bits([FULL_RECOMPUTE]), rest_bits, own_bits)
+        may_hold = np.where(own_bits == _as_bits([FULL_RECOMPUTE]), self._after_full_bits[swap], own_bits)
         possible = usable[:, swap] & (bits & ~may_hold == 0) & (own_bits & ~bits & ~self._countable_bits[swap] == 0)
         more_bytes = saved_bytes[:, swap] - saved_bytes[first, swap]
         gain = (time_s[first, swap] - time_s[:, swap]) / np.maximum(more_bytes, 1)
         partner = np.zeros(efficient.shape, dtype=int)
         partner[first, swap] = np.where(possible & (more_bytes > 0), gain, -np.inf).argmax(axis=0)
         return partner
+
+
+@lru_cache(maxsize=16)
+def _for_each_pair(
+    holds: Callable[[Options, Options], bool], recomputes: tuple[Options, ...], swaps: tuple[Options, ...]
+) -> Bools:
+    """[recompute, swap] Whether something holds of each pair."""
+    return np.array([[holds(recompute, swap) for swap in swaps] for recompute in recomputes])
 
 
 def _as_bits(targets: Options | list[str] | set[str]) -> int:

@@ -1,7 +1,7 @@
 """The two stages of a plan search, joined: an exact branch and bound, and then refinement of its best plans."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
@@ -28,12 +28,19 @@ MAX_REFINEMENT_GAIN = 1.08
 A caller that needs a certain speed can skip refinement if the unrefined search misses it by more than this factor.
 It is a rule of thumb, which can fail where memory is very tight.
 """
-REFINEMENT_STAGES = ((Refiner.choose_policy, math.inf), (Refiner.choose_start, 1.06), (Refiner.move_layers, 1.04))
-"""Each stage, with the factor by which a plan may be behind and still go through it."""
+LAYOUT_STAGES = ((Refiner.choose_start, 1.06), (Refiner.move_layers, 1.04))
+"""The stages after the memory policy's, each with the factor by which a plan may be behind and still go through it."""
 GAP_TO_LAST, GAP_TO_FIRST = 1 / 3, 1 / 8
 """A plan follows up a layout only if it closes these shares of its gaps to the last and the first plan returned."""
 MIN_SHORTLIST = 10
-"""At least this many plans are refined, however few are asked for, because refinement can change their order."""
+"""Up to this many plans are refined, however few are asked for, because refinement can change their order."""
+USUAL_REFINEMENT_GAIN = 1.03
+"""Measured: refinement divided the step time by less than this for 98% of the ten best plans of 82 varied jobs.
+
+A plan beyond those asked for is refined only if such a gain could bring it among them.
+"""
+TIGHT_MEMORY_GAIN = 1.05
+"""None of those plans gained this much. Where one does, others may too, so all of `MIN_SHORTLIST` are refined."""
 KEYS_OF_A_GIVEN_PLAN = frozenset({"tp", "pp", "recompute"})
 """A scenario that fixes these has chosen its own memory use, so it gets an answer even if that leaves no margin."""
 MAX_TOP = 1000
@@ -94,7 +101,7 @@ def rank_plans(
     """
     if not 1 <= top <= MAX_TOP:
         raise InputError(Problem(f"{top} is out of range", f"use 1 to {MAX_TOP}", key="top"))
-    work, most_done = 1 + len(REFINEMENT_STAGES) if refine else 1, 0
+    work, most_done = 2 + len(LAYOUT_STAGES) if refine else 1, 0
 
     def report(done: int) -> None:
         nonlocal most_done
@@ -142,15 +149,10 @@ class _Request(NamedTuple):
 
     def search(self, space: PlanSpace) -> Ranking | _Failure:
         """Find the best plans of one space."""
-        scenario, top, refine, seeds, cutoff_s, report = self
+        scenario, top, refine, seeds, cutoff_s, _ = self
         if not space.pps:
             return _Failure(_no_plan(space, {NO_PIPELINE: 1}), has_valid_plan=False)
-        search = BranchAndBound(space, max(top, MIN_SHORTLIST) if refine else top, cutoff_s)
-        shortlist = search.run(partial(report, 0))
-        if refine:
-            finalists = _refined(search, shortlist, top, lambda done: report(1 + done))
-        else:
-            finalists = [search.policy_filter.plan(candidate) for _, candidate in shortlist.plans]
+        shortlist, finalists = self._finalists(space, USUAL_REFINEMENT_GAIN if top < MIN_SHORTLIST else math.inf)
         admitted = partial(admitted_estimates, scenario, space)
         if by_plan := {result.plan: result for result in chain(islice(admitted(finalists), top), admitted(seeds))}:
             best = sorted(by_plan.values(), key=attrgetter("step_time_s"))[:top]
@@ -167,36 +169,63 @@ class _Request(NamedTuple):
             raise Bounded(max(cutoff_s, shortlist.least_work_s))
         return _Failure(_no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss), valid)
 
+    def _finalists(self, space: PlanSpace, span: float) -> tuple[Shortlist, list[Plan]]:
+        """The branch and bound's result and its plans, best first. Refinement is taken to gain at most `span`."""
+        most = max(self.top, MIN_SHORTLIST) if self.refine else self.top
+        search = BranchAndBound(space, most, self.cutoff_s, assured=self.top, span=span)
+        shortlist = search.run(partial(self.report, 0))
+        if not self.refine:
+            return shortlist, [search.policy_filter.plan(candidate) for _, candidate in shortlist.plans]
+        plans, gain = _refined(search, shortlist, self.top, span, lambda done: self.report(1 + done))
+        if gain > max(span, TIGHT_MEMORY_GAIN):
+            return self._finalists(space, math.inf)
+        return shortlist, plans
 
-def _refined(search: BranchAndBound, shortlist: Shortlist, top: int, report: Callable[[int], None]) -> list[Plan]:
-    """Refine the shortlisted plans, and return them best first.
+
+def _refined(
+    search: BranchAndBound, shortlist: Shortlist, top: int, span: float, report: Callable[[int], None]
+) -> tuple[list[Plan], float]:
+    """Refine the shortlisted plans. Returns them best first, and the largest factor that any gained.
 
     Each stage of refinement costs more and gains less than the last, so it is spared the plans that have fallen too
-    far behind to end among the best `top`. `report` is called with the number of stages that are done.
+    far behind to end among the best `top`. A plan that would have to gain more than `span` in all is dropped.
+    `report` is called with the number of stages that are done.
     """
-    finalists = [candidate for _, candidate in shortlist.plans]
+    finalists = {candidate: time_s for time_s, candidate in shortlist.plans}
     if not finalists and shortlist.nearest_miss:  # it may still fit with another layout
-        finalists = [shortlist.nearest_miss.candidate]
+        finalists = {shortlist.nearest_miss.candidate: 0.0}
     if not finalists:
-        return []
-    done, options = 0, PolicyOptions(search.configs, finalists)
-    refiners = [
-        Refiner(search.configs.space, options, finalist, search.policy_filter.plan(finalist), lambda: report(done))
-        for finalist in finalists
-    ]
-    for stage, most_gain in REFINEMENT_STAGES:
-        if not refiners:
+        return [], 1.0
+    done, options = 0, PolicyOptions(search.configs, list(finalists))
+    unrefined_s: dict[Refiner, float] = {}
+
+    def is_in_reach(time_s: float) -> bool:
+        times_s = sorted(each.score.step_time_s for each in unrefined_s if not each.score.excess_bytes)
+        return len(times_s) < top or time_s <= times_s[top - 1] * span
+
+    for finalist, time_s in finalists.items():
+        if is_in_reach(time_s):
+            plan = search.policy_filter.plan(finalist)
+            refiner = Refiner(search.configs.space, options, finalist, plan, lambda: report(done))
+            refiner.choose_policy()
+            unrefined_s[refiner] = time_s
+    for stage, most_gain in LAYOUT_STAGES:
+        done += 1
+        if not (refiners := _best_first(unrefined_s)):
             break
         first_s, last_s = (each.score.step_time_s for each in (refiners[0], refiners[:top][-1]))
-        for refiner in refiners:
-            if (time_s := refiner.score.step_time_s) <= last_s * most_gain:
-                if time_s < math.inf:
-                    refiner.least_gain_s = max((time_s - last_s) * GAP_TO_LAST, (time_s - first_s) * GAP_TO_FIRST)
+        for place, refiner in enumerate(refiners):
+            time_s = refiner.score.step_time_s
+            if time_s <= last_s * most_gain and (place < top or is_in_reach(unrefined_s[refiner])):
+                refiner.least_gain_s = max((time_s - last_s) * GAP_TO_LAST, (time_s - first_s) * GAP_TO_FIRST)
                 stage(refiner)
-        # A finalist has no score if the framework refuses the counts that the scenario fixes.
-        refiners = sorted((each for each in refiners if each.score.step_time_s < math.inf), key=attrgetter("score"))
-        done += 1
-    return [refiner.plan for refiner in refiners]
+    gain = max(time_s / refiner.score.step_time_s for refiner, time_s in unrefined_s.items())
+    return [refiner.plan for refiner in _best_first(unrefined_s)], gain
+
+
+def _best_first(refiners: Iterable[Refiner]) -> list[Refiner]:
+    """Sort by score. A finalist has none, and is left out, if the framework refuses the counts that are fixed."""
+    return sorted((each for each in refiners if each.score.step_time_s < math.inf), key=attrgetter("score"))
 
 
 def _no_plan(space: PlanSpace, rejected: dict[str, int], nearest_miss: NearestMiss | None = None) -> Infeasible:

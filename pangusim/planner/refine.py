@@ -6,7 +6,6 @@ better, so it never does harm, but it may miss the best plan.
 
 import math
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from pangusim.planner.bound_weights import PipelineShape
 from pangusim.planner.layer_counts import CountLimits, CountPredictor, LayerCounts
 from pangusim.planner.layer_moves import LayerMoves, Layout, starting_layouts
 from pangusim.planner.policy_filter import Candidate
-from pangusim.planner.policy_options import OWN_POLICY, Policy, PolicyOptions
+from pangusim.planner.policy_options import OWN_POLICY, Policies, PolicyOptions
 from pangusim.planner.space import PlanSpace, activation_swaps
 from pangusim.spec.layout import format_layout
 from pangusim.spec.memory_targets import OPTIMIZER_SWAP
@@ -71,16 +70,15 @@ class Refiner:
         self._shape = PipelineShape.of(space, finalist.instance.pipeline)
         self._micro_batches, self._pattern = finalist.instance.micro_batches, space.pattern
         self._schedule = self._shape.schedule(self._micro_batches)
-        self._policies, self._costs = options.worth_trying(finalist, plan)
+        policies = options.worth_trying(finalist, plan)
+        self._policy, self._costs = policies.at, policies.costs
         self._terms_s = self._costs.terms_s
         """[term, policy]"""
-        own = self._policies[OWN_POLICY]
-        added = [(rest != own.recompute_rest) + len(set(swap) - set(own.swap)) for _, rest, swap in self._policies]
-        self._handicap: Floats = COMPLICATION ** np.array(added)
+        self._handicap: Floats = np.power(COMPLICATION, policies.additions)
         """[policy] The factor on its times, so that a plan does not get harder to run for next to nothing."""
-        self._in_play, self._costs_in_play = np.arange(len(self._policies)), self._costs
+        self._in_play, self._costs_in_play = np.arange(len(self._handicap)), self._costs
         """The policies that are still compared, and their costs."""
-        self._limits = _count_limits(space, plan, self._policies, self._schedule.chunks)
+        self._limits = _count_limits(space, plan, policies, self._schedule.chunks)
         self._full_counts: LayerCounts = tuple(given or (EVERY_LAYER,) * plan.pp for given in self._limits.given)
         self._assignments: dict[tuple[Layout, LayerCounts], StageAssignment] = {}
         self._predictors: dict[Layout, CountPredictor] = {}
@@ -195,7 +193,7 @@ class Refiner:
             return
         self._given_counts.add((stages, policy))
         costs, predictor = self._costs.take(slice(policy, policy + 1)), self._predictor(stages)
-        options = self._policies[policy]
+        options = self._policy(policy)
         parts_used = bool(options.recompute or options.recompute_rest), bool(activation_swaps(options.swap))
         error_bytes = np.zeros(self._schedule.pp)
         for _ in range(COUNT_CORRECTIONS):
@@ -273,7 +271,7 @@ class Refiner:
 
     def _plan(self, trial: _Trial) -> Plan:
         """The trial as a plan, with its counts written in the simplest way that means the same."""
-        policy, given, chunks = self._policies[trial.policy], self._space.given, self._schedule.chunks
+        policy, given, chunks = self._policy(trial.policy), self._space.given, self._schedule.chunks
         values: dict[str, Any] = dict(self._start) | policy._asdict() | {"layout": format_layout(trial.stages)}
         largest = stage_sizes(trial.stages)[self._schedule.chunk_stage].reshape(self._schedule.pp, -1).max(axis=1)
         all_counts = np.array(trial.counts)
@@ -299,17 +297,10 @@ class Refiner:
         return Plan(**values | given)
 
 
-def _count_limits(space: PlanSpace, plan: Plan, policies: list[Policy], chunks: int) -> CountLimits:
+def _count_limits(space: PlanSpace, plan: Plan, policies: Policies, chunks: int) -> CountLimits:
     """Counts are those of a whole rank wherever that is allowed, because its steps are finer."""
     framework, counts = space.framework, layer_counts(plan, plan.pp)
     by_rank = chunks > 1 and framework.counts_rank_layers and not space.per_layer_policy
-    countable = cache(framework.per_layer_recompute)
-
-    def swap_may_follow(policy: Policy) -> bool:
-        return not framework.per_layer_swap and framework.swaps_recomputed_layers(
-            plan.model_copy(update=policy._asdict())
-        )
-
     return CountLimits(
         counted_in=space.given.get("layers_counted_in", "rank" if by_rank else "chunk"),
         given=tuple(
@@ -317,6 +308,6 @@ def _count_limits(space: PlanSpace, plan: Plan, policies: list[Policy], chunks: 
         ),
         per_rank=framework.per_rank_counts,
         swap_is_open=framework.per_layer_swap,
-        recompute_is_open=np.array([countable(swap).union(rest).issuperset(first) for first, rest, swap in policies]),
-        swap_may_follow=np.array([swap_may_follow(policy) for policy in policies]),
+        recompute_is_open=policies.recompute_is_open,
+        swap_may_follow=policies.swap_may_follow,
     )

@@ -51,8 +51,8 @@ class Framework:
     """From `plan.recomputed` and `plan.swap`: the targets that `plan.recompute_rest` may hold."""
     per_layer_swap: bool = True
     """Whether it can swap the activations of only some layers of a chunk, whatever is recomputed."""
-    swaps_recomputed_layers: Callable[[Plan], bool] = lambda plan: False
-    """Whether, under this plan, it can swap the activations of just the layers that `recompute_layers` counts."""
+    swaps_recomputed_layers: Callable[[tuple[str, ...], tuple[str, ...]], bool] = lambda recomputed, swap: False
+    """From `plan.recomputed` and `plan.swap`: whether it can swap in just the layers that `recompute_layers` counts."""
     counts_rank_layers: bool = True
     """Whether it takes `plan.layers_counted_in: rank`."""
     per_rank_counts: bool = True
@@ -152,7 +152,8 @@ class Framework:
         if self.per_layer_swap or not set(plan.swap) - {OPTIMIZER_SWAP}:
             return []
         count = common_swap_layers(scenario)
-        if count == "all" or (count == common_recompute_layers(scenario) != 0 and self.swaps_recomputed_layers(plan)):
+        may_follow = self.swaps_recomputed_layers(plan.recomputed, plan.swap)
+        if count == "all" or (may_follow and count == common_recompute_layers(scenario) != 0):
             return []
         return [
             Problem(f"{self.title} swaps these activations in every layer or in none", "use all", "plan.swap_layers")

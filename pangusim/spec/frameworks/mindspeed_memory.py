@@ -19,7 +19,6 @@ from pangusim.spec.frameworks.core import (
 )
 from pangusim.spec.layout import parse_layout
 from pangusim.spec.model import Model
-from pangusim.spec.plan import Plan
 from pangusim.spec.rules import PlanView
 
 if TYPE_CHECKING:
@@ -216,9 +215,9 @@ def per_layer_recompute(swap: tuple[str, ...]) -> set[str]:
     return {"full", *_COUNTED_MODULES, *(("mlp", "moe") if "attention" in swap else ())}
 
 
-def swaps_recomputed_layers(plan: Plan) -> bool:
-    """Whether one count can limit both the plan's swap of attention and its recomputed feed-forward blocks."""
-    return set(plan.swap) - {"optimizer"} == {"attention"} and not {"mlp", "moe"}.isdisjoint(plan.recomputed)
+def swaps_recomputed_layers(recomputed: tuple[str, ...], swap: tuple[str, ...]) -> bool:
+    """Whether one count can limit both the swap of attention and the recomputed feed-forward blocks."""
+    return set(swap) - {"optimizer"} == {"attention"} and not {"mlp", "moe"}.isdisjoint(recomputed)
 
 
 def rest_recompute(recomputed: tuple[str, ...], swap: tuple[str, ...]) -> set[str]:
