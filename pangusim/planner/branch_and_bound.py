@@ -28,7 +28,7 @@ import numpy as np
 from pangusim.arrays import Bools, Floats, Indices
 from pangusim.cost.columns import group_numbers
 from pangusim.planner.parallel_configs import OUT_OF_MEMORY, ParallelConfigs
-from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance, largest_sums
+from pangusim.planner.pipeline_bounds import PipelineBounds, PipelineInstance, largest_sums, schedulable_instances
 from pangusim.planner.policy_filter import Candidate, PolicyFilter
 from pangusim.planner.policy_table import PlanBatch, PolicyTable
 from pangusim.planner.space import PlanSpace
@@ -42,7 +42,7 @@ _DISTINGUISHING_KEYS = ("tp", "cp", "ep", "etp", "micro_batch")
 
 # NumPy is fastest on large batches, but work on a batch is wasted if a plan that is timed later would have pruned it.
 # These constants set the batches. They change how long the search takes, and never the times that it finds.
-PIPELINE_BATCH_SPAN = 1.3  # configs within this factor of a node's lowest bound branch on the pipeline together
+PIPELINE_BATCH_SPAN = 1.6  # configs within this factor of a node's lowest bound branch on the pipeline together
 PATH_BATCH_SPAN = 1.1  # the same for the instances whose typical paths are found together
 POLICY_BATCH_SPAN = 1.04  # the same for branching on the memory policy
 POLICY_BATCH_SIZE = 24  # configs
@@ -188,15 +188,15 @@ class BranchAndBound:
         near = work_s < min(work_s.min() * PIPELINE_BATCH_SPAN, self._threshold_s)
         self._push(self._branch_on_pipeline, node._replace(configs=node.configs[~near]), work_s[~near])
         configs, work_s = node.configs[near], work_s[near]
-        by_traits = defaultdict(list)
-        for pipeline in self._space.pipelines(node.pp):
-            instance = PipelineInstance(pipeline, node.micro_batches)
-            if not instance.can_be_scheduled:
-                self._rejected[UNSUITED] += len(configs) * self.configs.policies_per_config
-            elif self._space.stages(pipeline) is None:
-                self._rejected[LAYOUT_REFUSED] += len(configs) * self.configs.policies_per_config
+        by_traits, pipelines = defaultdict(list), self._space.pipelines(node.pp)
+        schedulable = schedulable_instances(pipelines, node.micro_batches)
+        plans_each = len(configs) * self.configs.policies_per_config
+        self._rejected[UNSUITED] += (len(pipelines) - len(schedulable)) * plans_each
+        for instance in schedulable:
+            if self._space.stages(instance.pipeline) is None:
+                self._rejected[LAYOUT_REFUSED] += plans_each
             else:
-                by_traits[self._space.block_traits(pipeline)].append(instance)
+                by_traits[self._space.block_traits(instance.pipeline)].append(instance)
         fastest_terms_s = cache(partial(self.configs.fastest_terms_s, configs))
         for traits, instances in by_traits.items():
             weights = self._bounds.bubble_weights(instances)

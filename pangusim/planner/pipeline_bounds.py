@@ -1,6 +1,7 @@
 """Lower bounds and exact step times for the pipelines of one search. Each exact timing tightens the later bounds."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +63,13 @@ class PipelineInstance(NamedTuple):
         if self.pipeline.vpp > 1 and self.micro_batches % self.pipeline.pp:
             return self.micro_batches
         return min(self.micro_batches, 2 * self.pipeline.pp)
+
+
+@lru_cache(maxsize=4096)
+def schedulable_instances(pipelines: tuple[PipelineConfig, ...], micro_batches: int) -> list[PipelineInstance]:
+    """The instances of those pipelines whose schedule can be built for this many micro-batches."""
+    instances = (PipelineInstance(pipeline, micro_batches) for pipeline in pipelines)
+    return [instance for instance in instances if instance.can_be_scheduled]
 
 
 def largest_sums(weights: Floats, values: Floats) -> Floats:

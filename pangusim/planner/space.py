@@ -204,7 +204,7 @@ class PlanSpace:
         """The overlap with which to price operators. They see only tp and cp overlap, on which all pipelines agree."""
         return self.pipelines(self.pps[0])[0].overlap
 
-    def _pipelines(self, pp: int) -> list[PipelineConfig]:
+    def _pipelines(self, pp: int) -> tuple[PipelineConfig, ...]:
         model = self.scenario.model
         if "layout" in self.given:
             most_stages = fewest_stages = len(parse_layout(self.given["layout"]))
@@ -221,7 +221,7 @@ class PlanSpace:
         ]
         rules = list(filter(is_pipeline_rule, self.rules))
         views = {pipeline: PlanView(self.scenario, **self.plan_keys(pipeline)) for pipeline in pipelines}
-        return [pipeline for pipeline, view in views.items() if not any(rule.broken(view) for rule in rules)]
+        return tuple(pipeline for pipeline, view in views.items() if not any(rule.broken(view) for rule in rules))
 
     def _overlaps(self, pp: int, schedule: str, vpp: int) -> list[Options]:
         """Every overlap that the framework has, without EP overlap and with it. That one costs memory, so may lose.

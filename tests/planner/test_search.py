@@ -7,9 +7,11 @@ from scenarios import DENSE, MLA, MOE, scenario, scenarios
 from support import RUNS
 
 import pangusim
+from pangusim.planner.branch_and_bound import BranchAndBound
 from pangusim.planner.parallel_configs import OUT_OF_MEMORY
 from pangusim.planner.ranking import rank_plans
 from pangusim.planner.search import best_launchable
+from pangusim.planner.space import PlanSpace
 from pangusim.spec.cluster import Scale
 from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
@@ -193,3 +195,20 @@ def test_odd_jobs(model, devices, plan):
 def test_top_has_limits():
     with pytest.raises(pangusim.InputError, match="top: 0"):
         rank_plans(tight(), top=0)
+
+
+@pytest.mark.parametrize("memory", [0.25, 0.4, 1])
+def test_the_single_best_plan_is_within_half_a_percent_of_the_first_of_ten(memory):
+    job = tight(changes={"cluster.scale.memory_capacity": memory}, cp=1, etp=1)
+    assert rank_plans(job, top=1).plans[0].step_time_s <= rank_plans(job).plans[0].step_time_s * 1.005
+
+
+@pytest.mark.parametrize("assured", [1, 3])
+def test_a_span_cuts_the_shortlist_and_changes_nothing_above_the_cut(assured):
+    def times_s(**limits):
+        shortlist = BranchAndBound(PlanSpace(tight(cp=1, etp=1)), 10, **limits).run(lambda: None)
+        return [time_s for time_s, _ in shortlist.plans]
+
+    ten = times_s()
+    span = (ten[4] + ten[5]) / 2 / ten[assured - 1]
+    assert times_s(assured=assured, span=span) == pytest.approx(ten[:5])
