@@ -21,6 +21,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import count
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,8 @@ UNSUITED = "the micro-batch count does not suit the schedule"
 LAYOUT_REFUSED = "the framework refuses the layout"
 TIE = 1 - 1e-12
 """A time must be below this share of another to beat it. Anything nearer is the same time, but for rounding."""
+TIGHT_MEMORY_FACTOR = 1.05
+"""Memory is tight for a plan whose recomputation and swapping lengthen its step by more than this factor."""
 _DISTINGUISHING_KEYS = ("tp", "cp", "ep", "etp", "micro_batch")
 """Two plans on the same pp, schedule and vpp are both returned only if they differ in one of these."""
 
@@ -67,6 +70,8 @@ class Shortlist:
 
     plans: list[tuple[float, Candidate]]
     """The best plans that fit, each after its step time in seconds, fastest first."""
+    span: float
+    """The search's `span` if it applied, and infinity if memory is tight for the best plans."""
     nearest_miss: NearestMiss | None
     """Of the plans whose memory was checked and found too large, the one that came nearest to fitting."""
     least_work_s: float
@@ -76,6 +81,14 @@ class Shortlist:
     timed: int
     rejected: Counter[str]
     """The plans that a rule or memory rejected. Those that a bound pruned are not counted here."""
+
+
+class _Timed(NamedTuple):
+    """A plan that fits, with its exact time and whether memory is tight for it."""
+
+    step_time_s: float
+    candidate: Candidate
+    is_tight: bool
 
 
 class _Configs(NamedTuple):
@@ -137,8 +150,8 @@ class BranchAndBound:
 
     Plans with the same pp, schedule, vpp and `_DISTINGUISHING_KEYS` are variants of one alternative, and only the
     fastest of them is kept. Otherwise the runners-up would be the winner with a small setting changed. Only plans
-    with a step shorter than `cutoff_s` are returned, and after the first `assured` only those within the factor `span`
-    of the last of these.
+    with a step shorter than `cutoff_s` are returned. Unless memory is tight for one of the `assured` best plans,
+    those that are more than the factor `span` slower than these are left out too.
     """
 
     def __init__(
@@ -157,8 +170,10 @@ class BranchAndBound:
         self._policy_batches = self._screened = 0
         self._threshold_s = cutoff_s * TIE
         """A plan must be below this to be returned. It falls as alternatives are found."""
-        self._best: dict[tuple[tuple[int, str, int], int], tuple[float, Candidate]] = {}
-        """The fastest plan so far of each alternative, after its step time, by schedule key and sharding group."""
+        self._needs_threshold = True
+        """Little is pruned until some plans have set the threshold, so until then plans are timed out of turn."""
+        self._best: dict[tuple[tuple[int, str, int], int], _Timed] = {}
+        """The fastest plan so far of each alternative, by schedule key and sharding group."""
         self._best_times_s: dict[tuple[int, str, int], Floats] = {}
         """[sharding group] The same step times by schedule key, as arrays that prune many plans at once."""
 
@@ -280,7 +295,10 @@ class BranchAndBound:
             return
         plan = int(node.plans[node.bounds_s.argmin()])
         step_time_s = self._bounds.time_exactly_s(node.instance, node.batch.terms_s[:, plan])
-        self._record(step_time_s, Candidate.of(node.instance, node.batch, plan))
+        first = plan - plan % self.configs.policies_per_config  # the same config under the fastest policy
+        (fastest_s,) = self._bounds.critical_path_bounds_s(node.instance, node.batch.terms_s[:, first, None])
+        is_tight = step_time_s > fastest_s * TIGHT_MEMORY_FACTOR
+        self._record(step_time_s, Candidate.of(node.instance, node.batch, plan), is_tight)
         node = self._pruned(node.keep(node.plans != plan))
         self._push(self._time_best_plan, node, node.bounds_s)
 
@@ -324,35 +342,35 @@ class BranchAndBound:
 
     # The best plans so far.
 
-    @property
-    def _needs_threshold(self) -> bool:
-        """Whether plans are timed out of turn. Little is pruned until enough are known to set the threshold."""
-        return len(self._best) < (self._top if self._span == math.inf else self._assured)
-
     @cached_property
     def _sharding_group(self) -> Indices:
         """[sharding] A number that is shared by the shardings that agree in `_DISTINGUISHING_KEYS`."""
         return group_numbers(*(self.configs.shardings[key] for key in _DISTINGUISHING_KEYS))
 
-    def _record(self, step_time_s: float, candidate: Candidate) -> None:
+    def _record(self, step_time_s: float, candidate: Candidate, is_tight: bool) -> None:
         """Keep a timed plan if it is the best of its alternative and beats the threshold, which then falls."""
         schedule_key = candidate.instance.schedule_key
         group = int(self._sharding_group[self.configs.sharding_of(candidate.config)])
         best_times_s = self._best_times_s.setdefault(schedule_key, np.full(self._sharding_group.max() + 1, np.inf))
         if step_time_s < min(best_times_s[group] * TIE, self._threshold_s):
             best_times_s[group] = step_time_s
-            self._best[schedule_key, group] = step_time_s, candidate
-            times_s = sorted(time_s for time_s, _ in self._best.values())
-            if len(times_s) >= self._top:
-                self._threshold_s = min(self._threshold_s, times_s[self._top - 1] * TIE)
-            if len(times_s) >= self._assured:
-                self._threshold_s = min(self._threshold_s, times_s[self._assured - 1] * self._span)
+            self._best[schedule_key, group] = _Timed(step_time_s, candidate, is_tight)
+            best = sorted(self._best.values(), key=attrgetter("step_time_s"))
+            for place, factor in ((self._top, TIE), (self._assured, self._span_after(best))):
+                if len(best) >= place and factor < math.inf:
+                    self._threshold_s = min(self._threshold_s, best[place - 1].step_time_s * factor)
+                    self._needs_threshold = False
+
+    def _span_after(self, best: list[_Timed]) -> float:
+        """The span that applies after these plans, which come fastest first."""
+        return math.inf if any(plan.is_tight for plan in best[: self._assured]) else self._span
 
     def _shortlist(self) -> Shortlist:
         nearest = self.policy_filter.nearest_miss
-        best = sorted(self._best.values(), key=lambda timed: timed[0])[: self._top]
+        best = sorted(self._best.values(), key=attrgetter("step_time_s"))[: self._top]
         return Shortlist(
-            plans=[timed for timed in best if timed[0] * TIE <= self._threshold_s],
+            plans=[(time_s, candidate) for time_s, candidate, _ in best if time_s * TIE <= self._threshold_s],
+            span=self._span_after(best),
             nearest_miss=nearest and NearestMiss(self.policy_filter.nearest_miss_ratio, nearest),
             least_work_s=float(self.configs.work_bound_s.min(initial=math.inf)),
             considered=self.configs.considered,

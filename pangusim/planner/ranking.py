@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from pangusim.errors import Infeasible, InputError, Problem
 from pangusim.planner.admission import admitted_estimates, has_valid_plan, with_caveats
-from pangusim.planner.branch_and_bound import BranchAndBound, NearestMiss, Shortlist
+from pangusim.planner.branch_and_bound import TIGHT_MEMORY_FACTOR, BranchAndBound, NearestMiss, Shortlist
 from pangusim.planner.frameworks import frameworks_to_keep_to
 from pangusim.planner.policy_options import PolicyOptions
 from pangusim.planner.refine import Refiner
@@ -37,10 +37,9 @@ MIN_SHORTLIST = 10
 USUAL_REFINEMENT_GAIN = 1.03
 """Measured: refinement divided the step time by less than this for 98% of the ten best plans of 82 varied jobs.
 
-A plan beyond those asked for is refined only if such a gain could bring it among them.
+A plan beyond those asked for is refined only if such a gain could bring it among them. Where memory is tight, gains
+can be far larger, so all of `MIN_SHORTLIST` are refined.
 """
-TIGHT_MEMORY_GAIN = 1.05
-"""None of those plans gained this much. Where one does, others may too, so all of `MIN_SHORTLIST` are refined."""
 KEYS_OF_A_GIVEN_PLAN = frozenset({"tp", "pp", "recompute"})
 """A scenario that fixes these has chosen its own memory use, so it gets an answer even if that leaves no margin."""
 MAX_TOP = 1000
@@ -176,19 +175,19 @@ class _Request(NamedTuple):
         shortlist = search.run(partial(self.report, 0))
         if not self.refine:
             return shortlist, [search.policy_filter.plan(candidate) for _, candidate in shortlist.plans]
-        plans, gain = _refined(search, shortlist, self.top, span, lambda done: self.report(1 + done))
-        if gain > max(span, TIGHT_MEMORY_GAIN):
+        plans, gain = _refined(search, shortlist, self.top, lambda done: self.report(1 + done))
+        if gain > max(shortlist.span, TIGHT_MEMORY_FACTOR):
             return self._finalists(space, math.inf)
         return shortlist, plans
 
 
 def _refined(
-    search: BranchAndBound, shortlist: Shortlist, top: int, span: float, report: Callable[[int], None]
+    search: BranchAndBound, shortlist: Shortlist, top: int, report: Callable[[int], None]
 ) -> tuple[list[Plan], float]:
     """Refine the shortlisted plans. Returns them best first, and the largest factor that any gained.
 
     Each stage of refinement costs more and gains less than the last, so it is spared the plans that have fallen too
-    far behind to end among the best `top`. A plan that would have to gain more than `span` in all is dropped.
+    far behind to end among the best `top`. A plan that would have to gain more than the shortlist's `span` is dropped.
     `report` is called with the number of stages that are done.
     """
     finalists = {candidate: time_s for time_s, candidate in shortlist.plans}
@@ -201,7 +200,7 @@ def _refined(
 
     def is_in_reach(time_s: float) -> bool:
         times_s = sorted(each.score.step_time_s for each in unrefined_s if not each.score.excess_bytes)
-        return len(times_s) < top or time_s <= times_s[top - 1] * span
+        return len(times_s) < top or time_s <= times_s[top - 1] * shortlist.span
 
     for finalist, time_s in finalists.items():
         if is_in_reach(time_s):

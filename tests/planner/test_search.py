@@ -204,11 +204,13 @@ def test_the_single_best_plan_is_within_half_a_percent_of_the_first_of_ten(memor
 
 
 @pytest.mark.parametrize("assured", [1, 3])
-def test_a_span_cuts_the_shortlist_and_changes_nothing_above_the_cut(assured):
+@pytest.mark.parametrize(("memory", "kept"), [(4, 5), (0.4, 10)])
+def test_a_span_cuts_the_shortlist_unless_memory_is_tight(memory, kept, assured):
     def times_s(**limits):
-        shortlist = BranchAndBound(PlanSpace(tight(cp=1, etp=1)), 10, **limits).run(lambda: None)
+        job = tight(changes={"cluster.scale.memory_capacity": memory}, cp=1, etp=1)
+        shortlist = BranchAndBound(PlanSpace(job), 10, **limits).run(lambda: None)
         return [time_s for time_s, _ in shortlist.plans]
 
     ten = times_s()
     span = (ten[4] + ten[5]) / 2 / ten[assured - 1]
-    assert times_s(assured=assured, span=span) == pytest.approx(ten[:5])
+    assert times_s(assured=assured, span=span) == pytest.approx(ten[:kept])
