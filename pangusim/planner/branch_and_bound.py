@@ -21,7 +21,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import count
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,8 +37,6 @@ UNSUITED = "the micro-batch count does not suit the schedule"
 LAYOUT_REFUSED = "the framework refuses the layout"
 TIE = 1 - 1e-12
 """A time must be below this share of another to beat it. Anything nearer is the same time, but for rounding."""
-TIGHT_MEMORY_FACTOR = 1.05
-"""Memory is tight for a plan whose recomputation and swapping lengthen its step by more than this factor."""
 _DISTINGUISHING_KEYS = ("tp", "cp", "ep", "etp", "micro_batch")
 """Two plans on the same pp, schedule and vpp are both returned only if they differ in one of these."""
 
@@ -70,8 +67,6 @@ class Shortlist:
 
     plans: list[tuple[float, Candidate]]
     """The best plans that fit, each after its step time in seconds, fastest first."""
-    span: float
-    """The search's `span` if it applied, and infinity if memory is tight for the best plans."""
     nearest_miss: NearestMiss | None
     """Of the plans whose memory was checked and found too large, the one that came nearest to fitting."""
     least_work_s: float
@@ -81,14 +76,6 @@ class Shortlist:
     timed: int
     rejected: Counter[str]
     """The plans that a rule or memory rejected. Those that a bound pruned are not counted here."""
-
-
-class _Timed(NamedTuple):
-    """A plan that fits, with its exact time and whether memory is tight for it."""
-
-    step_time_s: float
-    candidate: Candidate
-    is_tight: bool
 
 
 class _Configs(NamedTuple):
@@ -150,14 +137,11 @@ class BranchAndBound:
 
     Plans with the same pp, schedule, vpp and `_DISTINGUISHING_KEYS` are variants of one alternative, and only the
     fastest of them is kept. Otherwise the runners-up would be the winner with a small setting changed. Only plans
-    with a step shorter than `cutoff_s` are returned. Unless memory is tight for one of the `assured` best plans,
-    those that are more than the factor `span` slower than these are left out too.
+    with a step shorter than `cutoff_s` are returned.
     """
 
-    def __init__(
-        self, space: PlanSpace, top: int, cutoff_s: float = math.inf, *, assured: int = 1, span: float = math.inf
-    ) -> None:
-        self._space, self._top, self._assured, self._span = space, top, assured, span
+    def __init__(self, space: PlanSpace, top: int, cutoff_s: float = math.inf) -> None:
+        self._space, self._top = space, top
         self._rejected: Counter[str] = Counter()
         self.configs = ParallelConfigs(space, self._rejected)
         self._bounds = PipelineBounds(space)
@@ -169,11 +153,9 @@ class BranchAndBound:
         """Orders nodes with equal bounds, so that the search always goes the same way."""
         self._policy_batches = self._screened = 0
         self._threshold_s = cutoff_s * TIE
-        """A plan must be below this to be returned. It falls as alternatives are found."""
-        self._needs_threshold = True
-        """Little is pruned until some plans have set the threshold, so until then plans are timed out of turn."""
-        self._best: dict[tuple[tuple[int, str, int], int], _Timed] = {}
-        """The fastest plan so far of each alternative, by schedule key and sharding group."""
+        """A plan must be below this to be returned: just under the time of the `top`-th best alternative so far."""
+        self._best: dict[tuple[tuple[int, str, int], int], tuple[float, Candidate]] = {}
+        """The fastest plan so far of each alternative, after its step time, by schedule key and sharding group."""
         self._best_times_s: dict[tuple[int, str, int], Floats] = {}
         """[sharding group] The same step times by schedule key, as arrays that prune many plans at once."""
 
@@ -272,7 +254,8 @@ class BranchAndBound:
                 break
             plans = np.flatnonzero(bounds_s[row] < self._threshold_s)
             node = _Plans(pairs.instances[row], batch, plans, bounds_s[row, plans])
-            if self._needs_threshold and not node.instance.is_slow_to_compile:
+            # Little is pruned until the list is full, so it is filled quickly.
+            if len(self._best) < self._top and not node.instance.is_slow_to_compile:
                 self._check_plans(node)
             else:
                 self._push(self._check_plans, node, node.bounds_s)
@@ -283,7 +266,7 @@ class BranchAndBound:
         for check in (self.policy_filter.valid, self.policy_filter.fitting):
             if len(node.plans):
                 node = node.keep(check(node.instance, node.batch, node.plans, self._rejected))
-        if self._needs_threshold:
+        if len(self._best) < self._top:
             self._time_best_plan(node)
         else:
             self._push(self._time_best_plan, node, node.bounds_s)
@@ -295,10 +278,7 @@ class BranchAndBound:
             return
         plan = int(node.plans[node.bounds_s.argmin()])
         step_time_s = self._bounds.time_exactly_s(node.instance, node.batch.terms_s[:, plan])
-        first = plan - plan % self.configs.policies_per_config  # the same config under the fastest policy
-        (fastest_s,) = self._bounds.critical_path_bounds_s(node.instance, node.batch.terms_s[:, first, None])
-        is_tight = step_time_s > fastest_s * TIGHT_MEMORY_FACTOR
-        self._record(step_time_s, Candidate.of(node.instance, node.batch, plan), is_tight)
+        self._record(step_time_s, Candidate.of(node.instance, node.batch, plan))
         node = self._pruned(node.keep(node.plans != plan))
         self._push(self._time_best_plan, node, node.bounds_s)
 
@@ -347,30 +327,21 @@ class BranchAndBound:
         """[sharding] A number that is shared by the shardings that agree in `_DISTINGUISHING_KEYS`."""
         return group_numbers(*(self.configs.shardings[key] for key in _DISTINGUISHING_KEYS))
 
-    def _record(self, step_time_s: float, candidate: Candidate, is_tight: bool) -> None:
+    def _record(self, step_time_s: float, candidate: Candidate) -> None:
         """Keep a timed plan if it is the best of its alternative and beats the threshold, which then falls."""
         schedule_key = candidate.instance.schedule_key
         group = int(self._sharding_group[self.configs.sharding_of(candidate.config)])
         best_times_s = self._best_times_s.setdefault(schedule_key, np.full(self._sharding_group.max() + 1, np.inf))
         if step_time_s < min(best_times_s[group] * TIE, self._threshold_s):
             best_times_s[group] = step_time_s
-            self._best[schedule_key, group] = _Timed(step_time_s, candidate, is_tight)
-            best = sorted(self._best.values(), key=attrgetter("step_time_s"))
-            for place, factor in ((self._top, TIE), (self._assured, self._span_after(best))):
-                if len(best) >= place and factor < math.inf:
-                    self._threshold_s = min(self._threshold_s, best[place - 1].step_time_s * factor)
-                    self._needs_threshold = False
-
-    def _span_after(self, best: list[_Timed]) -> float:
-        """The span that applies after these plans, which come fastest first."""
-        return math.inf if any(plan.is_tight for plan in best[: self._assured]) else self._span
+            self._best[schedule_key, group] = step_time_s, candidate
+            if len(self._best) >= self._top:
+                self._threshold_s = sorted(time_s for time_s, _ in self._best.values())[self._top - 1] * TIE
 
     def _shortlist(self) -> Shortlist:
         nearest = self.policy_filter.nearest_miss
-        best = sorted(self._best.values(), key=attrgetter("step_time_s"))[: self._top]
         return Shortlist(
-            plans=[(time_s, candidate) for time_s, candidate, _ in best if time_s * TIE <= self._threshold_s],
-            span=self._span_after(best),
+            plans=sorted(self._best.values(), key=lambda timed: timed[0])[: self._top],
             nearest_miss=nearest and NearestMiss(self.policy_filter.nearest_miss_ratio, nearest),
             least_work_s=float(self.configs.work_bound_s.min(initial=math.inf)),
             considered=self.configs.considered,

@@ -77,13 +77,26 @@ class PolicyOptions:
             framework.swaps_recomputed_layers, tuple(self._recomputes), tuple(self._swaps)
         )
 
+    def slowdown(self, finalist: Candidate) -> float:
+        """The factor by which the finalist's own recomputation and swapping lengthen the model's passes."""
+        recompute, swap, column = self._own(finalist)
+        return float(self._time_s[recompute, swap, column] / self._time_s[..., column].min())
+
+    def _own(self, finalist: Candidate) -> tuple[int, int, int]:
+        """Where the finalist is on the recompute, swap and sharding axes."""
+        return (
+            self._recomputes.index(self._space.recomputes[finalist.recompute]),
+            self._swaps.index(self._space.swaps[finalist.swap]),
+            int(self._shardings.searchsorted(self._configs.sharding_of(finalist.config))),
+        )
+
     def worth_trying(self, finalist: Candidate, plan: Plan) -> Policies:
         """The policies to try on a finalist, whose plan is `plan`.
 
         Of the policies that swap the same, one is dropped if a faster one keeps no more memory. Those that the
         framework can apply to only some layers are compared apart, since they can win where the others cannot.
         """
-        space, column = self._space, int(self._shardings.searchsorted(self._configs.sharding_of(finalist.config)))
+        space, (own_recompute, own_swap, column) = self._space, self._own(finalist)
         view = replace(PlanView.of(space.scenario.with_plan(plan)), scenario=space.scenario, **self._flags)
         rules = [rule for rule in space.rules if keys_read(rule) & {"recompute", "swap"}]
         shape = len(space.optimizer_swaps), len(self._recomputes), len(self._swaps)
@@ -92,8 +105,7 @@ class PolicyOptions:
         usable, countable = np.asarray(allowed.any(axis=0)), self._bits[:, None] & ~self._countable_bits == 0
         efficient = _efficient(time_s, saved_bytes, usable) | _efficient(time_s, saved_bytes, usable & countable)
 
-        own_recompute = self._recomputes.index(space.recomputes[finalist.recompute])
-        own = [[finalist.optimizer_swap], [own_recompute], [self._swaps.index(space.swaps[finalist.swap])]]
+        own = [[finalist.optimizer_swap], [own_recompute], [own_swap]]
         optimizer_swap, recompute, swap = np.hstack([own, np.nonzero(allowed & efficient)])
         rest = np.full_like(recompute, len(self._recomputes))
         if not {"recompute_rest", "recompute_layers"} & space.given.keys():
@@ -110,9 +122,9 @@ class PolicyOptions:
             swapped = with_optimizer_swap(self._swaps[swap[index]], space.optimizer_swaps[optimizer_swap[index]])
             return Policy(self._recomputes[recompute[index]], rests[rest[index]], swapped)
 
-        own_swap = set(at(OWN_POLICY).swap)
-        further_swaps = np.array([len(set(targets) - own_swap) for targets in self._swaps])[swap]
-        further_swaps += np.take(space.optimizer_swaps, optimizer_swap) & (OPTIMIZER_SWAP not in own_swap)
+        own_targets = set(at(OWN_POLICY).swap)
+        further_swaps = np.array([len(set(targets) - own_targets) for targets in self._swaps])[swap]
+        further_swaps += np.take(space.optimizer_swaps, optimizer_swap) & (OPTIMIZER_SWAP not in own_targets)
         rest_bits = np.append(self._bits, _as_bits(plan.recompute_rest))[rest]
         picks, configs = variant_picks(recompute, swap, column, rest), np.full_like(recompute, finalist.config)
         traits = space.block_traits(finalist.instance.pipeline)

@@ -1,7 +1,7 @@
 """The two stages of a plan search, joined: an exact branch and bound, and then refinement of its best plans."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
@@ -12,10 +12,9 @@ from threadpoolctl import ThreadpoolController
 
 from pangusim.errors import Infeasible, InputError, Problem
 from pangusim.planner.admission import admitted_estimates, has_valid_plan, with_caveats
-from pangusim.planner.branch_and_bound import TIGHT_MEMORY_FACTOR, BranchAndBound, NearestMiss, Shortlist
+from pangusim.planner.branch_and_bound import BranchAndBound, NearestMiss, Shortlist
+from pangusim.planner.finalists import MIN_SHORTLIST, REFINEMENT_STAGES, refined_plans
 from pangusim.planner.frameworks import frameworks_to_keep_to
-from pangusim.planner.policy_options import PolicyOptions
-from pangusim.planner.refine import Refiner
 from pangusim.planner.space import PlanSpace
 from pangusim.progress import Progress, no_progress
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
@@ -27,18 +26,6 @@ MAX_REFINEMENT_GAIN = 1.08
 
 A caller that needs a certain speed can skip refinement if the unrefined search misses it by more than this factor.
 It is a rule of thumb, which can fail where memory is very tight.
-"""
-LAYOUT_STAGES = ((Refiner.choose_start, 1.06), (Refiner.move_layers, 1.04))
-"""The stages after the memory policy's, each with the factor by which a plan may be behind and still go through it."""
-GAP_TO_LAST, GAP_TO_FIRST = 1 / 3, 1 / 8
-"""A plan follows up a layout only if it closes these shares of its gaps to the last and the first plan returned."""
-MIN_SHORTLIST = 10
-"""Up to this many plans are refined, however few are asked for, because refinement can change their order."""
-USUAL_REFINEMENT_GAIN = 1.03
-"""Measured: refinement divided the step time by less than this for 98% of the ten best plans of 82 varied jobs.
-
-A plan beyond those asked for is refined only if such a gain could bring it among them. Where memory is tight, gains
-can be far larger, so all of `MIN_SHORTLIST` are refined.
 """
 KEYS_OF_A_GIVEN_PLAN = frozenset({"tp", "pp", "recompute"})
 """A scenario that fixes these has chosen its own memory use, so it gets an answer even if that leaves no margin."""
@@ -100,7 +87,7 @@ def rank_plans(
     """
     if not 1 <= top <= MAX_TOP:
         raise InputError(Problem(f"{top} is out of range", f"use 1 to {MAX_TOP}", key="top"))
-    work, most_done = 2 + len(LAYOUT_STAGES) if refine else 1, 0
+    work, most_done = 1 + REFINEMENT_STAGES if refine else 1, 0
 
     def report(done: int) -> None:
         nonlocal most_done
@@ -148,10 +135,15 @@ class _Request(NamedTuple):
 
     def search(self, space: PlanSpace) -> Ranking | _Failure:
         """Find the best plans of one space."""
-        scenario, top, refine, seeds, cutoff_s, _ = self
+        scenario, top, refine, seeds, cutoff_s, report = self
         if not space.pps:
             return _Failure(_no_plan(space, {NO_PIPELINE: 1}), has_valid_plan=False)
-        shortlist, finalists = self._finalists(space, USUAL_REFINEMENT_GAIN if top < MIN_SHORTLIST else math.inf)
+        search = BranchAndBound(space, max(top, MIN_SHORTLIST) if refine else top, cutoff_s)
+        shortlist = search.run(partial(report, 0))
+        if refine:
+            finalists = refined_plans(search, shortlist, top, lambda done: report(1 + done))
+        else:
+            finalists = [search.policy_filter.plan(candidate) for _, candidate in shortlist.plans]
         admitted = partial(admitted_estimates, scenario, space)
         if by_plan := {result.plan: result for result in chain(islice(admitted(finalists), top), admitted(seeds))}:
             best = sorted(by_plan.values(), key=attrgetter("step_time_s"))[:top]
@@ -167,64 +159,6 @@ class _Request(NamedTuple):
         if valid and cutoff_s < math.inf and shortlist.rejected.total() < shortlist.considered:
             raise Bounded(max(cutoff_s, shortlist.least_work_s))
         return _Failure(_no_plan(space, dict(shortlist.rejected.most_common()), shortlist.nearest_miss), valid)
-
-    def _finalists(self, space: PlanSpace, span: float) -> tuple[Shortlist, list[Plan]]:
-        """The branch and bound's result and its plans, best first. Refinement is taken to gain at most `span`."""
-        most = max(self.top, MIN_SHORTLIST) if self.refine else self.top
-        search = BranchAndBound(space, most, self.cutoff_s, assured=self.top, span=span)
-        shortlist = search.run(partial(self.report, 0))
-        if not self.refine:
-            return shortlist, [search.policy_filter.plan(candidate) for _, candidate in shortlist.plans]
-        plans, gain = _refined(search, shortlist, self.top, lambda done: self.report(1 + done))
-        if gain > max(shortlist.span, TIGHT_MEMORY_FACTOR):
-            return self._finalists(space, math.inf)
-        return shortlist, plans
-
-
-def _refined(
-    search: BranchAndBound, shortlist: Shortlist, top: int, report: Callable[[int], None]
-) -> tuple[list[Plan], float]:
-    """Refine the shortlisted plans. Returns them best first, and the largest factor that any gained.
-
-    Each stage of refinement costs more and gains less than the last, so it is spared the plans that have fallen too
-    far behind to end among the best `top`. A plan that would have to gain more than the shortlist's `span` is dropped.
-    `report` is called with the number of stages that are done.
-    """
-    finalists = {candidate: time_s for time_s, candidate in shortlist.plans}
-    if not finalists and shortlist.nearest_miss:  # it may still fit with another layout
-        finalists = {shortlist.nearest_miss.candidate: 0.0}
-    if not finalists:
-        return [], 1.0
-    done, options = 0, PolicyOptions(search.configs, list(finalists))
-    unrefined_s: dict[Refiner, float] = {}
-
-    def is_in_reach(time_s: float) -> bool:
-        times_s = sorted(each.score.step_time_s for each in unrefined_s if not each.score.excess_bytes)
-        return len(times_s) < top or time_s <= times_s[top - 1] * shortlist.span
-
-    for finalist, time_s in finalists.items():
-        if is_in_reach(time_s):
-            plan = search.policy_filter.plan(finalist)
-            refiner = Refiner(search.configs.space, options, finalist, plan, lambda: report(done))
-            refiner.choose_policy()
-            unrefined_s[refiner] = time_s
-    for stage, most_gain in LAYOUT_STAGES:
-        done += 1
-        if not (refiners := _best_first(unrefined_s)):
-            break
-        first_s, last_s = (each.score.step_time_s for each in (refiners[0], refiners[:top][-1]))
-        for place, refiner in enumerate(refiners):
-            time_s = refiner.score.step_time_s
-            if time_s <= last_s * most_gain and (place < top or is_in_reach(unrefined_s[refiner])):
-                refiner.least_gain_s = max((time_s - last_s) * GAP_TO_LAST, (time_s - first_s) * GAP_TO_FIRST)
-                stage(refiner)
-    gain = max(time_s / refiner.score.step_time_s for refiner, time_s in unrefined_s.items())
-    return [refiner.plan for refiner in _best_first(unrefined_s)], gain
-
-
-def _best_first(refiners: Iterable[Refiner]) -> list[Refiner]:
-    """Sort by score. A finalist has none, and is left out, if the framework refuses the counts that are fixed."""
-    return sorted((each for each in refiners if each.score.step_time_s < math.inf), key=attrgetter("score"))
 
 
 def _no_plan(space: PlanSpace, rejected: dict[str, int], nearest_miss: NearestMiss | None = None) -> Infeasible:

@@ -4,14 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scenarios import DENSE, MLA, MOE, scenario, scenarios
-from support import RUNS
+from support import ROOT, RUNS
 
 import pangusim
-from pangusim.planner.branch_and_bound import BranchAndBound
 from pangusim.planner.parallel_configs import OUT_OF_MEMORY
 from pangusim.planner.ranking import rank_plans
 from pangusim.planner.search import best_launchable
-from pangusim.planner.space import PlanSpace
 from pangusim.spec.cluster import Scale
 from pangusim.spec.frameworks import FRAMEWORKS
 from pangusim.spec.plan import LAYER_COUNT_KEYS, Plan
@@ -203,14 +201,8 @@ def test_the_single_best_plan_is_within_half_a_percent_of_the_first_of_ten(memor
     assert rank_plans(job, top=1).plans[0].step_time_s <= rank_plans(job).plans[0].step_time_s * 1.005
 
 
-@pytest.mark.parametrize("assured", [1, 3])
-@pytest.mark.parametrize(("memory", "kept"), [(4, 5), (0.4, 10)])
-def test_a_span_cuts_the_shortlist_unless_memory_is_tight(memory, kept, assured):
-    def times_s(**limits):
-        job = tight(changes={"cluster.scale.memory_capacity": memory}, cp=1, etp=1)
-        shortlist = BranchAndBound(PlanSpace(job), 10, **limits).run(lambda: None)
-        return [time_s for time_s, _ in shortlist.plans]
-
-    ten = times_s()
-    span = (ten[4] + ten[5]) / 2 / ten[assured - 1]
-    assert times_s(assured=assured, span=span) == pytest.approx(ten[:kept])
+def test_a_plan_far_behind_under_a_heavy_policy_is_still_refined():
+    job = pangusim.load_scenario(ROOT / "examples" / "pangu-ultra-moe.yaml").freed(["recompute", "swap"])
+    unrefined = rank_plans(job, top=2, refine=False).plans
+    assert unrefined[1].step_time_s > 1.03 * unrefined[0].step_time_s
+    assert rank_plans(job, top=1).plans[0].plan.cp == unrefined[1].plan.cp != unrefined[0].plan.cp
