@@ -58,9 +58,8 @@ def refined_plans(search: BranchAndBound, shortlist: Shortlist, top: int, report
         first_s, last_s = (each.score.step_time_s for each in (refiners[0], refiners[:top][-1]))
         for place, refiner in enumerate(refiners):
             time_s = refiner.score.step_time_s
-            if time_s <= last_s * most_gain and (
-                place < top or is_in_reach(max(hoped_s[refiner], time_s / USUAL_GAIN))
-            ):
+            least_s = max(hoped_s[refiner], time_s / USUAL_GAIN)
+            if time_s <= last_s * most_gain and (place < top or is_in_reach(least_s)):
                 refiner.least_gain_s = max((time_s - last_s) * GAP_TO_LAST, (time_s - first_s) * GAP_TO_FIRST)
                 stage(refiner)
     return [refiner.plan for refiner in _best_first(hoped_s)]

@@ -203,6 +203,6 @@ def test_the_single_best_plan_is_within_half_a_percent_of_the_first_of_ten(memor
 
 def test_a_plan_far_behind_under_a_heavy_policy_is_still_refined():
     job = pangusim.load_scenario(ROOT / "examples" / "pangu-ultra-moe.yaml").freed(["recompute", "swap"])
-    unrefined = rank_plans(job, top=2, refine=False).plans
-    assert unrefined[1].step_time_s > 1.03 * unrefined[0].step_time_s
-    assert rank_plans(job, top=1).plans[0].plan.cp == unrefined[1].plan.cp != unrefined[0].plan.cp
+    (winner,), unrefined = rank_plans(job, top=1).plans, rank_plans(job, refine=False).plans
+    (before,) = [each for each in unrefined if each.plan.cp == winner.plan.cp]
+    assert before.step_time_s > 1.03 * unrefined[0].step_time_s
