@@ -1,8 +1,8 @@
 """CPU time against the last release, and plan quality beside time. It writes the tables of docs/speed.md.
 
-python benchmarks/speed.py                   # every table; about ten minutes
-python benchmarks/speed.py plans quality     # some of: plans, quality, search
-python benchmarks/speed.py search --trials 10000 --jobs 2
+python benchmarks/speed.py                 # every table but the last; about five minutes
+python benchmarks/speed.py plans quality   # some of: plans, quality, search
+python benchmarks/speed.py large_search    # 10,000 architectures; about half an hour
 
 It needs a git clone, from which it unpacks the release. The two versions run at the same time, so that whatever else
 the machine is doing slows both alike.
@@ -70,7 +70,7 @@ def comparison(rows):
         yield f"| {name} | {shown(before_s)} | {shown(now_s)} | {before_s / now_s:.1f} | {memory_mb:,.0f} MB |"
 
 
-def plans(trees, _):
+def plans(trees):
     rows = {}
     for part in PARTS:
         processes = [start(tree, HERE / "speed_work.py", part) for tree in trees]
@@ -79,20 +79,24 @@ def plans(trees, _):
     return comparison(rows)
 
 
-def search(trees, options):
+def search(trees, trials=300, jobs=1):
     release, processes = trees[0], []
     space = yaml.safe_load((release / "search_spaces" / "pangu-ultra-moe.yaml").read_text(encoding="utf-8"))
     space["software"]["framework"] = "any"
     (path := release / "space.json").write_text(json.dumps(space), encoding="utf-8")
     for number, tree in enumerate(trees):
-        flags = f"--trials={options.trials}", f"--jobs={options.jobs}", f"--out={release / f'search-{number}'}"
+        flags = f"--trials={trials}", f"--jobs={jobs}", f"--out={release / f'search-{trials}-{number}'}"
         processes.append(start(tree, "-m", "pangusim", "search", path, *flags))
     usages = [finish(process)[1] for process in processes]
-    name = f"`search` of {options.trials:,} architectures with `--jobs {options.jobs}`, cold"
+    name = f"`search` of {trials:,} architectures with `--jobs {jobs}`, cold"
     return comparison({name: [(usage.ru_utime + usage.ru_stime, peak_mb(usage)) for usage in usages]})
 
 
-def quality(*_):
+def large_search(trees):
+    return search(trees, trials=10_000, jobs=2)
+
+
+def quality(_):
     yield f"| Job | Unrefined | `top=1` | `top=10` | `top={WIDE_TOP}` |\n|---|--:|--:|--:|--:|"
     for name, source in yaml.safe_load((HERE / "plan_jobs.yaml").read_text(encoding="utf-8")).items():
         job, cells = pangusim.load_scenario(source), []
@@ -104,7 +108,7 @@ def quality(*_):
         yield f"| {name} | {' | '.join(cells)} | {widest_s:.2f} s a step |"
 
 
-TABLES = {table.__name__: table for table in (plans, quality, search)}
+TABLES = {table.__name__: table for table in (plans, quality, search, large_search)}
 
 
 def write(name, lines):
@@ -120,16 +124,14 @@ def write(name, lines):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=", ".join(TABLES))
-    parser.add_argument("--trials", type=int, default=300)
-    parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"there is no table {min(unknown)}")
     with tempfile.TemporaryDirectory() as folder:
         trees = unpack_release(Path(folder)), ROOT
         compile_kernels(trees)
-        for name in options.tables or TABLES:
-            write(name, list(TABLES[name](trees, options)))
+        for name in options.tables or list(TABLES)[:-1]:
+            write(name, list(TABLES[name](trees)))
 
 
 if __name__ == "__main__":
