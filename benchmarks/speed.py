@@ -1,6 +1,6 @@
 """CPU time against the last release, and plan quality beside time. It writes the tables of docs/speed.md.
 
-python benchmarks/speed.py                 # every table but the last; about five minutes
+python benchmarks/speed.py                 # every table but the large search's; about five minutes
 python benchmarks/speed.py plans quality   # some of: plans, quality, search
 python benchmarks/speed.py large_search    # 10,000 architectures; about half an hour
 
@@ -108,7 +108,8 @@ def quality(_):
         yield f"| {name} | {' | '.join(cells)} | {widest_s:.2f} s a step |"
 
 
-TABLES = {table.__name__: table for table in (plans, quality, search, large_search)}
+# A child's peak memory starts at its parent's, so the table that plans in this process comes last.
+TABLES = {table.__name__: table for table in (plans, search, large_search, quality)}
 
 
 def write(name, lines):
@@ -130,8 +131,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         trees = unpack_release(Path(folder)), ROOT
         compile_kernels(trees)
-        for name in options.tables or list(TABLES)[:-1]:
-            write(name, list(TABLES[name](trees)))
+        for name, table in TABLES.items():
+            if name in (options.tables or TABLES.keys() - {"large_search"}):
+                write(name, list(table(trees)))
 
 
 if __name__ == "__main__":

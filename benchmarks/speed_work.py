@@ -45,20 +45,20 @@ def estimates():
 def plans():
     job = deepseek(with_plan=False)
     yield "the ten best plans, cold", cpu_s(lambda: pangusim.best_plans(job))
-    yield "the ten best plans, warm", warm_s(lambda: pangusim.best_plans(job), 3)
-    yield "the best plan (`top=1`), warm", warm_s(lambda: pangusim.best_plans(job, top=1), 3)
+    yield "the ten best plans, warm", warm_s(lambda: pangusim.best_plans(job), 9)
+    yield "the best plan (`top=1`), warm", warm_s(lambda: pangusim.best_plans(job, top=1), 15)
 
 
 def large_plans():
     changes = {"cluster.devices": 131_072, "training.global_batch": 64 * 15_360}
     job = deepseek(changes, with_plan=False)
-    yield "the ten best plans on 131,072 devices, warm", warm_s(lambda: pangusim.best_plans(job), 1)
+    yield "the ten best plans on 131,072 devices, warm", warm_s(lambda: pangusim.best_plans(job), 5)
 
 
 def long_plans():
     job = deepseek({"training.global_batch": 32 * 15_360}, with_plan=False)
     yield "the ten best plans with 32 times the batch, cold", cpu_s(lambda: pangusim.best_plans(job))
-    yield "the ten best plans with 32 times the batch, warm", cpu_s(lambda: pangusim.best_plans(job))
+    yield "the ten best plans with 32 times the batch, warm", warm_s(lambda: pangusim.best_plans(job), 3)
 
 
 PARTS = {part.__name__: part for part in (estimates, plans, large_plans, long_plans)}

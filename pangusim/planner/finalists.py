@@ -13,7 +13,7 @@ MIN_SHORTLIST = 10
 """At least this many plans are shortlisted, however few are asked for, because refinement can change their order."""
 USUAL_GAIN = 1.03
 """Measured: refinement divided the step time by less than this for 98% of the ten best plans of 82 varied jobs."""
-TIGHT_MEMORY_FACTOR = 1.05
+TIGHT_MEMORY_FACTOR = 1.1
 """A plan whose recomputation and swapping slow it by more than this may win all of that back, with a lighter policy."""
 LAYOUT_STAGES = ((Refiner.choose_start, 1.06), (Refiner.move_layers, 1.04))
 """The stages after the memory policy's, each with the factor by which a plan may be behind and still go through it."""

@@ -29,7 +29,7 @@ def peak_bytes(assignment: StageAssignment, costs: Costs, where: slice) -> Float
 def rank_bytes(assignment: StageAssignment, costs: Costs, where: slice) -> Floats:
     """[rank, plan] the peak memory of each pipeline rank. A rank that holds no block has none."""
     ranks, by_candidate = assignment.peak_candidates.ranks, bytes_at_peak_candidates(assignment, costs, where)
-    starts = np.flatnonzero(np.diff(ranks, prepend=-1))
+    starts = np.flatnonzero(ranks != np.append(-1, ranks[:-1]))
     peaks = np.zeros((assignment.schedule.pp, *by_candidate.shape[1:]))
     peaks[ranks[starts]] = np.maximum.reduceat(by_candidate, starts)
     return peaks

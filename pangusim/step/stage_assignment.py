@@ -167,7 +167,8 @@ def assign_stages(
     if counts is not None:
         recomputed, swapped = np.minimum(start + counts_by_chunk(counts, schedule.chunks, counted_in), stop)
         cuts = [start, np.minimum(recomputed, swapped), recomputed, np.maximum(recomputed, swapped), stop]
-    runs = np.diff(pattern.blocks_before[np.transpose(cuts)], axis=_VARIANT_AXIS)
+    at_cuts = pattern.blocks_before.take(np.transpose(cuts), axis=0)
+    runs = at_cuts[:, 1:] - at_cuts[:, :-1]
     first, last = schedule.directions[:, 0], schedule.directions[:, -1]
     runs[first, _FIRST_VARIANT, index("embedding")] = runs[last, _FIRST_VARIANT, index("head")] = 1
     held = runs.copy()
