@@ -53,6 +53,8 @@ class _Choices(NamedTuple):
     """[choice, rank, variant x block] The layers' activations that the rank holds at its fullest."""
     runs: Floats
     """[choice, rank, variant x block] The layers that one micro-batch runs on the rank."""
+    has_block: Bools
+    """[variant x block, choice, rank] Whether it runs any."""
 
 
 class CountPredictor:
@@ -121,7 +123,7 @@ class CountPredictor:
             self._fine[parts_used] = self._choices(FINE_COUNTS, *parts_used)
         choices, ranks = self._fine[parts_used], np.arange(len(self.largest))
         # The working set is that of the most demanding variant that a rank has.
-        working_bytes = ((choices.runs > 0) * costs.memory_bytes[WORKING, :, 0]).max(axis=-1)
+        working_bytes = (choices.has_block * costs.memory_bytes[WORKING, :, :, None]).max(axis=0)
         on_device, on_host = (rank_bytes(self._assignment, costs, where) for where in (ON_DEVICE, ON_HOST))
         on_device = on_device + (working_bytes - working_bytes[-1] + error_bytes)[..., None]
         found = self._work_s(choices, costs, np.array([policy]), on_device, on_host)
@@ -154,8 +156,12 @@ class CountPredictor:
         cuts = np.stack(
             [np.zeros_like(low), low, recomputed, high, np.full_like(low, most)], axis=-1
         )  # as `assign_stages`
-        at_cuts = (before[cuts, np.arange(pp)[:, None]] for before in (self._live_before, self._runs_before))
-        return _Choices(counts, *((each[:, :, 1:] - each[:, :, :-1]).reshape(len(first), pp, -1) for each in at_cuts))
+        rows = cuts * pp + np.arange(pp)[:, None]  # of [count x rank, block]
+        at_cuts = (
+            before.reshape(-1, before.shape[-1]).take(rows, axis=0) for before in (self._live_before, self._runs_before)
+        )
+        live, runs = ((each[:, :, 1:] - each[:, :, :-1]).reshape(len(first), pp, -1) for each in at_cuts)
+        return _Choices(counts, live, runs, np.ascontiguousarray(runs.transpose(2, 0, 1) > 0))
 
     def _work_s(
         self, choices: _Choices, costs: Costs, policies: Indices, on_device: Floats, on_host: Floats

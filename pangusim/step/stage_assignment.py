@@ -66,18 +66,19 @@ class StageAssignment:
         """[action_type, pass_kind x variant x block] how often an action runs each block in each kind of pass."""
         schedule = self.schedule
         runs = np.concatenate([self.runs, np.zeros_like(self.runs[:1])])  # NO_CHUNK_ID picks this last, empty row
-        counts = np.zeros((len(schedule.type_rank), len(PASS_KINDS), *runs.shape[1:]))
-        counts[:, FWD] = runs.take(schedule.forward_chunk, axis=0)
-        counts[:, DGRAD] = runs.take(schedule.dgrad_chunk, axis=0)
-        counts[:, WGRAD] = runs.take(schedule.wgrad_chunk, axis=0)
+        counts = np.zeros((len(PASS_KINDS), len(schedule.type_rank), *runs.shape[1:]))
+        counts[FWD] = runs.take(schedule.forward_chunk, axis=0)
+        counts[DGRAD] = runs.take(schedule.dgrad_chunk, axis=0)
+        counts[WGRAD] = runs.take(schedule.wgrad_chunk, axis=0)
         if self.ep_overlap:  # the MoE layers of the forward and of the backward overlap one for one; the rest run alone
-            forward, backward = (counts[:, kind].sum(axis=_VARIANT_AXIS, keepdims=True) for kind in (FWD, DGRAD))
+            layers = runs.sum(axis=_VARIANT_AXIS, keepdims=True)
+            forward, backward = (layers.take(ids, axis=0) for ids in (schedule.forward_chunk, schedule.dgrad_chunk))
             overlapped = np.minimum(forward, backward) * self.moe
-            counts[:, FWD_BWD_OVERLAP] = counts[:, DGRAD] * (overlapped / np.maximum(backward, 1))
-            counts[:, FWD] *= 1 - overlapped / np.maximum(forward, 1)
-            counts[:, DGRAD] -= counts[:, FWD_BWD_OVERLAP]
-            counts[:, WGRAD] -= counts[:, FWD_BWD_OVERLAP]
-        return counts.reshape(len(counts), -1)
+            counts[FWD_BWD_OVERLAP] = counts[DGRAD] * (overlapped / np.maximum(backward, 1))
+            counts[FWD] *= 1 - overlapped / np.maximum(forward, 1)
+            counts[DGRAD] -= counts[FWD_BWD_OVERLAP]
+            counts[WGRAD] -= counts[FWD_BWD_OVERLAP]
+        return counts.swapaxes(0, 1).reshape(len(schedule.type_rank), -1)
 
     @cached_property
     def rank_held(self) -> Floats:

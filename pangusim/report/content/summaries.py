@@ -210,6 +210,8 @@ def any_framework_gain(found: AnyFramework | None) -> str:
     values = found.estimate.plan.model_dump(mode="json")
 
     def setting(key: str) -> str:
+        if key == "training.global_batch":  # a rule on the micro-batches names the key that would mend it
+            return f"a step of {found.estimate.micro_batches} micro-batches"
         value = values.get(key.removeprefix("plan."), "")
         text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
         return f"`{key}`" if not text or len(text) > LONGEST_QUOTED_VALUE else f"`{key}` {text}"

@@ -238,7 +238,7 @@ def _missing_parts(model: Model) -> list[str]:
 def _cautions(scenario: Scenario) -> Iterator[str]:
     if scenario.software.host == "tuned":
         yield (
-            "software.host is tuned, which takes more than MindSpeed's task queue and core binding: without changes "
+            "`software.host: tuned` takes more than MindSpeed's task queue and core binding: without changes "
             "to its code that remove synchronisations, expect the time of eager"
         )
     yield from mindspeed_memory.cautions(scenario)
