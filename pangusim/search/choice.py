@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from pangusim.planner.admission import with_caveats
 from pangusim.search.front import LEADERS, Trial, ranked, shortfall
 from pangusim.search.grid import Grid
 from pangusim.spec.hardware import Hardware
@@ -35,9 +36,10 @@ class Finalist:
 
     @classmethod
     def of(cls, trial: Trial, grid: Grid) -> Self:
-        """Estimate the plan of a trial that has one."""
+        """Estimate the plan of a trial that has one, with the warnings that the planner gives."""
         assert trial.score.plan is not None
-        return cls(trial, estimate(grid.scenario(trial.architecture.values).with_plan(trial.score.plan)))
+        scenario = grid.scenario(trial.architecture.values).with_plan(trial.score.plan)
+        return cls(trial, with_caveats(estimate(scenario)))
 
 
 @dataclass(frozen=True)

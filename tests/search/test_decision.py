@@ -220,6 +220,22 @@ def test_bounds_change_neither_the_front_nor_the_recommendation(tmp_path, monkey
     assert (resumed.trials, path.read_bytes()) == (result.trials, b"".join(lines))
 
 
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        (
+            {f"model.{key}": value for key, value in (MLA | {"sandwich_norm": True}).items()},
+            "need a layer spec of your own",
+        ),
+        ({"plan.placement": "dynamic"}, "MindSpeed cannot start this job"),
+    ],
+)
+def test_the_recommendation_says_what_the_framework_lacks_for_it(tmp_path, changes, warning):
+    result = searched(tmp_path, changes, trials=3)
+    assert warning in " ".join(result.recommended.estimate.warnings)
+    assert warning in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def test_the_recommendation_exports_and_the_report_prices_the_frameworks_limits(finished):
     assert "--num-experts" in pangusim.export_launch(finished.folder / "recommended.yaml", "mindspeed").script
     assert finished.json["recommended"]["any_framework"]["gain"] >= 0
