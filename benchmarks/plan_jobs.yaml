@@ -59,3 +59,8 @@ DeepSeek-V3, 512 H800, thousands of micro-batches:
   cluster: {hardware: h800, devices: 512}
   training: {seq_len: 4096, global_batch: 122880, precision: fp8}
   software: {framework: any}
+DeepSeek-V3 at 32K, 384 910B2, MindSpeed, tight memory:
+  model: deepseek-v3
+  cluster: {hardware: ascend-910b2, devices: 384}
+  training: {seq_len: 32768, global_batch: 1536}
+  software: {framework: mindspeed}

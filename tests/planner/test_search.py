@@ -206,3 +206,9 @@ def test_a_plan_far_behind_under_a_heavy_policy_is_still_refined():
     (winner,), unrefined = rank_plans(job, top=1).plans, rank_plans(job, refine=False).plans
     (before,) = [each for each in unrefined if each.plan.cp == winner.plan.cp]
     assert before.step_time_s > 1.03 * unrefined[0].step_time_s
+
+
+def test_a_close_second_that_gains_more_from_its_layout_wins():
+    job = pangusim.load_scenario(RUNS["pangu-ultra-moe-6k"]["scenario"]).freed("all")
+    job = pangusim.load_scenario(job, {"model.num_hidden_layers": 70, "model.hidden_size": 7168})
+    assert rank_plans(job, top=1).plans[0].step_time_s <= rank_plans(job).plans[0].step_time_s * 1.005
