@@ -1,6 +1,6 @@
 """CPU time against the last release, and plan quality beside time. It writes the tables of docs/speed.md.
 
-python benchmarks/speed.py                 # every table but the large search's; about five minutes
+python benchmarks/speed.py                 # every table but the large search's; about a quarter of an hour
 python benchmarks/speed.py plans quality   # some of: plans, quality, search
 python benchmarks/speed.py large_search    # 10,000 architectures; about half an hour
 
@@ -17,8 +17,11 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import yaml
 from speed_work import PARTS, peak_mb
 
@@ -28,6 +31,7 @@ from pangusim.planner.ranking import rank_plans
 HERE = Path(__file__).resolve().parent
 ROOT, RELEASE = HERE.parent, "c50134f"
 WIDE_TOP = 40  # plans; refining this many shows what the usual ten miss
+ROUNDS = 5  # of new processes; on a shared machine, the same work can take half as long again in the next one
 
 
 def unpack_release(folder):
@@ -71,12 +75,13 @@ def comparison(rows):
 
 
 def plans(trees):
-    rows = {}
-    for part in PARTS:
+    rounds = defaultdict(list)
+    for _, part in product(range(ROUNDS), PARTS):
         processes = [start(tree, HERE / "speed_work.py", part) for tree in trees]
         before, now = (json.loads(finish(process)[0]) for process in processes)
-        rows |= {name: [before[name], now[name]] for name in now}
-    return comparison(rows)
+        for name in now:
+            rounds[name].append([before[name], now[name]])
+    return comparison({name: np.median(figures, axis=0) for name, figures in rounds.items()})
 
 
 def search(trees, trials=300, jobs=1):
