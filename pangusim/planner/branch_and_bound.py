@@ -300,11 +300,8 @@ class BranchAndBound:
     def _that_may_fit(self, pairs: _Pairs) -> _Pairs:
         """Rule out the pairs for which a lower bound on memory shows that no policy fits, without pricing any."""
         traits = self._space.block_traits(pairs.instances[0].pipeline)
-        least = (
-            self.configs.least_memory_costs(pairs.configs, index, traits)
-            for index in range(len(self._space.optimizer_swaps))
-        )
-        ratios = np.min([self._bounds.memory_ratios(pairs.instances, costs) for costs in least], axis=0)
+        by_swap = self._bounds.memory_ratios(pairs.instances, self.configs.least_memory_costs(pairs.configs, traits))
+        ratios = by_swap.reshape(len(pairs.instances), -1, len(pairs.configs)).min(axis=1)
         waiting = pairs.bounds_s < self._threshold_s
         too_large, nearest = waiting & (ratios > 1), ratios[waiting].min()
         if self._threshold_s == math.inf and nearest * NEARER_MISS < self.policy_filter.nearest_miss_ratio:

@@ -126,8 +126,13 @@ class ParallelConfigs:
         ep = self.shardings["ep"] if shardings is None else self.shardings["ep"][shardings]
         return replace(costs, moe_saving_s=costs.moe_saving_s * (ep > 1))  # as `Plan.effective_overlap` has it
 
-    def least_memory_costs(self, configs: Indices, optimizer_swap: int, traits: BlockTraits) -> Costs:
-        """The costs of these configs under one made-up policy that needs no more memory than any real one."""
+    def least_memory_costs(self, configs: Indices, traits: BlockTraits) -> Costs:
+        """The costs of these configs under one made-up policy that needs no more memory than any real one.
+
+        The plan axis is optimizer swap x config.
+        """
+        swaps = len(self.space.optimizer_swaps)
+        optimizer_swap, configs = np.arange(swaps).repeat(len(configs)), np.tile(configs, swaps)
         picks = [(SMALLEST, SMALLEST, self.sharding_of(configs))]
         return self.costs(configs, optimizer_swap, self._least_memory, picks, traits)
 

@@ -90,8 +90,7 @@ def test_every_level_bounds_a_real_plan(job, freed, memory):
 
     if exact.fits:
         assert configs.work_bound_s[0] < np.inf
-        least = (configs.least_memory_costs(config, index, traits) for index in range(len(space.optimizer_swaps)))
-        assert min(bounds.memory_ratios([instance], costs).item() for costs in least) <= 1
+        assert bounds.memory_ratios([instance], configs.least_memory_costs(config, traits)).min() <= 1
     for bound_s in (
         np.nan_to_num(configs.work_bound_s[0], posinf=0),
         largest_sums(bounds.bubble_weights([instance]), terms_s).item(),
