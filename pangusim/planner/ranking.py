@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from threadpoolctl import ThreadpoolController
-
+from pangusim.blas import one_blas_thread
 from pangusim.errors import Infeasible, InputError, Problem
 from pangusim.planner.admission import admitted_estimates, has_valid_plan, with_caveats
 from pangusim.planner.branch_and_bound import BranchAndBound, NearestMiss, Shortlist
@@ -32,8 +31,6 @@ KEYS_OF_A_GIVEN_PLAN = frozenset({"tp", "pp", "recompute"})
 MAX_TOP = 1000
 SLOWER = "slower than the plans returned"
 NO_PIPELINE = "no pipeline has the given pp, vpp and layout"
-
-_thread_pools = cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
@@ -97,8 +94,7 @@ def rank_plans(
     # A cutoff would hide that nothing leaves the margin, and so a faster plan that does not.
     margin_is_optional = scenario.plan.given().keys() >= KEYS_OF_A_GIVEN_PLAN
     request = _Request(scenario, top, refine, seeds, math.inf if margin_is_optional else cutoff_s, report)
-    # The matrices are small, so more BLAS threads only spin: they tripled the CPU time.
-    with _thread_pools().limit(limits=1, user_api="blas"):
+    with one_blas_thread():
         refused = []
         for framework in frameworks_to_keep_to(scenario):
             found = request.search(PlanSpace(scenario, framework, avoided=avoided))

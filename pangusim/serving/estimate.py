@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pangusim.blas import one_blas_thread
 from pangusim.errors import Infeasible
 from pangusim.io.units import GIB
 from pangusim.serving.candidates import candidates
@@ -91,7 +92,8 @@ def estimate_serving(scenario: ServingSource) -> ServingEstimate:
     Infeasible if a search finds nothing that fits, or if nothing meets a latency limit.
     """
     loaded = load_serving(scenario)
-    phases = {name: estimate_phase(one) for name, one in phase_scenarios(loaded).items()}
+    with one_blas_thread():
+        phases = {name: estimate_phase(one) for name, one in phase_scenarios(loaded).items()}
     return ServingEstimate(loaded, phases, tuple(_warnings(loaded, phases)))
 
 
