@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from pangusim.arrays import Bools, Floats, Indices
-from pangusim.cost.axes import DGRAD, FWD, FWD_BWD_OVERLAP, WGRAD
+from pangusim.cost.axes import FWD_BWD_OVERLAP
 from pangusim.cost.blocks import block_copies, block_counts
 from pangusim.cost.columns import group_numbers
 from pangusim.cost.memory_policies import Options, PolicyCosts, beside_s, policy_costs
@@ -28,6 +28,7 @@ from pangusim.step.costs import (
     stack_blocks,
     stack_terms,
     transient_load_share,
+    with_zero_copies_s,
     with_zero_traffic_s,
 )
 from pangusim.step.timer import straggler_factor
@@ -104,10 +105,7 @@ class ParallelConfigs:
         states = self._fastest_states_s.take(zero_index * len(self._limit_bytes) + self._mesh_state_group[meshes], -1)
         update_s, gather_s, reduce_s, forward_traffic_s, backward_traffic_s, unpack_s, pack_s = states
         time_s = self._fastest_time_s[moe_overlap].take(self._mesh_sharding[meshes], axis=-1)
-        time_s[FWD] += unpack_s  # as `with_zero_copies_s` does, which would need every field of the states
-        time_s[DGRAD] += unpack_s
-        time_s[WGRAD] += pack_s
-        time_s[FWD_BWD_OVERLAP] += 2 * unpack_s + pack_s
+        time_s = with_zero_copies_s(time_s, unpack_s, pack_s)
         time_s = with_zero_traffic_s(time_s, forward_traffic_s, backward_traffic_s, self._contention)
         return stack_terms(time_s, update_s, gather_s, reduce_s, self._send_s[meshes])
 

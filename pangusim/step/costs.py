@@ -119,14 +119,15 @@ def transient_load_share(shard: Shard) -> Floats:
     return np.full(shard.tp.shape, 1 - shard.load.persistent / shard.load.device)
 
 
-def with_zero_copies_s(time_s: Floats, state: StateCosts) -> Floats:
+def with_zero_copies_s(time_s: Floats, unpack_s: Floats, pack_s: Floats) -> Floats:
     """Add the copies into and out of the buffers of ZeRO 2 and 3 to [pass_kind, block, plan] times.
 
-    They run on the compute stream, so nothing hides them.
+    `unpack_s` and `pack_s` are [block, plan], as in `StateCosts`. The copies run on the compute stream, so nothing
+    hides them.
     """
-    if not state.pack_s.any():
+    if not pack_s.any():
         return time_s
-    return time_s + np.array([state.unpack_s, state.unpack_s, state.pack_s, 2 * state.unpack_s + state.pack_s])
+    return time_s + np.array([unpack_s, unpack_s, pack_s, 2 * unpack_s + pack_s])
 
 
 def with_zero_traffic_s(
@@ -193,7 +194,7 @@ def assemble_costs(
         time_s = time_s + state.plain_share * policies.plain_s[..., recompute, UNCOVERED, sharding]
     return Costs(
         time_s=with_zero_traffic_s(
-            with_zero_copies_s(time_s, state),
+            with_zero_copies_s(time_s, state.unpack_s, state.pack_s),
             state.forward_traffic_s,
             state.backward_traffic_s,
             contention if dp_overlap else 1.0,
