@@ -63,11 +63,6 @@ class Scenario(Job):
         """The entry of `training.optimizer` in OPTIMIZERS."""
         return OPTIMIZERS[self.training.optimizer]
 
-    @property
-    def moment_bytes_per_param(self) -> int:
-        """The bytes of the optimizer's state for one parameter, without the master weight."""
-        return self.optimizer.moments * self.software.moment_bytes
-
     def to_dict(self) -> dict[str, Any]:
         """What was given, as a mapping that `load_scenario` reads back from any folder."""
         job = self.model_dump(mode="json", include=set(Job.model_fields), exclude_unset=True)

@@ -1,13 +1,12 @@
 """The charts, tables and sections that reports show of an estimate."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 import pandas as pd
 
 from pangusim.io.units import format_amount
-from pangusim.planner.search import best_launchable
 from pangusim.report.content import summaries
 from pangusim.report.content.charts import Activity, Bars, Limit, Series, Span, Timeline
 from pangusim.report.content.document import Code, Column, Headline, Section, Table
@@ -60,18 +59,6 @@ def headlines(estimate: Estimate) -> list[Headline]:
             f"limit {estimate.memory_limit_gib:.1f} GiB: {verdict}",
         ),
     ]
-
-
-def launch_summary(estimate: Estimate, held: Container[str]) -> str:
-    """Say whether the hardware's own framework accepts the plan and, if not, which is the best plan that it does.
-
-    Finding that plan runs the planner, with the plan keys in `held` kept as they are.
-    """
-    scenario = estimate.scenario
-    if scenario.hardware.stack.framework in estimate.frameworks or scenario.framework.launches:
-        return summaries.frameworks(estimate)
-    job = scenario.freed(key for key, _ in estimate.plan if key not in held)
-    return summaries.launching(estimate, best_launchable(job))
 
 
 def plan_row(estimate: Estimate) -> dict[str, object]:
